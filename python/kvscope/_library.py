@@ -34,14 +34,14 @@ def call(function: str, *arguments: object) -> None:
         raise Error(_library.MXGetLastError().decode(errors="replace"))
 
 
-def fetch(kind: Any, function: str, *arguments: object) -> Any:
+def call_out(kind: Any, function: str, *arguments: object) -> Any:
     """Calls a function whose last argument receives a value of the ctypes type `kind`."""
     out = kind()
     call(function, *arguments, byref(out))
     return out.value
 
 
-def text(value: object) -> bytes:
+def c_string(value: object) -> bytes:
     """A value as a C string."""
     encoded = os.fsencode(value) if isinstance(value, os.PathLike) else str(value).encode()
     if b"\0" in encoded:
@@ -49,7 +49,7 @@ def text(value: object) -> bytes:
     return encoded
 
 
-def integer(value: int, what: str, bits: int = 32) -> int:
+def checked_int(value: int, what: str, bits: int = 32) -> int:
     """Passes a value that fits a C integer, which ctypes would otherwise cut short in silence."""
     value = operator.index(value)
     if not -(1 << bits - 1) <= value < 1 << bits - 1:
@@ -57,37 +57,37 @@ def integer(value: int, what: str, bits: int = 32) -> int:
     return value
 
 
-def choice(value: str, what: str, *choices: str) -> int:
+def enum_index(value: str, what: str, *choices: str) -> int:
     """The position of `value` among the choices."""
     if value not in choices:
         raise ValueError(f"{what} is {value!r}; expected one of {', '.join(choices)}")
     return choices.index(value)
 
 
-def vector(kind: Any, items: Iterable[object]) -> Any:
+def c_array(kind: Any, items: Iterable[object]) -> Any:
     """A C array."""
     items = tuple(items)
     return (kind * len(items))(*items)
 
 
-def pairs(settings: Mapping[str, object]) -> tuple[int, Any, Any]:
+def c_settings(settings: Mapping[str, object]) -> tuple[int, Any, Any]:
     """The count, keys and values that functions with settings take."""
     return (
         len(settings),
-        vector(c_char_p, map(text, settings)),
-        vector(c_char_p, map(text, settings.values())),
+        c_array(c_char_p, map(c_string, settings)),
+        c_array(c_char_p, map(c_string, settings.values())),
     )
 
 
 def version() -> str:
-    return str(fetch(c_char_p, "KVScopeGetVersion").decode())
+    return str(call_out(c_char_p, "KVScopeGetVersion").decode())
 
 
 class Handle(c_void_p):
     """An object of the library's, which is freed with this."""
 
     @classmethod
-    def made_by(cls, function: str, *arguments: object) -> Self:
+    def create(cls, function: str, *arguments: object) -> Self:
         handle = cls()
         call(function, *arguments, byref(handle))
         return handle

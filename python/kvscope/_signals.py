@@ -47,7 +47,7 @@ check = map(next, map(_watchers.pop, _threads, itertools.repeat(itertools.repeat
 
 
 @contextlib.contextmanager
-def sparing(callback: CodeType) -> Iterator[None]:
+def defer_interrupt(callback: CodeType) -> Iterator[None]:
     """Puts off a Ctrl-C that would be raised in the frame of `callback` itself until the block ends."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):

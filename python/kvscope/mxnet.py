@@ -10,8 +10,8 @@ import numpy as np
 
 from . import kv
 from .kv import _job
-from .nd._layout import Values
-from .nd._memory import window
+from .nd._layout import NumpyArray
+from .nd._memory import numpy_view
 
 __all__ = ["KVScope"]
 
@@ -27,7 +27,7 @@ def _memory(arrays: Any, wait: str) -> Any:
     library, address = mxnet.base._LIB, ctypes.c_void_p()
     mxnet.base.check_call(getattr(library, wait)(arrays.handle))
     mxnet.base.check_call(library.MXNDArrayGetData(arrays.handle, ctypes.byref(address)))
-    values: Values = window(address.value, arrays.shape, np.dtype(arrays.dtype), arrays)
+    values: NumpyArray = numpy_view(address.value, arrays.shape, np.dtype(arrays.dtype), arrays)
     return values
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ctypes import c_void_p
 from typing import TYPE_CHECKING
 
-from ._library import call, fetch, pairs, text
+from ._library import c_settings, c_string, call, call_out
 from .lr_scheduler import LRScheduler
 
 if TYPE_CHECKING:
@@ -80,13 +80,13 @@ class Optimizer:
     def _change(self, changes: Mapping[str, object], replacing: str | None = None) -> None:
         kept = {key: value for key, value in self._settings.items() if key.partition(".")[0] != replacing}
         settings: dict[str, object] = {**kept, **changes}
-        trial = c_void_p(fetch(c_void_p, "MXKVStoreCreate", b"local"))
+        trial = c_void_p(call_out(c_void_p, "MXKVStoreCreate", b"local"))
         try:
-            call("KVScopeSetOptimizer", trial, text(self._name), *pairs(settings))
+            call("KVScopeSetOptimizer", trial, c_string(self._name), *c_settings(settings))
         finally:
             call("MXKVStoreFree", trial)
         for store in self._stores:
-            store._call("KVScopeUpdateOptimizer", *pairs(changes))
+            store._call("KVScopeUpdateOptimizer", *c_settings(changes))
         self._settings = settings
 
     def __repr__(self) -> str:
@@ -98,80 +98,80 @@ def create(name: str, **settings: object) -> Optimizer:
     return Optimizer(name, **settings)
 
 
-class _Named(Optimizer):
+class _BuiltinOptimizer(Optimizer):
     __slots__ = ()
 
     def __init__(self, **settings: object) -> None:
         super().__init__(type(self).__name__, **settings)
 
 
-class SGD(_Named):
+class SGD(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class NAG(_Named):
+class NAG(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Signum(_Named):
+class Signum(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class SGLD(_Named):
+class SGLD(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class DCASGD(_Named):
+class DCASGD(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Adam(_Named):
+class Adam(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class AdamW(_Named):
+class AdamW(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Adamax(_Named):
+class Adamax(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Nadam(_Named):
+class Nadam(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class FTML(_Named):
+class FTML(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class AdaGrad(_Named):
+class AdaGrad(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class AdaDelta(_Named):
+class AdaDelta(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class RMSProp(_Named):
+class RMSProp(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Ftrl(_Named):
+class Ftrl(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class LARS(_Named):
+class LARS(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class LAMB(_Named):
+class LAMB(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class LBSGD(_Named):
+class LBSGD(_BuiltinOptimizer):
     __slots__ = ()
 
 
-class Test(_Named):
+class Test(_BuiltinOptimizer):
     __slots__ = ()

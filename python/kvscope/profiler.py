@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int64
 from typing import Literal, Self
 
-from ._library import ProfileHandle, call, choice, integer, pairs, text
+from ._library import ProfileHandle, c_settings, c_string, call, checked_int, enum_index
 from .kv import _job
 
 __all__ = [
@@ -32,20 +32,22 @@ _Process = Literal["worker", "server"]
 
 def _target(profile_process: object) -> tuple[int, object]:
     """The last two arguments of the functions that can address the servers."""
-    servers = choice(str(profile_process), "profile_process", "worker", "server")
+    servers = enum_index(str(profile_process), "profile_process", "worker", "server")
     return servers, _job.handle() if servers else None
 
 
 def set_config(**settings: object) -> None:
     """Replaces every setting, and begins a new file. `profile_process="server"` sets the servers'."""
     call(
-        "MXSetProcessProfilerConfig", *pairs(settings), _target(settings.get("profile_process", "worker"))[1]
+        "MXSetProcessProfilerConfig",
+        *c_settings(settings),
+        _target(settings.get("profile_process", "worker"))[1],
     )
 
 
 def set_state(state: Literal["run", "stop"] = "stop", profile_process: _Process = "worker") -> None:
     """Starts or stops. The file is complete when a stop returns."""
-    call("MXSetProcessProfilerState", choice(state, "state", "stop", "run"), *_target(profile_process))
+    call("MXSetProcessProfilerState", enum_index(state, "state", "stop", "run"), *_target(profile_process))
 
 
 def pause(profile_process: _Process = "worker") -> None:
@@ -70,8 +72,8 @@ def dumps(
 ) -> str:
     """The statistics, which need the setting `aggregate_stats`."""
     out = c_char_p()
-    order = choice(sort_by, "sort_by", "total", "avg", "min", "max", "count"), bool(ascending)
-    query = byref(out), bool(reset), choice(format, "format", "table", "json"), *order
+    order = enum_index(sort_by, "sort_by", "total", "avg", "min", "max", "count"), bool(ascending)
+    query = byref(out), bool(reset), enum_index(format, "format", "table", "json"), *order
     servers, store = _target(profile_process)
     if servers:
         call("KVScopeGetServerProfileStats", store, *query)
@@ -106,8 +108,8 @@ def span(name: str, domain: str = "python") -> Iterator[None]:
 class _Object:
     def __init__(self, name: str, function: str, *domain: "Domain") -> None:
         self.name = name
-        self._handle: ProfileHandle = ProfileHandle.made_by(
-            function, *(each._handle for each in domain), text(name)
+        self._handle: ProfileHandle = ProfileHandle.create(
+            function, *(each._handle for each in domain), c_string(name)
         )
 
     def __str__(self) -> str:
@@ -177,10 +179,10 @@ class Counter(_Object):
             self.set_value(value)
 
     def set_value(self, value: int) -> None:
-        call("MXProfileSetCounter", self._handle, c_int64(integer(int(value), "the value", 64)))
+        call("MXProfileSetCounter", self._handle, c_int64(checked_int(int(value), "the value", 64)))
 
     def increment(self, delta: int = 1) -> None:
-        call("MXProfileAdjustCounter", self._handle, c_int64(integer(int(delta), "the change", 64)))
+        call("MXProfileAdjustCounter", self._handle, c_int64(checked_int(int(delta), "the change", 64)))
 
     def decrement(self, delta: int = 1) -> None:
         self.increment(-delta)
@@ -201,4 +203,4 @@ class Marker:
         self.domain, self.name = domain, name
 
     def mark(self, scope: str = "process") -> None:
-        call("MXProfileSetMarker", self.domain._handle, text(self.name), text(scope))
+        call("MXProfileSetMarker", self.domain._handle, c_string(self.name), c_string(scope))

@@ -10,7 +10,7 @@ from . import nd
 from ._library import Error
 from .kv import KVStore
 from .nd._layout import BFLOAT16
-from .nd._memory import values_of
+from .nd._memory import as_numpy
 
 __all__ = ["Embedding", "HookState", "allreduce_hook"]
 
@@ -27,7 +27,7 @@ class _Bucket:
     """A key for one of DistributedDataParallel's buckets, and the library's array for it."""
 
     def __init__(self, store: KVStore, key: str, gradients: torch.Tensor) -> None:
-        self.key, self.array = key, nd.zeros(gradients.shape, dtype=values_of(gradients).dtype)
+        self.key, self.array = key, nd.zeros(gradients.shape, dtype=as_numpy(gradients).dtype)
         store.broadcast(key, self.array, self.array)
         self.tensor = _tensor(self.array)
 
@@ -38,7 +38,7 @@ class HookState:
     def __init__(self, store: KVStore, name: str = "bucket") -> None:
         self._store, self._name, self._scale = store, name, 1 / store.num_workers
         self._buckets: dict[int, _Bucket] = {}
-        self._made = 0
+        self._key_count = 0
         self._in_flight: list[tuple[_Bucket, torch.futures.Future[torch.Tensor]]] = []
 
     def _bucket(self, index: int, gradients: torch.Tensor) -> _Bucket:
@@ -50,7 +50,7 @@ class HookState:
         # The model regroups its buckets after the first step, and a key cannot change its shape.
         if not bucket or (bucket.tensor.shape, bucket.tensor.dtype) != (gradients.shape, gradients.dtype):
             bucket = self._buckets[index] = _Bucket(self._store, f"{self._name}{self._made}", gradients)
-            self._made += 1
+            self._key_count += 1
         return bucket
 
 
@@ -61,14 +61,14 @@ def allreduce_hook(
     index, gradients = bucket.index(), bucket.buffer()
     if index == 0:
         state._in_flight.clear()
-    ours = state._bucket(index, gradients)
+    target = state._bucket(index, gradients)
     # A backward pass that failed may have left a transfer running.
-    ours.array.wait_to_write()
+    target.array.wait_to_write()
     # The division doubles as the copy into the library's memory, and the result is used from there.
-    torch.mul(gradients, state._scale, out=ours.tensor)
-    state._store.pushpull(ours.key, ours.array, priority=-index)
+    torch.mul(gradients, state._scale, out=target.tensor)
+    state._store.pushpull(target.key, target.array, priority=-index)
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    state._in_flight.append((ours, future))
+    state._in_flight.append((target, future))
     # Buckets come in order, and nothing looks at a future before the last. So no thread is needed.
     if bucket.is_last():
         for sent, result in state._in_flight:
@@ -96,7 +96,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._store, self._name, self._shape = store, name, (num_embeddings, embedding_dim)
         if weight is not None and tuple(weight.shape) != self._shape:
             raise ValueError(f"weight has the shape {tuple(weight.shape)}; expected {self._shape}")
-        self._dtype = np.dtype(np.float32) if weight is None else values_of(weight).dtype
+        self._dtype = np.dtype(np.float32) if weight is None else as_numpy(weight).dtype
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         if store.rank != 0:
             store.init(name, self._no_rows())
@@ -111,20 +111,20 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         return nd.sparse.zeros("row_sparse", self._shape, dtype=self._dtype)
 
     def _rows(self, ids: torch.Tensor, values: torch.Tensor) -> nd.sparse.RowSparseNDArray:
-        return nd.sparse.row_sparse_array((values_of(values), values_of(ids)), self._shape)
+        return nd.sparse.row_sparse_array((as_numpy(values), as_numpy(ids)), self._shape)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Pulls the rows that `ids` names. The result has one more dimension than `ids`."""
         if ids.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
-        distinct, places = torch.unique(ids.long(), return_inverse=True)
+        unique_ids, inverse = torch.unique(ids.long(), return_inverse=True)
         pulled = self._no_rows()
-        self._store.row_sparse_pull(self._name, pulled, row_ids=distinct)
+        self._store.row_sparse_pull(self._name, pulled, row_ids=unique_ids)
         rows = _tensor(pulled.data)
         if torch.is_grad_enabled():
             gradients = self._gradients
-            rows.requires_grad_().register_hook(lambda gradient: gradients.append((distinct, gradient)))
-        return torch.nn.functional.embedding(places, rows)
+            rows.requires_grad_().register_hook(lambda gradient: gradients.append((unique_ids, gradient)))
+        return torch.nn.functional.embedding(inverse, rows)
 
     def step(self) -> None:
         """Pushes the gradients of the backward passes since the last step, divided by the worker count.
@@ -136,10 +136,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         pushed = self._no_rows()
         if self._gradients:
             ids, gradients = map(torch.cat, zip(*self._gradients, strict=True))
-            distinct, places = torch.unique(ids, return_inverse=True)
-            total = gradients.new_zeros(len(distinct), self._shape[1])
+            unique_ids, inverse = torch.unique(ids, return_inverse=True)
+            total = gradients.new_zeros(len(unique_ids), self._shape[1])
             pushed = self._rows(
-                distinct, total.index_add_(0, places, gradients, alpha=1 / self._store.num_workers)
+                unique_ids, total.index_add_(0, inverse, gradients, alpha=1 / self._store.num_workers)
             )
         self._store.push(self._name, pushed)
         self._gradients.clear()

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::setting::{Chosen, Setting, choice, count, lookup, number};
+use super::setting::{Setting, SettingValues, choice, count, lookup, number};
 use crate::base::{Result, bail, ensure};
 
 /// How the rate falls once the warm-up is over.
@@ -46,28 +46,36 @@ impl Decay {
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub decay: Decay,
-    pub warmup: Chosen,
-    pub own: Chosen,
+    pub warmup: SettingValues,
+    pub specific: SettingValues,
     /// The rate that the warm-up rises to.
-    pub peak: f64,
+    pub warmup_final_rate: f64,
     /// The rate that the decay starts from.
-    pub base: f64,
-    /// For `Factor`: the updates whose decay `base` already includes.
-    pub counted: f64,
+    pub base_rate: f64,
+    /// For `Factor`: the updates whose decay `base_rate` already includes.
+    pub last_decay: f64,
     /// For `MultiFactor`: the updates after which the rate still has to fall.
     pub milestones: Vec<f64>,
 }
 
 impl Schedule {
     pub fn new(decay: Decay, rate: f64) -> Self {
-        let own = Chosen::defaults(match decay {
+        let specific = SettingValues::defaults(match decay {
             Decay::Factor => FACTOR,
             Decay::MultiFactor => MULTI_FACTOR,
             Decay::Poly => POLY,
             Decay::Cosine => COSINE,
         });
-        let warmup = Chosen::defaults(WARMUP);
-        Self { decay, warmup, own, peak: rate, base: rate, counted: 0.0, milestones: Vec::new() }
+        let warmup = SettingValues::defaults(WARMUP);
+        Self {
+            decay,
+            warmup,
+            specific,
+            warmup_final_rate: rate,
+            base_rate: rate,
+            last_decay: 0.0,
+            milestones: Vec::new(),
+        }
     }
 
     /// The schedule that callers know as `name`.
@@ -80,9 +88,10 @@ impl Schedule {
         if self.decay == Decay::MultiFactor && name == MILESTONE.name {
             let list = text.trim_matches(['[', ']', '(', ')']).split_terminator(',');
             self.milestones = list.map(|item| MILESTONE.parse(item)).collect::<Result<_>>()?;
-        } else if !self.own.set(name, text)? && !self.warmup.set(name, text)? {
+        } else if !self.specific.set(name, text)? && !self.warmup.set(name, text)? {
             let step = (self.decay == Decay::MultiFactor).then_some(MILESTONE.name);
-            let known: Vec<_> = step.into_iter().chain(self.own.names()).chain(self.warmup.names()).collect();
+            let known: Vec<_> =
+                step.into_iter().chain(self.specific.names()).chain(self.warmup.names()).collect();
             bail!("the {} schedule has no setting {name:?}; it has {}", self.decay.name(), known.join(", "));
         }
         Ok(())
@@ -91,12 +100,12 @@ impl Schedule {
     /// Checks that the settings are complete and agree.
     pub fn check(&self) -> Result<()> {
         let name = self.decay.name();
-        for (setting, &value) in self.own.table.iter().zip(&self.own.values) {
+        for (setting, &value) in self.specific.table.iter().zip(&self.specific.values) {
             ensure!(setting.check(value).is_ok(), "the {name} schedule needs lr_scheduler.{}", setting.name);
         }
         ensure!(self.milestones.is_sorted_by(|a, b| a < b), "the steps of the {name} schedule must ascend");
         let [warmup] = self.warmup.first();
-        let ends_in_warmup = self.own.get("max_update").is_some_and(|last| last <= warmup);
+        let ends_in_warmup = self.specific.get("max_update").is_some_and(|last| last <= warmup);
         ensure!(!ends_in_warmup, "the {name} schedule's max_update must be more than its warmup_steps");
         Ok(())
     }
@@ -107,24 +116,25 @@ impl Schedule {
         let [warmup, first_rate, constant] = self.warmup.first();
         if updates < warmup {
             let risen = if constant != 0.0 { 0.0 } else { updates / warmup };
-            return first_rate + (self.peak - first_rate) * risen;
+            return first_rate + (self.warmup_final_rate - first_rate) * risen;
         }
         let towards_final = |remaining: &dyn Fn(f64) -> f64| {
-            let [last, final_rate] = self.own.first();
-            final_rate + (self.base - final_rate) * remaining((updates.min(last) - warmup) / (last - warmup))
+            let [last, final_rate] = self.specific.first();
+            final_rate
+                + (self.base_rate - final_rate) * remaining((updates.min(last) - warmup) / (last - warmup))
         };
         match self.decay {
             Decay::Factor => {
-                let [step, factor, floor] = self.own.first();
-                let falls = ((updates - self.counted) / step).ceil() - 1.0;
-                if falls < 1.0 { self.base } else { (self.base * factor.powf(falls)).max(floor) }
+                let [step, factor, floor] = self.specific.first();
+                let falls = ((updates - self.last_decay) / step).ceil() - 1.0;
+                if falls < 1.0 { self.base_rate } else { (self.base_rate * factor.powf(falls)).max(floor) }
             }
             Decay::MultiFactor => {
-                let [factor] = self.own.first();
-                self.base * factor.powf(self.milestones.partition_point(|&step| step < updates) as f64)
+                let [factor] = self.specific.first();
+                self.base_rate * factor.powf(self.milestones.partition_point(|&step| step < updates) as f64)
             }
             Decay::Poly => {
-                let [_, _, power] = self.own.first();
+                let [_, _, power] = self.specific.first();
                 towards_final(&|done| (1.0 - done).powf(power))
             }
             Decay::Cosine => towards_final(&|done| (1.0 + (PI * done).cos()) / 2.0),

@@ -1,6 +1,6 @@
 //! One setting of an optimizer or schedule: its names, its default and the values it takes.
 //!
-//! Every value is held as an `f64`: a switch as 0 or 1, a choice as its position, "none" as NaN.
+//! Every value is held as an `f64`: a flag as 0 or 1, a choice as its position, "none" as NaN.
 
 use crate::base::settings::parse_bool;
 use crate::base::{Result, bail, ensure, error};
@@ -12,8 +12,8 @@ pub enum Domain {
     /// A number, or none.
     Optional,
     /// A whole number of at least this much.
-    Count(u32),
-    Switch,
+    Integer(u32),
+    Boolean,
     Choice(&'static [&'static str]),
 }
 
@@ -37,11 +37,11 @@ pub const fn optional(name: &'static str) -> Setting {
 }
 
 pub const fn count(name: &'static str, default: u32, least: u32) -> Setting {
-    Setting { domain: Domain::Count(least), ..number(name, default as f64) }
+    Setting { domain: Domain::Integer(least), ..number(name, default as f64) }
 }
 
-pub const fn switch(name: &'static str, default: bool) -> Setting {
-    Setting { domain: Domain::Switch, ..number(name, default as u8 as f64) }
+pub const fn flag(name: &'static str, default: bool) -> Setting {
+    Setting { domain: Domain::Boolean, ..number(name, default as u8 as f64) }
 }
 
 /// The first choice is the default.
@@ -59,30 +59,32 @@ impl Setting {
     pub fn parse(&self, text: &str) -> Result<f64> {
         let value = match self.domain {
             Domain::Optional if text.eq_ignore_ascii_case("none") => return Ok(f64::NAN),
-            Domain::Switch => parse_bool(text).map(f64::from),
+            Domain::Boolean => parse_bool(text).map(f64::from),
             Domain::Choice(choices) => choices.iter().position(|&choice| choice == text).map(|at| at as f64),
             _ => text.trim().parse().ok(),
         };
-        value.and_then(|value| self.check(value).ok()).ok_or_else(|| self.refusal(format_args!("{text:?}")))
+        value
+            .and_then(|value| self.check(value).ok())
+            .ok_or_else(|| self.invalid_value(format_args!("{text:?}")))
     }
 
     /// Passes a number that this setting can take.
     pub fn check(&self, value: f64) -> Result<f64> {
         let allowed = match self.domain {
-            Domain::Count(least) => value.fract() == 0.0 && value >= f64::from(least),
+            Domain::Integer(least) => value.fract() == 0.0 && value >= f64::from(least),
             Domain::Optional => !value.is_nan(),
             _ => value.is_finite(),
         };
-        if allowed { Ok(value) } else { Err(self.refusal(value)) }
+        if allowed { Ok(value) } else { Err(self.invalid_value(value)) }
     }
 
     /// The error for a value that this setting cannot take.
-    pub fn refusal(&self, value: impl std::fmt::Display) -> crate::base::Error {
+    pub fn invalid_value(&self, value: impl std::fmt::Display) -> crate::base::Error {
         let expected = match self.domain {
             Domain::Number => "a finite number".to_owned(),
             Domain::Optional => "a number or None".to_owned(),
-            Domain::Count(least) => format!("a whole number of at least {least}"),
-            Domain::Switch => "true or false".to_owned(),
+            Domain::Integer(least) => format!("a whole number of at least {least}"),
+            Domain::Boolean => "true or false".to_owned(),
             Domain::Choice(choices) => format!("one of {}", choices.join(", ")),
         };
         error!("the setting {} is {value}; expected {expected}", self.name)
@@ -91,12 +93,12 @@ impl Setting {
 
 /// A value for each setting of a table.
 #[derive(Clone, Debug)]
-pub struct Chosen {
+pub struct SettingValues {
     pub table: &'static [Setting],
     pub values: Vec<f64>,
 }
 
-impl Chosen {
+impl SettingValues {
     pub fn defaults(table: &'static [Setting]) -> Self {
         Self { table, values: table.iter().map(|setting| setting.default).collect() }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Target;
 use super::rules::{RULES, Rule, Sparsity};
 use super::schedule::Schedule;
-use super::setting::{Chosen, Setting, count, lookup, number, optional, switch};
+use super::setting::{Setting, SettingValues, count, flag, lookup, number, optional};
 use super::update::Step;
 use crate::base::{Result, bail, ensure, error};
 
@@ -14,7 +14,7 @@ const COMMON: &[Setting] = &[
     number("wd", 0.0),
     number("rescale_grad", 1.0),
     optional("clip_gradient"),
-    switch("multi_precision", false),
+    flag("multi_precision", false),
     count("begin_num_update", 0, 0),
 ];
 
@@ -36,8 +36,8 @@ impl Multipliers {
 pub struct Spec {
     pub(super) rule: &'static Rule,
     pub(super) learning_rate: f64,
-    pub(super) common: Chosen,
-    pub(super) own: Chosen,
+    pub(super) common: SettingValues,
+    pub(super) specific: SettingValues,
     pub(super) schedule: Option<Schedule>,
     pub(super) rate_multipliers: Multipliers,
     pub(super) decay_multipliers: Multipliers,
@@ -54,8 +54,8 @@ impl Spec {
         Self {
             rule,
             learning_rate: rule.learning_rate,
-            common: Chosen::defaults(COMMON),
-            own: Chosen::defaults(rule.settings),
+            common: SettingValues::defaults(COMMON),
+            specific: SettingValues::defaults(rule.settings),
             schedule: None,
             rate_multipliers: Multipliers::default(),
             decay_multipliers: Multipliers::default(),
@@ -107,10 +107,10 @@ impl Spec {
             Some(("wd_mult", key)) => {
                 self.decay_multipliers.by_name.insert(key.to_owned(), number("wd_mult", 1.0).parse(text)?);
             }
-            _ if self.own.set(name, text)? || self.common.set(name, text)? => {}
+            _ if self.specific.set(name, text)? || self.common.set(name, text)? => {}
             _ => {
                 let known: Vec<_> =
-                    self.own.names().chain([LEARNING_RATE.name]).chain(self.common.names()).collect();
+                    self.specific.names().chain([LEARNING_RATE.name]).chain(self.common.names()).collect();
                 bail!(
                     "the optimizer {} has no setting {name:?}; it has {}, lr_scheduler, lr_mult.KEY and wd_mult.KEY",
                     self.rule.class,
@@ -158,7 +158,7 @@ impl Spec {
 
     /// Whether a row-sparse gradient leaves the other rows and their state alone.
     pub(super) fn is_lazy(&self) -> bool {
-        self.rule.sparsity != Sparsity::Densified && self.own.get("lazy_update") != Some(0.0)
+        self.rule.sparsity != Sparsity::Densified && self.specific.get("lazy_update") != Some(0.0)
     }
 
     /// How many updates a key counts as having had before its first.
@@ -184,10 +184,10 @@ impl Spec {
             rescale,
             clip: if clip > 0.0 { clip } else { f64::INFINITY },
             count: count as f64,
-            fresh_count: count.saturating_sub(self.first_count(number)) as f64,
+            count_since_start: count.saturating_sub(self.first_count(number)) as f64,
             sparse: false,
             carried: 0.0,
-            own: &self.own,
+            settings: &self.specific,
         }
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, cast_slice_mut};
 use num_traits::Float;
 
-use super::setting::Chosen;
+use super::setting::SettingValues;
 use crate::base::{Buffer, Result};
 use crate::tensor::kernels::vectorized;
 
@@ -14,7 +14,7 @@ pub trait Real: Float + Pod + Into<f64> {
 
     /// This value, limited to `-bound..=bound`. NaN stays NaN.
     #[inline(always)]
-    fn limited(self, bound: Self) -> Self {
+    fn clipped(self, bound: Self) -> Self {
         let capped = if self > bound { bound } else { self };
         if capped < -bound { -bound } else { capped }
     }
@@ -54,32 +54,32 @@ pub struct Step<'a> {
     /// The key's update count, this one included.
     pub count: f64,
     /// The same, without the updates that the settings say came before.
-    pub fresh_count: f64,
+    pub count_since_start: f64,
     /// Whether the gradient came as rows, even if it has since been made dense.
     pub sparse: bool,
     /// What the rule's `carry` returned.
     pub carried: f64,
     /// The rule's own settings.
-    pub own: &'a Chosen,
+    pub settings: &'a SettingValues,
 }
 
 impl Step<'_> {
     /// Rescales and clips a gradient element.
     pub fn gradient<T: Real>(&self) -> impl Fn(T) -> T + Copy + use<T> {
         let [rescale, clip] = [self.rescale, self.clip].map(T::of);
-        move |g| (g * rescale).limited(clip)
+        move |g| (g * rescale).clipped(clip)
     }
 
     /// Rescales a gradient element, adds its weight's decay, and then clips.
     pub fn decayed_gradient<T: Real>(&self) -> impl Fn(T, T) -> T + Copy + use<T> {
         let [rescale, decay, clip] = [self.rescale, self.decay, self.clip].map(T::of);
-        move |g, w| (g * rescale + w * decay).limited(clip)
+        move |g, w| (g * rescale + w * decay).clipped(clip)
     }
 }
 
 /// A value as MXNet's operators hold it. Their settings are `f32`, and `1 - 0.999f32` is far
 /// enough from `0.001` to show in the weights.
-pub fn single(value: f64) -> f64 {
+pub fn round_to_f32(value: f64) -> f64 {
     f64::from(value as f32)
 }
 
@@ -122,7 +122,7 @@ impl<T: Real> Update<'_, T> {
                     let start = first + row as usize * width;
                     let span = start..start + gradient.len();
                     let state = state.each_mut().map(|slot| &mut slot[span.clone()]);
-                    fuse(&mut weights[span], gradient, state, &mut rule);
+                    for_each_block(&mut weights[span], gradient, state, &mut rule);
                 }
             },
         );
@@ -132,7 +132,7 @@ impl<T: Real> Update<'_, T> {
 
 /// Works in blocks held in locals, which the compiler can see do not overlap and so vectorizes.
 #[inline(always)]
-fn fuse<T: Real, const N: usize>(
+fn for_each_block<T: Real, const N: usize>(
     weights: &mut [T],
     gradient: &[T],
     mut state: [&mut [T]; N],

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_void_p
 from typing import Any, TypeAlias
 
-from .._library import ArrayHandle, Error, call, integer, text, vector
-from ..nd._layout import Array, Values
-from ..nd._memory import lend, settle, values_of
+from .._library import ArrayHandle, Error, c_array, c_string, call, checked_int
+from ..nd._layout import Array, NumpyArray
+from ..nd._memory import as_numpy, release_unused, wrap_numpy
 
 Keys: TypeAlias = int | str | Sequence[int] | Sequence[str]
 Entries: TypeAlias = list[tuple[Any, Any]]
@@ -43,21 +43,21 @@ def _one_key(key: int | str) -> tuple[str, tuple[int, Any]]:
 
 def _keys(given: list[Any]) -> tuple[str, tuple[int, Any]]:
     if given and all(isinstance(key, str) for key in given):
-        return "Ex", (len(given), vector(c_char_p, map(text, given)))
+        return "Ex", (len(given), c_array(c_char_p, map(c_string, given)))
     try:
         numbers = [operator.index(key) for key in given]
     except TypeError:
         raise TypeError(f"keys must be all integers or all strings, not {given!r}") from None
-    return "", (len(given), vector(c_int, (integer(number, "a key") for number in numbers)))
+    return "", (len(given), c_array(c_int, (checked_int(number, "a key") for number in numbers)))
 
 
-class Borrower:
-    """Lends the library the NumPy arrays and torch tensors of one call."""
+class ArrayArguments:
+    """Wraps the NumPy arrays and torch tensors of one call in handles, without a copy if it can."""
 
     def __init__(self) -> None:
-        self.loans: dict[int, ArrayHandle] = {}
-        # Outputs that are not contiguous, each with the copy that stands in for it.
-        self._scattered: list[tuple[Values, Values]] = []
+        self.wrapped: dict[int, ArrayHandle] = {}
+        # Outputs that are not contiguous, each with the copy that the library writes.
+        self._staged_outputs: list[tuple[NumpyArray, NumpyArray]] = []
 
     def handles(self, listed: Entries, *, written: bool) -> Any:
         """The C array of their handles. List the outputs first, since an input may be one of them."""
@@ -66,31 +66,31 @@ class Borrower:
     def _handle(self, key: object, array: object, written: bool) -> ArrayHandle:
         if isinstance(array, Array):
             return array._handle
-        if id(array) not in self.loans:
-            values = values_of(array)
+        if id(array) not in self.wrapped:
+            values = as_numpy(array)
             if written and not values.flags.writeable:
                 raise ValueError(f"the output for the key {key!r} is read-only")
             dense = values if values.flags.c_contiguous and values.flags.aligned else values.copy()
             if written and dense is not values:
-                self._scattered.append((values, dense))
-            self.loans[id(array)] = lend(dense)
-        return self.loans[id(array)]
+                self._staged_outputs.append((values, dense))
+            self.wrapped[id(array)] = wrap_numpy(dense)
+        return self.wrapped[id(array)]
 
     def finish(self) -> None:
-        """Waits until the library has finished with every loan, and fills the outputs."""
+        """Waits until the library has finished with every wrapped array, and fills the outputs."""
         try:
-            for address in self.loans:
-                call("MXNDArrayWaitToWrite", self.loans[address])
+            for address in self.wrapped:
+                call("MXNDArrayWaitToWrite", self.wrapped[address])
         except Error:
-            self.abandon()
+            self.wait_after_error()
             raise
-        for values, dense in self._scattered:
+        for values, dense in self._staged_outputs:
             values[...] = dense
-        self.loans.clear()
-        settle()
+        self.wrapped.clear()
+        release_unused()
 
-    def abandon(self) -> None:
+    def wait_after_error(self) -> None:
         """Waits for whatever a call that failed had started."""
-        for loan in self.loans.values():
+        for handle in self.wrapped.values():
             with contextlib.suppress(Error):
-                call("MXNDArrayWaitToWrite", loan)
+                call("MXNDArrayWaitToWrite", handle)

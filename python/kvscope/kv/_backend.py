@@ -12,10 +12,10 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from .. import _signals
-from .._library import call, integer, text
+from .._library import c_string, call, checked_int
 from ..nd._dense import NDArray, copy_of
-from ..nd._layout import DTYPES, Values
-from ..nd._memory import window
+from ..nd._layout import DTYPES, NumpyArray
+from ..nd._memory import numpy_view
 from ..optimizer import Optimizer
 
 # The callback that each method makes.
@@ -41,8 +41,8 @@ class _Tensor(ctypes.Structure):
         ("shape", POINTER(c_size_t)),
     )
 
-    def values(self) -> Values:
-        return window(self.data, tuple(self.shape[: self.ndim]), DTYPES[self.dtype], None)
+    def values(self) -> NumpyArray:
+        return numpy_view(self.data, tuple(self.shape[: self.ndim]), DTYPES[self.dtype], None)
 
 
 # The classes and their instances, by the numbers that the library knows as contexts and states.
@@ -52,16 +52,16 @@ _names: set[str] = set()
 _last_failure = threading.local()
 
 
-def _keep(thing: object) -> int:
+def _register_object(value: object) -> int:
     number = next(_numbers)
-    _objects[number] = thing
+    _objects[number] = value
     return number
 
 
 def _create(context: int, state: Any, rank: Any, workers: Any) -> None:
     backend = _objects[context]()
-    rank[0], workers[0] = integer(backend.rank, "rank"), integer(backend.num_workers, "num_workers")
-    state[0] = _keep(backend)
+    rank[0], workers[0] = checked_int(backend.rank, "rank"), checked_int(backend.num_workers, "num_workers")
+    state[0] = _register_object(backend)
 
 
 def _destroy(state: int) -> None:
@@ -144,12 +144,12 @@ class _Table(ctypes.Structure):
 def register(klass: Any, methods: set[str]) -> None:
     """Registers a class that defines these of the `METHODS`."""
     # Classes written for MXNet often define every method, and deny the ability in a static one.
-    answers_early = isinstance(inspect.getattr_static(klass, "is_capable"), staticmethod | classmethod)
-    if answers_early and not klass.is_capable("optimizer"):
+    is_static = isinstance(inspect.getattr_static(klass, "is_capable"), staticmethod | classmethod)
+    if is_static and not klass.is_capable("optimizer"):
         methods = methods - {"set_optimizer"}
     callbacks = {name: _CALLBACKS[name] for name in ("create", "destroy", *map(METHODS.__getitem__, methods))}
-    table = _Table(ctypes.sizeof(_Table), _keep(klass), **callbacks)
-    call("KVScopeRegisterBackend", text(klass.__name__), ctypes.byref(table))
+    table = _Table(ctypes.sizeof(_Table), _register_object(klass), **callbacks)
+    call("KVScopeRegisterBackend", c_string(klass.__name__), ctypes.byref(table))
     _names.add(klass.__name__.lower())
 
 
@@ -158,7 +158,7 @@ def call_store(store_type: str, function: str, *arguments: object) -> None:
     if store_type not in _names:
         return call(function, *arguments)
     _last_failure.exception = None
-    with _signals.sparing(_enter.__code__):
+    with _signals.defer_interrupt(_enter.__code__):
         try:
             call(function, *arguments)
         finally:

@@ -7,7 +7,7 @@ import traceback
 from ctypes import c_int, c_void_p
 from types import TracebackType
 
-from .._library import Error, call, fetch, text
+from .._library import Error, c_string, call, call_out
 from . import _torchrun
 
 _store: c_void_p | None = None
@@ -34,14 +34,14 @@ def join(store_type: str) -> c_void_p:
     try:
         if nodes:
             nodes.start()
-        store = c_void_p(fetch(c_void_p, "MXKVStoreCreate", text(store_type)))
+        store = c_void_p(call_out(c_void_p, "MXKVStoreCreate", c_string(store_type)))
         if nodes:
             nodes.joined()
     except BaseException:
         if nodes:
-            nodes.stop(patience=0)
+            nodes.stop(timeout=0)
         raise
-    if not fetch(c_int, "MXKVStoreIsWorkerNode"):
+    if not call_out(c_int, "MXKVStoreIsWorkerNode"):
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         call("MXKVStoreRunServer", store, None, None)
         sys.exit()

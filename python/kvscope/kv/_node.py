@@ -15,7 +15,7 @@ import time
 _GRACE_SECONDS = 2
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     time.sleep(_GRACE_SECONDS)
@@ -25,7 +25,7 @@ def _follow(parent: int) -> None:
 def _serve(path: str, parent: str) -> None:
     # Ctrl-C is for the worker, which then ends the job and says why.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(parent)], daemon=True).start()
     library, store = ctypes.CDLL(path), ctypes.c_void_p()
     library.MXGetLastError.restype = ctypes.c_char_p
     if library.MXKVStoreCreate(b"dist", ctypes.byref(store)) or library.MXKVStoreRunServer(store, None, None):

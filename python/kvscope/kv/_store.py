@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any, Literal, Self
 
-from .._library import Error, choice, fetch, integer, pairs, text
+from .._library import Error, c_settings, c_string, call_out, checked_int, enum_index
 from ..optimizer import Optimizer
 from . import _job
-from ._arguments import Borrower, Entries, Keys, entries, keys
+from ._arguments import ArrayArguments, Entries, Keys, entries, keys
 from ._backend import call_store
 from ._base import KVStoreBase
 
@@ -45,32 +45,32 @@ class KVStore(KVStoreBase):
         self._optimizer: Optimizer | None = None
         handle = _job.join(name) if self._is_job else c_void_p()
         if not self._is_job:
-            call_store(self._type, "MXKVStoreCreate", text(name), byref(handle))
+            call_store(self._type, "MXKVStoreCreate", c_string(name), byref(handle))
         self._handle = handle
         _open[id(self)] = self
 
-    def _live(self) -> c_void_p:
+    def _checked_handle(self) -> c_void_p:
         if self._handle is None:
             raise Error("the store is closed")
         return self._handle
 
     def _call(self, function: str, *arguments: object) -> None:
-        call_store(self._type, function, self._live(), *arguments)
+        call_store(self._type, function, self._checked_handle(), *arguments)
 
     @property
     def type(self) -> str:
-        return str(fetch(c_char_p, "MXKVStoreGetType", self._live()).decode())
+        return str(call_out(c_char_p, "MXKVStoreGetType", self._checked_handle()).decode())
 
     @property
     def rank(self) -> int:
-        return int(fetch(c_int, "MXKVStoreGetRank", self._live()))
+        return int(call_out(c_int, "MXKVStoreGetRank", self._checked_handle()))
 
     @property
     def num_workers(self) -> int:
-        return int(fetch(c_int, "MXKVStoreGetGroupSize", self._live()))
+        return int(call_out(c_int, "MXKVStoreGetGroupSize", self._checked_handle()))
 
     def is_capable(self, capability: str) -> bool:
-        return bool(fetch(c_int, "KVScopeIsCapable", self._live(), text(capability)))
+        return bool(call_out(c_int, "KVScopeIsCapable", self._checked_handle(), c_string(capability)))
 
     def init(self, key: Keys, value: Any) -> None:
         """Gives new keys rank 0's values. Every worker must call it."""
@@ -101,37 +101,37 @@ class KVStore(KVStoreBase):
             ids = [(each, row_ids) for each, _ in outputs]
         if [each for each, _ in ids] != [each for each, _ in outputs]:
             raise ValueError(f"row_ids has {len(ids)} arrays, which do not match the {len(outputs)} outputs")
-        (suffix, listed), borrower = keys(outputs), Borrower()
-        arrays = borrower.handles(outputs, written=True), borrower.handles(ids, written=False)
-        self._run(borrower, "MXKVStorePullRowSparse" + suffix, *listed, *arrays, _priority(priority))
+        (suffix, listed), arrays = keys(outputs), ArrayArguments()
+        handles = arrays.handles(outputs, written=True), arrays.handles(ids, written=False)
+        self._run(arrays, "MXKVStorePullRowSparse" + suffix, *listed, *handles, _priority(priority))
 
     def _transfer(
         self, function: str, inputs: Entries | None, outputs: Entries | None, *rest: object
     ) -> None:
         """Calls a function that takes the keys of the inputs and of the outputs, and then their arrays."""
-        suffix, borrower = "", Borrower()
+        suffix, arrays = "", ArrayArguments()
         lists: list[object] = []
-        arrays: list[object] = []
+        handles: list[object] = []
         for listed, written in ((outputs, True), (inputs, False)):
             if listed is not None:
                 suffix, lists[:0] = keys(listed)
-                arrays.insert(0, borrower.handles(listed, written=written))
-        self._run(borrower, function + suffix, *lists, *arrays, *rest)
+                handles.insert(0, arrays.handles(listed, written=written))
+        self._run(arrays, function + suffix, *lists, *handles, *rest)
 
-    def _run(self, borrower: Borrower, function: str, *arguments: object) -> None:
+    def _run(self, arrays: ArrayArguments, function: str, *arguments: object) -> None:
         try:
             try:
                 self._call(function, *arguments)
             except Error:
-                borrower.abandon()
+                arrays.wait_after_error()
                 raise
-            if borrower.loans:
-                borrower.finish()
+            if arrays.wrapped:
+                arrays.finish()
         except Error:
             raise
         except BaseException as interruption:
             # A request cannot be recalled, so only the end of the job frees the caller's memory.
-            if borrower.loans and self._is_job:
+            if arrays.wrapped and self._is_job:
                 _job.abort(interruption)
             raise
 
@@ -144,15 +144,15 @@ class KVStore(KVStoreBase):
 
     def set_gradient_compression(self, compression_params: Mapping[str, object]) -> None:
         """Takes `type`, which is `2bit`, and `threshold`. Every worker calls it before any `init`."""
-        self._call("MXKVStoreSetGradientCompression", *pairs(compression_params))
+        self._call("MXKVStoreSetGradientCompression", *c_settings(compression_params))
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
-        self._call("KVScopeSetOptimizer", text(optimizer.name), *pairs(optimizer.settings))
-        self._follow(optimizer)
+        self._call("KVScopeSetOptimizer", c_string(optimizer.name), *c_settings(optimizer.settings))
+        self._attach_optimizer(optimizer)
 
-    def _follow(self, optimizer: Optimizer | None) -> None:
+    def _attach_optimizer(self, optimizer: Optimizer | None) -> None:
         if self._optimizer:
             self._optimizer._stores.discard(self)
         if optimizer:
@@ -161,26 +161,26 @@ class KVStore(KVStoreBase):
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Saves a checkpoint on this machine. It always holds the weights, the optimizer and its state."""
-        self._call("KVScopeSaveCheckpoint", text(fname))
+        self._call("KVScopeSaveCheckpoint", c_string(fname))
 
     def load_optimizer_states(self, fname: str | os.PathLike[str]) -> None:
         """Loads a checkpoint. One worker calls it, and then all meet in `barrier`."""
-        self._call("KVScopeLoadCheckpoint", text(fname))
+        self._call("KVScopeLoadCheckpoint", c_string(fname))
 
     def update_count(self, key: int | str) -> int:
         """How many times a key has been updated, counting the updates before a loaded checkpoint."""
-        return int(fetch(c_uint64, "KVScopeGetUpdateCount", self._live(), text(key)))
+        return int(call_out(c_uint64, "KVScopeGetUpdateCount", self._checked_handle(), c_string(key)))
 
     def set_server_profiler_config(self, **settings: object) -> None:
         """As `profiler.set_config`, for the servers. Each writes `rank<r>_<filename>`."""
-        self._call("MXKVStoreSetServerProfilerConfig", *pairs(settings))
+        self._call("MXKVStoreSetServerProfilerConfig", *c_settings(settings))
 
     def set_server_profiler_state(self, state: Literal["run", "stop"] = "stop") -> None:
-        self._call("MXKVStoreSetServerProfilerState", choice(state, "state", "stop", "run"))
+        self._call("MXKVStoreSetServerProfilerState", enum_index(state, "state", "stop", "run"))
 
     def collect_profile(self, filename: str | os.PathLike[str]) -> None:
         """Merges the latest capture of every node into one timeline on this machine."""
-        self._call("KVScopeCollectProfile", text(filename))
+        self._call("KVScopeCollectProfile", c_string(filename))
 
     def close(self) -> None:
         """Finishes the store's operations and frees it. A worker waits for the others to do the same."""
@@ -188,7 +188,7 @@ class KVStore(KVStoreBase):
         # A forked child has only a copy of its parent's store.
         if handle is None or self._process != os.getpid():
             return
-        self._follow(None)
+        self._attach_optimizer(None)
         if self._is_job:
             _job.leave()
         else:
@@ -213,7 +213,7 @@ class KVStore(KVStoreBase):
 
 
 def _priority(priority: int) -> int:
-    return integer(priority, "the priority")
+    return checked_int(priority, "the priority")
 
 
 @atexit.register

@@ -25,7 +25,7 @@ class Nodes:
         self._reservation = contextlib.ExitStack()
 
     def start(self) -> None:
-        """Starts this worker's share of the nodes, and gives the library the job's settings."""
+        """Starts the nodes that belong to this worker, and gives the library the job's settings."""
         try:
             import torch.distributed
         except ImportError as error:
@@ -33,18 +33,18 @@ class Nodes:
             raise _library.Error(f"{found} are set, but joining that job needs PyTorch: {error}") from None
 
         # The store that PyTorch's own processes meet at.
-        board, rank, workers = next(torch.distributed.rendezvous("env://"))
-        notice = f"kvscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/port"
+        tcp_store, rank, workers = next(torch.distributed.rendezvous("env://"))
+        port_key = f"kvscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/port"
         if rank == 0:
-            board.set(notice, str(self._reserve_port()))
-            self._reservation.callback(board.delete_key, notice)
-        self._board: Any = board
+            tcp_store.set(port_key, str(self._reserve_port()))
+            self._reservation.callback(tcp_store.delete_key, port_key)
+        self._tcp_store: Any = tcp_store
         # Launchers that imitate torchrun may not say how many hosts there are. They get one server.
         hosts = os.environ.get("GROUP_WORLD_SIZE")
         is_first_on_host = int(os.environ["LOCAL_RANK"]) == 0 if hosts else rank == 0
         job = {
             "DMLC_PS_ROOT_URI": os.environ["MASTER_ADDR"],
-            "DMLC_PS_ROOT_PORT": board.get(notice).decode(),
+            "DMLC_PS_ROOT_PORT": tcp_store.get(port_key).decode(),
             "DMLC_NUM_WORKER": str(workers),
             "DMLC_NUM_SERVER": hosts or "1",
         }
@@ -53,7 +53,9 @@ class Nodes:
             command += [_library.PATH, str(os.getpid())]
             settings = {**os.environ, **job, "DMLC_ROLE": role}
             self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL))
-        _library.call("MXInitPSEnv", *_library.pairs({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank}))
+        _library.call(
+            "MXInitPSEnv", *_library.c_settings({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank})
+        )
 
     def _reserve_port(self) -> int:
         """A port that the system gives to nobody else, but that the scheduler can still listen at."""
@@ -63,17 +65,17 @@ class Nodes:
         return int(holder.getsockname()[1])
 
     def joined(self) -> None:
-        """Takes down the notice of the port, which every worker has read, so that no later job finds it."""
+        """Deletes the port's key, which every worker has read, so that no later job finds it."""
         self._reservation.close()
 
-    def stop(self, patience: float = 10) -> None:
+    def stop(self, timeout: float = 10) -> None:
         """Waits for the nodes, which end with their job, and kills any that does not."""
         with contextlib.suppress(RuntimeError):
             self._reservation.close()
         for process in self._processes:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(patience)
+                    process.wait(timeout)
             finally:
                 process.kill()
                 process.wait()

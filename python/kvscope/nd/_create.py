@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from .._library import call
 from ._dense import Context, NDArray, allocate, check_context, copy_of
-from ._layout import Shape, Values
-from ._memory import lend, settle, values_of
+from ._layout import NumpyArray, Shape
+from ._memory import as_numpy, release_unused, wrap_numpy
 
 
 def zeros(shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
@@ -35,7 +35,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None
     return copy_of(np.asarray(source_array, dtype))
 
 
-def from_numpy(ndarray: Values) -> NDArray:
+def from_numpy(ndarray: NumpyArray) -> NDArray:
     """An array that shares the memory of a NumPy array, so that a store can use it in the background.
 
     Call the result's `wait_to_read` before reading that memory, and `wait_to_write` before changing it.
@@ -45,15 +45,15 @@ def from_numpy(ndarray: Values) -> NDArray:
 
 def from_dlpack(tensor: Any) -> NDArray:
     """As `from_numpy`, for a torch tensor on the CPU."""
-    values = values_of(tensor)
+    values = as_numpy(tensor)
     if not values.flags.c_contiguous:
         raise ValueError(f"cannot share an array that is not contiguous: its strides are {values.strides}")
     if not values.flags.writeable:
         raise ValueError("cannot share a read-only array")
-    return NDArray(lend(values))
+    return NDArray(wrap_numpy(values))
 
 
 def waitall() -> None:
     """Waits for every operation, and raises an error that no other call has."""
     call("MXNDArrayWaitAll")
-    settle()
+    release_unused()

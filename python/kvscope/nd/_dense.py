@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import ArrayHandle, fetch
-from ._layout import CPU, Array, Shape, Values, dtype_code, extents
-from ._memory import window
+from .._library import ArrayHandle, call_out
+from ._layout import CPU, Array, NumpyArray, Shape, c_shape, dtype_code
+from ._memory import numpy_view
 
 
 class Context:
@@ -35,10 +35,10 @@ def check_context(ctx: object) -> None:
 
 def allocate(shape: Shape, dtype: DTypeLike) -> "NDArray":
     """An array of zeros."""
-    return NDArray(ArrayHandle.made_by("MXNDArrayCreateEx64", *extents(shape), CPU, 0, 0, dtype_code(dtype)))
+    return NDArray(ArrayHandle.create("MXNDArrayCreateEx64", *c_shape(shape), CPU, 0, 0, dtype_code(dtype)))
 
 
-def copy_of(values: Values) -> "NDArray":
+def copy_of(values: NumpyArray) -> "NDArray":
     copy = allocate(values.shape, values.dtype)
     copy[...] = values
     return copy
@@ -77,14 +77,16 @@ class NDArray(Array):
     # Makes NumPy leave `np.float32(2) * array` to this class.
     __array_priority__ = 1000.0
 
-    def _memory(self) -> Values:
-        return window(fetch(c_void_p, "MXNDArrayGetData", self._handle), self.shape, self.dtype, self._handle)
+    def _memory(self) -> NumpyArray:
+        return numpy_view(
+            call_out(c_void_p, "MXNDArrayGetData", self._handle), self.shape, self.dtype, self._handle
+        )
 
-    def _read(self) -> Values:
+    def _read(self) -> NumpyArray:
         self.wait_to_read()
         return self._memory()
 
-    def _write(self) -> Values:
+    def _write(self) -> NumpyArray:
         self.wait_to_write()
         return self._memory()
 
@@ -92,7 +94,7 @@ class NDArray(Array):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def asnumpy(self) -> Values:
+    def asnumpy(self) -> NumpyArray:
         """A copy of the values."""
         return self._read().copy()
 
@@ -103,12 +105,12 @@ class NDArray(Array):
     def copy(self) -> "NDArray":
         return copy_of(self._read())
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Values:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NumpyArray:
         if copy is False:
             raise ValueError("NumPy can only copy an NDArray; to share memory, start from nd.from_numpy")
         return np.array(self._read(), dtype)
 
-    def __reduce__(self) -> tuple[Callable[[Values], "NDArray"], tuple[Values]]:
+    def __reduce__(self) -> tuple[Callable[[NumpyArray], "NDArray"], tuple[NumpyArray]]:
         return copy_of, (self.asnumpy(),)
 
     def __len__(self) -> int:
@@ -127,7 +129,7 @@ class NDArray(Array):
         return self._view("MXNDArraySlice64", chosen.start, chosen.start + len(chosen))
 
     def _view(self, function: str, *rows: int) -> "NDArray":
-        return NDArray(ArrayHandle.made_by(function, self._handle, *map(c_int64, rows)))
+        return NDArray(ArrayHandle.create(function, self._handle, *map(c_int64, rows)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._write()[... if isinstance(index, slice) and index == slice(None) else index] = _operand(value)

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import ArrayHandle, call, fetch, integer, vector
+from .._library import ArrayHandle, c_array, call, call_out, checked_int
 
-Values: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+NumpyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = int | Sequence[int]
 
 CPU = 1
@@ -29,10 +29,10 @@ def dtype_code(dtype: DTypeLike) -> int:
     return _CODES[dtype]
 
 
-def extents(shape: Shape) -> tuple[Any, int]:
+def c_shape(shape: Shape) -> tuple[Any, int]:
     """A shape as a C array and its length."""
     listed = shape if isinstance(shape, Sequence) else [operator.index(shape)]
-    return vector(c_int64, (integer(extent, "an extent", 64) for extent in listed)), len(listed)
+    return c_array(c_int64, (checked_int(extent, "an extent", 64) for extent in listed)), len(listed)
 
 
 class Array:
@@ -51,7 +51,7 @@ class Array:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return DTYPES[fetch(c_int, "MXNDArrayGetDType", self._handle)]
+        return DTYPES[call_out(c_int, "MXNDArrayGetDType", self._handle)]
 
     def wait_to_read(self) -> None:
         """Waits for the operations that write the array, and raises the error of one that failed."""

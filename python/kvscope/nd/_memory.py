@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._library import ArrayHandle, call, vector
-from ._layout import BFLOAT16, CPU, Values, dtype_code
+from .._library import ArrayHandle, c_array, call
+from ._layout import BFLOAT16, CPU, NumpyArray, dtype_code
 
 
-class _Window:
+class _ArrayInterface:
     """Memory at an address, which lasts as long as its owner."""
 
     def __init__(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> None:
@@ -22,12 +22,14 @@ class _Window:
         self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
 
 
-def window(address: int | None, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> Values:
+def numpy_view(
+    address: int | None, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object
+) -> NumpyArray:
     """A NumPy array over contiguous memory. It keeps `owner` alive."""
-    return np.asarray(_Window(address, shape, dtype, owner)) if address else np.empty(shape, dtype)
+    return np.asarray(_ArrayInterface(address, shape, dtype, owner)) if address else np.empty(shape, dtype)
 
 
-def values_of(array: object) -> Values:
+def as_numpy(array: object) -> NumpyArray:
     """The memory of a NumPy array or a torch tensor."""
     if isinstance(array, np.ndarray):
         return array
@@ -69,33 +71,33 @@ class _Tensor(ctypes.Structure):
 
 # DLPack's codes for NumPy's kinds. The only record type that passes `dtype_code` is bfloat16.
 _KINDS = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
-_loans: dict[int, tuple[_Tensor, Values]] = {}
-# The library may end a loan on its own thread with a lock held, where no destructor may run. So the
-# deleter only notes the loan, for `settle`. It is never freed, since loans can outlive this module.
-_ended: deque[int] = deque()
-_deleter = _Deleter(_ended.append)
+_wrapped: dict[int, tuple[_Tensor, NumpyArray]] = {}
+# The library may call a deleter on its own thread with a lock held, where no destructor may run. So ours
+# only queues the tensor for `release_unused`. It is never freed, since arrays can outlive this module.
+_released: deque[int] = deque()
+_deleter = _Deleter(_released.append)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_deleter))
 
 
-def lend(values: Values) -> ArrayHandle:
+def wrap_numpy(values: NumpyArray) -> ArrayHandle:
     """A library array over contiguous values, which stay alive for as long as it uses them."""
-    settle()
+    release_unused()
     dtype_code(values.dtype)
-    kind, shape = (_KINDS[values.dtype.kind], 8 * values.itemsize, 1), vector(c_int64, values.shape)
+    kind, shape = (_KINDS[values.dtype.kind], 8 * values.itemsize, 1), c_array(c_int64, values.shape)
     tensor = _Tensor(values.ctypes.data, CPU, 0, values.ndim, *kind, shape, None, 0, None, _deleter)
     handle = ArrayHandle()
-    _loans[ctypes.addressof(tensor)] = tensor, values
+    _wrapped[ctypes.addressof(tensor)] = tensor, values
     try:
         call("MXNDArrayFromDLPackEx", byref(tensor), c_bool(False), byref(handle))
     finally:
         if not handle.value:
-            del _loans[ctypes.addressof(tensor)]
+            del _wrapped[ctypes.addressof(tensor)]
     return handle
 
 
-def settle() -> None:
-    """Lets go of the values that the library has finished with."""
+def release_unused() -> None:
+    """Drops the references to memory that the library has finished with."""
     # Another thread may take the last one first.
     with contextlib.suppress(IndexError):
-        while _ended:
-            _loans.pop(_ended.popleft(), None)
+        while _released:
+            _wrapped.pop(_released.popleft(), None)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import ArrayHandle, call, choice, vector
+from .._library import ArrayHandle, c_array, call, enum_index
 from ._dense import Context, NDArray, check_context
-from ._layout import CPU, Array, Shape, Values, dtype_code, extents
-from ._memory import lend, settle
+from ._layout import CPU, Array, NumpyArray, Shape, c_shape, dtype_code
+from ._memory import release_unused, wrap_numpy
 
 __all__ = ["RowSparseNDArray", "row_sparse_array", "zeros"]
 
@@ -25,14 +25,14 @@ class RowSparseNDArray(Array):
     @property
     def indices(self) -> NDArray:
         """A copy of the ids of the rows that it holds."""
-        return NDArray(ArrayHandle.made_by("MXNDArrayGetAuxNDArray", self._handle, _INDICES))
+        return NDArray(ArrayHandle.create("MXNDArrayGetAuxNDArray", self._handle, _INDICES))
 
     @property
     def data(self) -> NDArray:
         """A copy of those rows."""
-        return NDArray(ArrayHandle.made_by("MXNDArrayGetDataNDArray", self._handle))
+        return NDArray(ArrayHandle.create("MXNDArrayGetDataNDArray", self._handle))
 
-    def asnumpy(self) -> Values:
+    def asnumpy(self) -> NumpyArray:
         """A dense copy."""
         dense = np.zeros(self.shape, self.dtype)
         dense[self.indices._read()] = self.data._read()
@@ -41,11 +41,11 @@ class RowSparseNDArray(Array):
 
 def zeros(stype: str, shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None) -> RowSparseNDArray:
     """An array with no rows. `stype` must be `row_sparse`."""
-    choice(stype, "stype", RowSparseNDArray.stype)
+    enum_index(stype, "stype", RowSparseNDArray.stype)
     check_context(ctx)
-    layout = *extents(shape), CPU, 0, 0, dtype_code(dtype)
-    ids = 1, vector(c_int, [dtype_code(np.int64)]), vector(c_int, [1]), vector(c_int64, [0])
-    return RowSparseNDArray(ArrayHandle.made_by("MXNDArrayCreateSparseEx64", _ROW_SPARSE, *layout, *ids))
+    layout = *c_shape(shape), CPU, 0, 0, dtype_code(dtype)
+    ids = 1, c_array(c_int, [dtype_code(np.int64)]), c_array(c_int, [1]), c_array(c_int64, [0])
+    return RowSparseNDArray(ArrayHandle.create("MXNDArrayCreateSparseEx64", _ROW_SPARSE, *layout, *ids))
 
 
 def row_sparse_array(
@@ -57,7 +57,7 @@ def row_sparse_array(
     data, indices = arg1
     made = zeros(RowSparseNDArray.stype, shape, ctx, getattr(data, "dtype", None) if dtype is None else dtype)
     for part, values in ((_DATA, np.asarray(data, made.dtype)), (_INDICES, np.asarray(indices, np.int64))):
-        call("MXNDArraySyncCopyFromNDArray", made._handle, lend(np.ascontiguousarray(values)), part)
-    settle()
+        call("MXNDArraySyncCopyFromNDArray", made._handle, wrap_numpy(np.ascontiguousarray(values)), part)
+    release_unused()
     call("MXNDArraySyncCheckFormat", made._handle, c_bool(True))
     return made

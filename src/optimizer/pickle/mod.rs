@@ -6,7 +6,7 @@ mod write;
 use self::parse::{Item, Pickle};
 use super::rules::RULES;
 use super::schedule::{Decay, MILESTONE, Schedule};
-use super::setting::{Chosen, Domain, Setting, number};
+use super::setting::{Domain, Setting, SettingValues, number};
 use super::spec::{LEARNING_RATE, Multipliers, Spec};
 use crate::base::{Context, Result, error};
 
@@ -27,10 +27,10 @@ impl Spec {
 
 fn read_optimizer(spec: &mut Spec, state: Item) -> Result<()> {
     read_settings(&mut spec.common, state)?;
-    read_settings(&mut spec.own, state)?;
+    read_settings(&mut spec.specific, state)?;
     spec.schedule = state.get("lr_scheduler").map(read_schedule).transpose()?;
     spec.learning_rate = match (&spec.schedule, state.get(LEARNING_RATE.attribute)) {
-        (Some(schedule), None) => schedule.base,
+        (Some(schedule), None) => schedule.base_rate,
         _ => required(state, LEARNING_RATE)?,
     };
     spec.rate_multipliers = read_multipliers(state, "lr_mult")?;
@@ -56,23 +56,23 @@ fn read_schedule(item: Item) -> Result<Schedule> {
     let field = |name| required(state, number(name, 0.0));
     let mut schedule = Schedule::new(decay, field("warmup_final_lr")?);
     read_settings(&mut schedule.warmup, state)?;
-    read_settings(&mut schedule.own, state)?;
+    read_settings(&mut schedule.specific, state)?;
     match decay {
-        Decay::Factor => (schedule.base, schedule.counted) = (field("base_lr")?, field("count")?),
+        Decay::Factor => (schedule.base_rate, schedule.last_decay) = (field("base_lr")?, field("count")?),
         Decay::MultiFactor => {
             let steps = state.get(MILESTONE.attribute).into_iter().flat_map(Item::items);
             let ahead = steps.skip(field("cur_step_ind")? as usize);
             schedule.milestones =
                 ahead.map(|step| value(step, &number("step", 0.0))).collect::<Result<_>>()?;
-            schedule.base = field("base_lr")?;
+            schedule.base_rate = field("base_lr")?;
         }
-        Decay::Poly | Decay::Cosine => schedule.base = field("base_lr_orig")?,
+        Decay::Poly | Decay::Cosine => schedule.base_rate = field("base_lr_orig")?,
     }
     Ok(schedule)
 }
 
-fn read_settings(chosen: &mut Chosen, state: Item) -> Result<()> {
-    for (setting, slot) in chosen.table.iter().zip(&mut chosen.values) {
+fn read_settings(settings: &mut SettingValues, state: Item) -> Result<()> {
+    for (setting, slot) in settings.table.iter().zip(&mut settings.values) {
         if let Some(item) = state.get(setting.attribute) {
             *slot = value(item, setting)?;
         }
@@ -97,8 +97,8 @@ fn required(state: Item, setting: Setting) -> Result<f64> {
 fn value(item: Item, setting: &Setting) -> Result<f64> {
     match (setting.domain, item.number(), item.text()) {
         (Domain::Choice(_), _, Some(text)) => setting.parse(text),
-        (Domain::Choice(_), ..) | (_, None, _) => Err(setting.refusal("of the wrong type")),
-        (Domain::Switch, Some(number), _) => Ok(f64::from(number != 0.0)),
+        (Domain::Choice(_), ..) | (_, None, _) => Err(setting.invalid_value("of the wrong type")),
+        (Domain::Boolean, Some(number), _) => Ok(f64::from(number != 0.0)),
         (_, Some(number), _) => setting.check(number),
     }
 }

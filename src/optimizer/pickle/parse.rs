@@ -36,7 +36,7 @@ pub struct Pickle {
 }
 
 #[derive(Default)]
-struct Machine {
+struct Unpickler {
     nodes: Vec<Node>,
     stack: Vec<usize>,
     marks: Vec<usize>,
@@ -46,12 +46,14 @@ struct Machine {
 impl Pickle {
     pub fn parse(mut bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() <= MAX_BYTES, "it is over the limit of {MAX_BYTES} bytes");
-        let (mut machine, total) = (Machine::default(), bytes.len());
+        let (mut unpickler, total) = (Unpickler::default(), bytes.len());
         loop {
             let at = total - bytes.len();
             match *bytes.split_off_first().ok_or_else(|| error!("it ends before its STOP opcode"))? {
-                b'.' => return Ok(Self { root: machine.pop()?, nodes: machine.nodes }),
-                opcode => machine.run(opcode, &mut bytes).map_err(|cause| error!("{cause} at byte {at}"))?,
+                b'.' => return Ok(Self { root: unpickler.pop()?, nodes: unpickler.nodes }),
+                opcode => {
+                    unpickler.run(opcode, &mut bytes).map_err(|cause| error!("{cause} at byte {at}"))?
+                }
             }
         }
     }
@@ -61,7 +63,7 @@ impl Pickle {
     }
 }
 
-impl Machine {
+impl Unpickler {
     fn run(&mut self, opcode: u8, bytes: &mut &[u8]) -> Result<()> {
         let node = match opcode {
             b'N' => Node::None,
@@ -71,7 +73,7 @@ impl Machine {
             b't' | b'l' => Node::Sequence(self.pop_to_mark()?),
             b'd' => Node::Dict(self.pop_to_mark()?),
             b'R' => Node::Call { arguments: self.pop()?, function: self.pop()?, state: None },
-            _ => return self.rearrange(opcode, bytes),
+            _ => return self.run_in_place(opcode, bytes),
         };
         self.stack.push(self.nodes.len());
         self.nodes.push(node);
@@ -79,7 +81,7 @@ impl Machine {
     }
 
     /// Runs an opcode that makes no new value.
-    fn rearrange(&mut self, opcode: u8, bytes: &mut &[u8]) -> Result<()> {
+    fn run_in_place(&mut self, opcode: u8, bytes: &mut &[u8]) -> Result<()> {
         match opcode {
             b'(' => self.marks.push(self.stack.len()),
             b'p' => drop(self.memo.insert(parsed(&line(bytes)?)?, self.top()?)),

@@ -4,7 +4,7 @@
 
 use super::SCHEDULE_MODULE;
 use crate::optimizer::schedule::{Decay, MILESTONE, Schedule};
-use crate::optimizer::setting::{Chosen, Domain};
+use crate::optimizer::setting::{Domain, SettingValues};
 use crate::optimizer::spec::{LEARNING_RATE, Multipliers, Spec};
 
 impl Spec {
@@ -23,8 +23,8 @@ impl Spec {
             ("sym_info", "(t".to_owned()),
             ("allow_np_array", boolean(false)),
         ];
-        attributes.extend(settings(&self.common).chain(settings(&self.own)));
-        attributes.extend(self.rule.blank_attributes.iter().map(|&(name, value)| (name, value.to_owned())));
+        attributes.extend(settings(&self.common).chain(settings(&self.specific)));
+        attributes.extend(self.rule.initial_attributes.iter().map(|&(name, value)| (name, value.to_owned())));
         (object(self.rule.module, self.rule.class, attributes) + ".").into_bytes()
     }
 }
@@ -32,29 +32,30 @@ impl Spec {
 const NONE: &str = "N";
 
 fn schedule(schedule: &Schedule) -> String {
-    let mut attributes = vec![("base_lr", float(schedule.base)), ("warmup_final_lr", float(schedule.peak))];
-    attributes.extend(settings(&schedule.warmup).chain(settings(&schedule.own)));
+    let mut attributes =
+        vec![("base_lr", float(schedule.base_rate)), ("warmup_final_lr", float(schedule.warmup_final_rate))];
+    attributes.extend(settings(&schedule.warmup).chain(settings(&schedule.specific)));
     attributes.extend(match schedule.decay {
-        Decay::Factor => vec![("count", integer(schedule.counted))],
+        Decay::Factor => vec![("count", integer(schedule.last_decay))],
         Decay::MultiFactor => {
             let steps: String = schedule.milestones.iter().copied().map(integer).collect();
             vec![(MILESTONE.attribute, format!("({steps}l")), ("cur_step_ind", integer(0.0))]
         }
         Decay::Poly | Decay::Cosine => {
-            let ([last], [warmup]) = (schedule.own.first(), schedule.warmup.first());
-            vec![("base_lr_orig", float(schedule.base)), ("max_steps", integer(last - warmup))]
+            let ([last], [warmup]) = (schedule.specific.first(), schedule.warmup.first());
+            vec![("base_lr_orig", float(schedule.base_rate)), ("max_steps", integer(last - warmup))]
         }
     });
     object(SCHEDULE_MODULE, &format!("{}Scheduler", schedule.decay.name()), attributes)
 }
 
-fn settings(chosen: &Chosen) -> impl Iterator<Item = (&'static str, String)> {
-    chosen.table.iter().zip(&chosen.values).map(|(setting, &value)| {
+fn settings(settings: &SettingValues) -> impl Iterator<Item = (&'static str, String)> {
+    settings.table.iter().zip(&settings.values).map(|(setting, &value)| {
         let opcodes = match setting.domain {
             Domain::Optional if value.is_nan() => NONE.to_owned(),
             Domain::Number | Domain::Optional => float(value),
-            Domain::Count(_) => integer(value),
-            Domain::Switch => boolean(value != 0.0),
+            Domain::Integer(_) => integer(value),
+            Domain::Boolean => boolean(value != 0.0),
             Domain::Choice(choices) => text(choices[value as usize]),
         };
         (setting.attribute, opcodes)

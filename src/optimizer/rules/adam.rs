@@ -2,15 +2,15 @@
 
 use super::{Rule, Sparsity, kernels};
 use crate::base::Result;
-use crate::optimizer::setting::{Setting, number, switch};
-use crate::optimizer::update::{Real, Step, Update, single};
+use crate::optimizer::setting::{Setting, flag, number};
+use crate::optimizer::update::{Real, Step, Update, round_to_f32};
 
 const BETA1: Setting = number("beta1", 0.9);
 const BETA2: Setting = number("beta2", 0.999);
 const EPSILON: Setting = number("epsilon", 1e-8);
 
 /// Moves `average` towards `value`, keeping the share `beta` of the old.
-pub fn averager<T: Real>(beta: f64) -> impl Fn(&mut T, T) + Copy {
+pub fn moving_average<T: Real>(beta: f64) -> impl Fn(&mut T, T) + Copy {
     let [kept, fresh] = [beta, 1.0 - beta].map(T::of);
     move |average, value| *average = kept * *average + fresh * value
 }
@@ -18,14 +18,14 @@ pub fn averager<T: Real>(beta: f64) -> impl Fn(&mut T, T) + Copy {
 pub const ADAM: Rule = Rule {
     learning_rate: 0.001,
     sparsity: Sparsity::Lazy,
-    ..Rule::new("Adam", &[BETA1, BETA2, EPSILON, switch("lazy_update", true)], kernels!(adam))
+    ..Rule::new("Adam", &[BETA1, BETA2, EPSILON, flag("lazy_update", true)], kernels!(adam))
 };
 
 fn adam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [beta1, beta2, epsilon] = step.own.first();
+    let [beta1, beta2, epsilon] = step.settings.first();
     let corrected = step.rate * (1.0 - beta2.powf(step.count)).sqrt() / (1.0 - beta1.powf(step.count));
     let ([rate, epsilon], gradient) = ([corrected, epsilon].map(T::of), step.decayed_gradient());
-    let [first, second] = [beta1, beta2].map(single).map(averager);
+    let [first, second] = [beta1, beta2].map(round_to_f32).map(moving_average);
     update.each(|w, g, [mean, variance]| {
         let g = gradient(g, *w);
         first(mean, g);
@@ -38,7 +38,7 @@ fn adam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
 pub const ADAM_W: Rule = Rule { module: "kvscope", class: "AdamW", kernels: kernels!(adam_w), ..ADAM };
 
 fn adam_w<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [beta1, beta2, epsilon] = step.own.first();
+    let [beta1, beta2, epsilon] = step.settings.first();
     let [rate, unbias, kept, epsilon] = [
         step.rate / (1.0 - beta1.powf(step.count)),
         (1.0 - beta2.powf(step.count)).recip(),
@@ -46,7 +46,7 @@ fn adam_w<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         epsilon,
     ]
     .map(T::of);
-    let ([first, second], gradient) = ([beta1, beta2].map(averager), step.gradient());
+    let ([first, second], gradient) = ([beta1, beta2].map(moving_average), step.gradient());
     update.each(|w, g, [mean, variance]| {
         let g = gradient(g);
         first(mean, g);
@@ -59,9 +59,9 @@ pub const ADAMAX: Rule =
     Rule { learning_rate: 0.002, ..Rule::new("Adamax", &[BETA1, BETA2], kernels!(adamax)) };
 
 fn adamax<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [beta1, beta2] = step.own.first();
+    let [beta1, beta2] = step.settings.first();
     let [rate, beta2] = [step.rate / (1.0 - beta1.powf(step.count)), beta2].map(T::of);
-    let (first, gradient) = (averager(beta1), step.decayed_gradient());
+    let (first, gradient) = (moving_average(beta1), step.decayed_gradient());
     update.each(|w, g, [mean, peak]| {
         let g = gradient(g, *w);
         first(mean, g);
@@ -73,7 +73,7 @@ fn adamax<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
 
 pub const NADAM: Rule = Rule {
     learning_rate: 0.001,
-    blank_attributes: &[("m_schedule", "F1.0\n")],
+    initial_attributes: &[("m_schedule", "F1.0\n")],
     carry: Some(|step, _, product| {
         *product.insert(product.unwrap_or(1.0) * nadam_momentum(step, step.count))
     }),
@@ -81,12 +81,12 @@ pub const NADAM: Rule = Rule {
 };
 
 fn nadam_momentum(step: &Step, count: f64) -> f64 {
-    let [beta1, _, _, schedule_decay] = step.own.first();
+    let [beta1, _, _, schedule_decay] = step.settings.first();
     beta1 * (1.0 - 0.5 * 0.96f64.powf(count * schedule_decay))
 }
 
 fn nadam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [beta1, beta2, epsilon] = step.own.first();
+    let [beta1, beta2, epsilon] = step.settings.first();
     let [now, next] = [step.count, step.count + 1.0].map(|count| nadam_momentum(step, count));
     let [of_gradient, of_mean, unbias, epsilon] = [
         step.rate * (1.0 - now) / (1.0 - step.carried),
@@ -95,7 +95,7 @@ fn nadam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         epsilon,
     ]
     .map(T::of);
-    let ([first, second], gradient) = ([beta1, beta2].map(averager), step.decayed_gradient());
+    let ([first, second], gradient) = ([beta1, beta2].map(moving_average), step.decayed_gradient());
     update.each(|w, g, [mean, variance]| {
         let g = gradient(g, *w);
         first(mean, g);
@@ -111,8 +111,8 @@ fn ftml<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
     if step.rate == 0.0 {
         return Ok(());
     }
-    let [beta1, beta2, epsilon] = step.own.first().map(single);
-    let ([first, second], gradient) = ([beta1, beta2].map(averager), step.decayed_gradient());
+    let [beta1, beta2, epsilon] = step.settings.first().map(round_to_f32);
+    let ([first, second], gradient) = ([beta1, beta2].map(moving_average), step.decayed_gradient());
     let [bias1, bias2] = [beta1, beta2].map(|beta| T::one() - T::of(beta.powf(step.count)));
     let (scale, [beta1, epsilon]) = (bias1 / T::of(step.rate), [beta1, epsilon].map(T::of));
     update.each(|w, g, [curvature, variance, sum]| {

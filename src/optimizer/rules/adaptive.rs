@@ -2,11 +2,11 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::adam::averager;
+use super::adam::moving_average;
 use super::{Rule, Sparsity, kernels};
 use crate::base::Result;
-use crate::optimizer::setting::{number, optional, switch};
-use crate::optimizer::update::{Real, Step, Update, single};
+use crate::optimizer::setting::{flag, number, optional};
+use crate::optimizer::update::{Real, Step, Update, round_to_f32};
 use crate::tensor::kernels::vectorized;
 
 pub const ADA_GRAD: Rule = Rule {
@@ -15,7 +15,7 @@ pub const ADA_GRAD: Rule = Rule {
 };
 
 fn ada_grad<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [epsilon] = step.own.first().map(T::of);
+    let [epsilon] = step.settings.first().map(T::of);
     let ([rate, decay], gradient) = ([step.rate, step.decay].map(T::of), step.gradient());
     update.each(|w, g, [history]| {
         let g = gradient(g);
@@ -37,7 +37,7 @@ pub const GROUP_ADA_GRAD: Rule = Rule {
 };
 
 fn group_ada_grad<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [epsilon] = step.own.first().map(T::of);
+    let [epsilon] = step.settings.first().map(T::of);
     let (rate, gradient, width) = (T::of(step.rate), step.gradient::<T>(), update.width.max(1));
     update.reserve(1, update.weights.len() / width)?;
     let history: &mut [T] = cast_slice_mut(&mut update.slots[0]);
@@ -61,9 +61,9 @@ pub const ADA_DELTA: Rule =
     Rule::new("AdaDelta", &[number("rho", 0.9), number("epsilon", 1e-5)], kernels!(ada_delta));
 
 fn ada_delta<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [rho, epsilon] = step.own.first();
+    let [rho, epsilon] = step.settings.first();
     let ([epsilon, decay], average, gradient) =
-        ([epsilon, step.decay].map(T::of), averager(rho), step.gradient());
+        ([epsilon, step.decay].map(T::of), moving_average(rho), step.gradient());
     update.each(|w, g, [gradients, deltas]| {
         let g = gradient(g);
         average(gradients, g * g);
@@ -81,7 +81,7 @@ pub const RMS_PROP: Rule = Rule {
             number("gamma1", 0.9),
             number("gamma2", 0.9),
             number("epsilon", 1e-8),
-            switch("centered", false),
+            flag("centered", false),
             optional("clip_weights"),
         ],
         kernels!(rms_prop),
@@ -89,15 +89,15 @@ pub const RMS_PROP: Rule = Rule {
 };
 
 fn rms_prop<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [gamma1, gamma2, epsilon, centered, bound] = step.own.first();
+    let [gamma1, gamma2, epsilon, centered, bound] = step.settings.first();
     let bound = if bound > 0.0 { bound } else { f64::INFINITY };
     let [rate, gamma2, epsilon, bound] = [step.rate, gamma2, epsilon, bound].map(T::of);
-    let (average, gradient) = (averager(single(gamma1)), step.decayed_gradient());
+    let (average, gradient) = (moving_average(round_to_f32(gamma1)), step.decayed_gradient());
     if centered == 0.0 {
         return update.each(|w, g, [square]| {
             let g = gradient(g, *w);
             average(square, g * g);
-            *w = (*w - rate * (g / (*square + epsilon).sqrt())).limited(bound);
+            *w = (*w - rate * (g / (*square + epsilon).sqrt())).clipped(bound);
         });
     }
     update.each(|w, g, [square, mean, velocity]| {
@@ -105,7 +105,7 @@ fn rms_prop<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         average(square, g * g);
         average(mean, g);
         *velocity = gamma2 * *velocity - rate * g / (*square - *mean * *mean + epsilon).sqrt();
-        *w = (*w + *velocity).limited(bound);
+        *w = (*w + *velocity).clipped(bound);
     })
 }
 
@@ -120,7 +120,7 @@ fn ftrl<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
     if step.rate == 0.0 {
         return Ok(());
     }
-    let [lambda, beta] = step.own.first().map(T::of);
+    let [lambda, beta] = step.settings.first().map(T::of);
     let ([rate, decay], gradient) = ([step.rate, step.decay].map(T::of), step.gradient());
     update.each(|w, g, [sum, squares]| {
         let (g, before) = (gradient(g), squares.sqrt());

@@ -2,18 +2,18 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::adam::averager;
-use super::sgd::descend;
+use super::adam::moving_average;
+use super::sgd::sgd_step;
 use super::{Rule, Sparsity, kernels};
 use crate::base::{Buffer, Result};
-use crate::optimizer::setting::{choice, count, number, optional, switch};
-use crate::optimizer::update::{Real, Step, Update, single, sum_of_squares};
+use crate::optimizer::setting::{choice, count, flag, number, optional};
+use crate::optimizer::update::{Real, Step, Update, round_to_f32, sum_of_squares};
 
 pub const LARS: Rule = Rule {
     is_elementwise: false,
     sparsity: Sparsity::Lazy,
     // MXNet's LARS divides its keys into groups of `aggregate_num`, so that cannot be 0.
-    blank_attributes: &[("last_lr", "N"), ("cur_lr", "N"), ("aggregate_num", "I4\n")],
+    initial_attributes: &[("last_lr", "N"), ("cur_lr", "N"), ("aggregate_num", "I4\n")],
     // How much the rate has changed since the previous update.
     carry: Some(|_, rate, last| {
         last.replace(rate).filter(|&last| last != 0.0).map_or(1.0, |last| rate / last)
@@ -24,15 +24,15 @@ pub const LARS: Rule = Rule {
             number("momentum", 0.0),
             number("eta", 0.001),
             number("eps", 0.0),
-            switch("momentum_correction", true),
-            switch("lazy_update", true),
+            flag("momentum_correction", true),
+            flag("lazy_update", true),
         ],
         kernels!(lars),
     )
 };
 
 fn lars<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum, eta, epsilon, corrected] = step.own.first();
+    let [momentum, eta, epsilon, corrected] = step.settings.first();
     let mut rate = step.rate;
     if !["gamma", "beta", "bias"].iter().any(|suffix| step.name.ends_with(suffix)) {
         let weight = sum_of_squares(update.weights).sqrt();
@@ -42,14 +42,14 @@ fn lars<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         }
     }
     let momentum = if corrected != 0.0 { momentum * step.carried } else { momentum };
-    descend(&Step { rate, ..*step }, momentum, update)
+    sgd_step(&Step { rate, ..*step }, momentum, update)
 }
 
 pub const LAMB: Rule = Rule {
     is_elementwise: false,
     learning_rate: 0.001,
     // This picks the kernel that MXNet uses by default. Its other one rounds differently.
-    blank_attributes: &[("aggregate_num", "I45\n")],
+    initial_attributes: &[("aggregate_num", "I45\n")],
     ..Rule::new(
         "LAMB",
         &[
@@ -58,17 +58,17 @@ pub const LAMB: Rule = Rule {
             number("epsilon", 1e-6),
             optional("lower_bound"),
             optional("upper_bound"),
-            switch("bias_correction", true),
+            flag("bias_correction", true),
         ],
         kernels!(lamb),
     )
 };
 
 fn lamb<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [beta1, beta2, epsilon, lower, upper, corrected] = step.own.first().map(single);
+    let [beta1, beta2, epsilon, lower, upper, corrected] = step.settings.first().map(round_to_f32);
     let bias = |beta: f64| if corrected != 0.0 { T::one() - T::of(beta.powf(step.count)) } else { T::one() };
     let ([bias1, bias2], [epsilon, decay]) = ([beta1, beta2].map(bias), [epsilon, step.decay].map(T::of));
-    let ([first, second], gradient) = ([beta1, beta2].map(averager), step.gradient());
+    let ([first, second], gradient) = ([beta1, beta2].map(moving_average), step.gradient());
     update.each(|w, g, [direction, mean, variance]| {
         let g = gradient(g);
         first(mean, g);
@@ -91,7 +91,7 @@ pub const LBSGD: Rule = Rule {
     is_elementwise: false,
     sparsity: Sparsity::Lazy,
     reads_rate_before_counting: true,
-    blank_attributes: &[("cumgrads", "(d")],
+    initial_attributes: &[("cumgrads", "(d")],
     ..Rule::new(
         "LBSGD",
         &[
@@ -112,8 +112,8 @@ const EVERY_ROW: i64 = -1;
 
 /// The state is the velocity, the batch's sum so far, and the rows that the sum has.
 fn lbsgd<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum, batch_scale, _, _, _, earlier] = step.own.first();
-    let count = earlier + step.fresh_count;
+    let [momentum, batch_scale, _, _, _, earlier] = step.settings.first();
+    let count = earlier + step.count_since_start;
     // A batch with a dense gradient keeps no list of rows, so that a checkpoint can hold its state.
     let has_dense = update.slots.len() == 2 && (count - 1.0) % batch_scale != 0.0;
     update.each(|_, g, [_, sum]| *sum = *sum + g)?;
@@ -137,19 +137,19 @@ fn lbsgd<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         values.fill(T::zero());
     }
     let gradient = if rows.is_some() { &mut gathered[..] } else { sum };
-    let rate = step.rate * lbsgd_boost(step, count, update.weights, gradient);
+    let rate = step.rate * lbsgd_multiplier(step, count, update.weights, gradient);
     let step = Step { rate, rescale: step.rescale / batch_scale, ..*step };
     let mut slots = vec![std::mem::take(&mut velocity[0])];
     let mut on_mean = Update { weights: update.weights, first: 0, gradient, rows, width, slots: &mut slots };
-    let outcome = descend(&step, momentum, &mut on_mean);
+    let outcome = sgd_step(&step, momentum, &mut on_mean);
     velocity.swap_with_slice(&mut slots);
     gradient.fill(T::zero());
     outcome
 }
 
 /// The factor for the rate of the batch that ends with gradient number `count`.
-fn lbsgd_boost<T: Real>(step: &Step, count: f64, weights: &[T], sum: &[T]) -> f64 {
-    let [_, batch_scale, strategy, epochs, per_epoch] = step.own.first();
+fn lbsgd_multiplier<T: Real>(step: &Step, count: f64, weights: &[T], sum: &[T]) -> f64 {
+    let [_, batch_scale, strategy, epochs, per_epoch] = step.settings.first();
     let (warmup, extra) = (epochs * per_epoch, batch_scale - 1.0);
     match STRATEGIES[strategy as usize] {
         "lars" => {

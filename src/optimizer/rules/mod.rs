@@ -74,7 +74,7 @@ pub struct Rule {
     pub settings: &'static [Setting],
     /// Attributes that a stock server needs in a fresh pickle, with their values as opcodes.
     /// They replace common attributes of the same name.
-    pub blank_attributes: &'static [(&'static str, &'static str)],
+    pub initial_attributes: &'static [(&'static str, &'static str)],
     pub sparsity: Sparsity,
     /// Whether each element's update needs no other element, so that a value can be updated in stretches.
     pub is_elementwise: bool,
@@ -90,7 +90,7 @@ impl Rule {
             class,
             learning_rate: 0.01,
             settings,
-            blank_attributes: &[],
+            initial_attributes: &[],
             sparsity: Sparsity::Densified,
             is_elementwise: true,
             reads_rate_before_counting: false,

@@ -4,23 +4,23 @@ use bytemuck::cast_slice;
 
 use super::{Rule, Sparsity, kernels};
 use crate::base::{Buffer, Result};
-use crate::optimizer::setting::{number, switch};
+use crate::optimizer::setting::{flag, number};
 use crate::optimizer::update::{Real, Step, Update};
 
 pub const SGD: Rule = Rule {
     sparsity: Sparsity::Lazy,
-    ..Rule::new("SGD", &[number("momentum", 0.0), switch("lazy_update", true)], kernels!(sgd))
+    ..Rule::new("SGD", &[number("momentum", 0.0), flag("lazy_update", true)], kernels!(sgd))
 };
 
 pub const CC_SGD: Rule = Rule { class: "ccSGD", ..SGD };
 
 fn sgd<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum] = step.own.first();
-    descend(step, momentum, update)
+    let [momentum] = step.settings.first();
+    sgd_step(step, momentum, update)
 }
 
 /// One step of SGD. With momentum it uses the first state array.
-pub fn descend<T: Real>(step: &Step, momentum: f64, update: &mut Update<T>) -> Result<()> {
+pub fn sgd_step<T: Real>(step: &Step, momentum: f64, update: &mut Update<T>) -> Result<()> {
     let (rate, gradient) = (T::of(step.rate), step.gradient());
     let shrink = rate * T::of(step.decay);
     if momentum <= 0.0 {
@@ -36,9 +36,9 @@ pub fn descend<T: Real>(step: &Step, momentum: f64, update: &mut Update<T>) -> R
 pub const NAG: Rule = Rule::new("NAG", &[number("momentum", 0.0)], kernels!(nag));
 
 fn nag<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum] = step.own.first();
+    let [momentum] = step.settings.first();
     if momentum <= 0.0 {
-        return descend(step, 0.0, update);
+        return sgd_step(step, 0.0, update);
     }
     let ([momentum, rate, decay], gradient) = ([momentum, step.rate, step.decay].map(T::of), step.gradient());
     // With a dense gradient MXNet writes the weight in place, so the velocity decays by the new one.
@@ -54,7 +54,7 @@ pub const SIGNUM: Rule =
     Rule::new("Signum", &[number("momentum", 0.9), number("wd_lh", 0.0)], kernels!(signum));
 
 fn signum<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum, direct_decay] = step.own.first().map(T::of);
+    let [momentum, direct_decay] = step.settings.first().map(T::of);
     let ([rate, decay], gradient) = ([step.rate, step.decay].map(T::of), step.gradient());
     if momentum <= T::zero() {
         return update.each(|w, g, []| *w = (T::one() - rate * decay) * *w - rate * g.sign());
@@ -92,7 +92,7 @@ pub const DCASGD: Rule =
     Rule::new("DCASGD", &[number("momentum", 0.0), number("lamda", 0.04)], kernels!(dcasgd));
 
 fn dcasgd<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
-    let [momentum, lambda] = step.own.first().map(T::of);
+    let [momentum, lambda] = step.settings.first().map(T::of);
     let ([rate, decay], gradient) = ([step.rate, step.decay].map(T::of), step.gradient());
     if update.slots.is_empty() {
         update.slots.push(Buffer::copy_of(cast_slice(update.weights))?);
