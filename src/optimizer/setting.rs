@@ -11,6 +11,8 @@ pub enum Domain {
     Number,
     /// A number, or none.
     Optional,
+    /// A number of updates of at least this much. Scripts get one by division, so it may have a fraction.
+    Updates(u32),
     /// A whole number of at least this much.
     Integer(u32),
     Boolean,
@@ -34,6 +36,10 @@ pub const fn number(name: &'static str, default: f64) -> Setting {
 
 pub const fn optional(name: &'static str) -> Setting {
     Setting { domain: Domain::Optional, ..number(name, f64::NAN) }
+}
+
+pub const fn updates(name: &'static str, default: u32, least: u32) -> Setting {
+    Setting { domain: Domain::Updates(least), ..number(name, default as f64) }
 }
 
 pub const fn count(name: &'static str, default: u32, least: u32) -> Setting {
@@ -72,6 +78,7 @@ impl Setting {
     pub fn check(&self, value: f64) -> Result<f64> {
         let allowed = match self.domain {
             Domain::Integer(least) => value.fract() == 0.0 && value >= f64::from(least),
+            Domain::Updates(least) => value.is_finite() && value >= f64::from(least),
             Domain::Optional => !value.is_nan(),
             _ => value.is_finite(),
         };
@@ -83,6 +90,7 @@ impl Setting {
         let expected = match self.domain {
             Domain::Number => "a finite number".to_owned(),
             Domain::Optional => "a number or None".to_owned(),
+            Domain::Updates(least) => format!("a number of at least {least}"),
             Domain::Integer(least) => format!("a whole number of at least {least}"),
             Domain::Boolean => "true or false".to_owned(),
             Domain::Choice(choices) => format!("one of {}", choices.join(", ")),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Target;
 use super::rules::{RULES, Rule, Sparsity};
 use super::schedule::Schedule;
-use super::setting::{Setting, SettingValues, count, flag, lookup, number, optional};
+use super::setting::{Setting, SettingValues, flag, lookup, number, optional, updates};
 use super::update::Step;
 use crate::base::{Result, bail, ensure, error};
 
@@ -15,7 +15,7 @@ const COMMON: &[Setting] = &[
     number("rescale_grad", 1.0),
     optional("clip_gradient"),
     flag("multi_precision", false),
-    count("begin_num_update", 0, 0),
+    updates("begin_num_update", 0, 0),
 ];
 
 /// A factor for some keys' rate or decay.
@@ -75,7 +75,7 @@ impl Spec {
 
     /// This optimizer with some settings changed.
     pub(super) fn changed(mut self, settings: &[(String, String)]) -> Result<Self> {
-        // The schedule starts from the rate, and its own settings need it to exist.
+        // Settings that replace a whole group come first, wherever they are in the list.
         let given = |wanted: &str| settings.iter().rfind(|(name, _)| name == wanted).map(|(_, text)| text);
         if let Some(text) = given(LEARNING_RATE.name) {
             (self.learning_rate, self.schedule) = (LEARNING_RATE.parse(text)?, None);
@@ -84,8 +84,19 @@ impl Spec {
             let wanted = !name.eq_ignore_ascii_case("none");
             self.schedule = wanted.then(|| Schedule::named(name, self.learning_rate)).transpose()?;
         }
+        for (name, multipliers) in
+            [("lr_mult", &mut self.rate_multipliers), ("wd_mult", &mut self.decay_multipliers)]
+        {
+            if let Some(text) = given(name) {
+                ensure!(
+                    text.eq_ignore_ascii_case("none"),
+                    "the setting {name} is {text:?}; expected None, or {name}.KEY for one key's factor"
+                );
+                *multipliers = Multipliers::default();
+            }
+        }
         for (name, text) in settings {
-            if name != LEARNING_RATE.name && name != "lr_scheduler" {
+            if ![LEARNING_RATE.name, "lr_scheduler", "lr_mult", "wd_mult"].contains(&name.as_str()) {
                 self.set(name, text)?;
             }
         }
@@ -163,12 +174,21 @@ impl Spec {
 
     /// How many updates a key counts as having had before its first.
     pub(super) fn first_count(&self, number: u32) -> u64 {
-        self.counts.get(&number).copied().unwrap_or(self.common.get("begin_num_update").unwrap_or(0.0) as u64)
+        self.counts.get(&number).copied().unwrap_or(self.begin_num_update() as u64)
+    }
+
+    fn begin_num_update(&self) -> f64 {
+        self.common.get("begin_num_update").unwrap_or(0.0)
+    }
+
+    /// An update count as MXNet has it. Counters are integers, and leave out `begin_num_update`'s fraction.
+    pub(super) fn exact_count(&self, count: u64) -> f64 {
+        count as f64 + self.begin_num_update().fract()
     }
 
     /// The rate, before multipliers, for update number `updates`.
     pub(super) fn rate(&self, updates: u64) -> f64 {
-        self.schedule.as_ref().map_or(self.learning_rate, |schedule| schedule.rate(updates))
+        self.schedule.as_ref().map_or(self.learning_rate, |schedule| schedule.rate(self.exact_count(updates)))
     }
 
     /// The numbers for one update of one key.
@@ -183,7 +203,7 @@ impl Spec {
             decay: decay * self.decay_multipliers.get(number, name),
             rescale,
             clip: if clip > 0.0 { clip } else { f64::INFINITY },
-            count: count as f64,
+            count: self.exact_count(count),
             count_since_start: count.saturating_sub(self.first_count(number)) as f64,
             sparse: false,
             carried: 0.0,

@@ -78,6 +78,20 @@ fn multipliers_find_a_key_by_name() {
 }
 
 #[test]
+fn none_removes_the_earlier_multipliers_of_one_kind() {
+    let frozen = optimizer("sgd", "learning_rate=1 wd=1 lr_mult.fc=0 wd_mult.fc=0");
+    for (changes, expected) in [
+        ("lr_mult.other=2", 4.0),
+        ("lr_mult=None", 3.0),
+        ("lr_mult=None wd_mult=None", -1.0),
+        ("lr_mult.fc=2 lr_mult=None", 2.0),
+    ] {
+        let changed = frozen.with_settings(&settings(changes)).unwrap();
+        assert_eq!(step(&changed, &mut 4.0, 1.0, &mut State::default()), expected, "{changes}");
+    }
+}
+
+#[test]
 fn a_lazy_update_leaves_other_rows_alone() {
     let rows = Rows { ids: vec![1], values: Buffer::copy_of(cast_slice(&[1f64])).unwrap() };
     for (lazy, expected) in [("true", [4.0, 1.0]), ("false", [2.0, 1.0])] {
@@ -95,6 +109,8 @@ fn every_optimizer_and_schedule_survives_its_own_pickle() {
         "lr_scheduler=multifactor lr_scheduler.step=2,5 lr_scheduler.warmup_mode=constant",
         "lr_scheduler=poly lr_scheduler.max_update=9 lr_scheduler.pwr=3 lr_scheduler.warmup_steps=2",
         "lr_scheduler=cosine lr_scheduler.max_update=9",
+        "lr_scheduler=factor lr_scheduler.step=468.75 begin_num_update=937.5",
+        "lr_scheduler=multifactor lr_scheduler.step=2.5,2.75",
         "",
     ];
     for (rule, schedule) in RULES.iter().zip(schedules.iter().cycle()) {
@@ -117,6 +133,9 @@ fn bad_settings_are_named() {
         ("sgd", "lr_scheduler=factor", "needs lr_scheduler.step"),
         ("sgd", "lr_scheduler.step=2", "needs an lr_scheduler"),
         ("sgd", "lr_scheduler=multifactor lr_scheduler.step=3,2", "must ascend"),
+        ("sgd", "lr_scheduler=factor lr_scheduler.step=0.5", "a number of at least 1"),
+        ("sgd", "lr_scheduler=factor lr_scheduler.step=inf", "step is \"inf\""),
+        ("sgd", "lr_mult=2", "expected None, or lr_mult.KEY"),
         ("lbsgd", "batch_scale=0", "at least 1"),
         ("groupadagrad", "wd=0.1", "takes no wd"),
     ] {

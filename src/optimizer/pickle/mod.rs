@@ -6,7 +6,7 @@ mod write;
 use self::parse::{Item, Pickle};
 use super::rules::RULES;
 use super::schedule::{Decay, MILESTONE, Schedule};
-use super::setting::{Domain, Setting, SettingValues, number};
+use super::setting::{Domain, Setting, SettingValues, number, updates};
 use super::spec::{LEARNING_RATE, Multipliers, Spec};
 use crate::base::{Context, Result, error};
 
@@ -58,7 +58,10 @@ fn read_schedule(item: Item) -> Result<Schedule> {
     read_settings(&mut schedule.warmup, state)?;
     read_settings(&mut schedule.specific, state)?;
     match decay {
-        Decay::Factor => (schedule.base_rate, schedule.last_decay) = (field("base_lr")?, field("count")?),
+        Decay::Factor => {
+            schedule.base_rate = field("base_lr")?;
+            schedule.last_decay = required(state, updates("count", 0, 0))?;
+        }
         Decay::MultiFactor => {
             let steps = state.get(MILESTONE.attribute).into_iter().flat_map(Item::items);
             let ahead = steps.skip(field("cur_step_ind")? as usize);

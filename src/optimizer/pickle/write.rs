@@ -15,11 +15,11 @@ impl Spec {
             ("lr_scheduler", self.schedule.as_ref().map_or(NONE.to_owned(), schedule)),
             ("lr_mult", multipliers(&self.rate_multipliers)),
             ("wd_mult", multipliers(&self.decay_multipliers)),
-            ("idx2name", dict(self.names.iter().map(|(&key, name)| (integer(key.into()), text(name))))),
-            ("num_update", integer(self.updates as f64)),
+            ("idx2name", dict(self.names.iter().map(|(&key, name)| (number(key.into()), text(name))))),
+            ("num_update", number(self.exact_count(self.updates))),
             ("_all_index_update_counts", dict([])),
             ("_index_update_count", dict([])),
-            ("aggregate_num", integer(0.0)),
+            ("aggregate_num", number(0.0)),
             ("sym_info", "(t".to_owned()),
             ("allow_np_array", boolean(false)),
         ];
@@ -36,14 +36,14 @@ fn schedule(schedule: &Schedule) -> String {
         vec![("base_lr", float(schedule.base_rate)), ("warmup_final_lr", float(schedule.warmup_final_rate))];
     attributes.extend(settings(&schedule.warmup).chain(settings(&schedule.specific)));
     attributes.extend(match schedule.decay {
-        Decay::Factor => vec![("count", integer(schedule.last_decay))],
+        Decay::Factor => vec![("count", number(schedule.last_decay))],
         Decay::MultiFactor => {
-            let steps: String = schedule.milestones.iter().copied().map(integer).collect();
-            vec![(MILESTONE.attribute, format!("({steps}l")), ("cur_step_ind", integer(0.0))]
+            let steps: String = schedule.milestones.iter().copied().map(number).collect();
+            vec![(MILESTONE.attribute, format!("({steps}l")), ("cur_step_ind", number(0.0))]
         }
         Decay::Poly | Decay::Cosine => {
             let ([last], [warmup]) = (schedule.specific.first(), schedule.warmup.first());
-            vec![("base_lr_orig", float(schedule.base_rate)), ("max_steps", integer(last - warmup))]
+            vec![("base_lr_orig", float(schedule.base_rate)), ("max_steps", number(last - warmup))]
         }
     });
     object(SCHEDULE_MODULE, &format!("{}Scheduler", schedule.decay.name()), attributes)
@@ -54,7 +54,7 @@ fn settings(settings: &SettingValues) -> impl Iterator<Item = (&'static str, Str
         let opcodes = match setting.domain {
             Domain::Optional if value.is_nan() => NONE.to_owned(),
             Domain::Number | Domain::Optional => float(value),
-            Domain::Integer(_) => integer(value),
+            Domain::Integer(_) | Domain::Updates(_) => number(value),
             Domain::Boolean => boolean(value != 0.0),
             Domain::Choice(choices) => text(choices[value as usize]),
         };
@@ -63,7 +63,7 @@ fn settings(settings: &SettingValues) -> impl Iterator<Item = (&'static str, Str
 }
 
 fn multipliers(multipliers: &Multipliers) -> String {
-    let numbered = multipliers.by_number.iter().map(|(&key, &factor)| (integer(key.into()), float(factor)));
+    let numbered = multipliers.by_number.iter().map(|(&key, &factor)| (number(key.into()), float(factor)));
     dict(numbered.chain(multipliers.by_name.iter().map(|(name, &factor)| (text(name), float(factor)))))
 }
 
@@ -88,8 +88,9 @@ fn float(value: f64) -> String {
     format!("F{value:?}\n")
 }
 
-fn integer(value: f64) -> String {
-    format!("L{value:.0}L\n")
+/// An `int` if the value is whole, because some of MXNet's operators take nothing else.
+fn number(value: f64) -> String {
+    if value.fract() == 0.0 { format!("L{value:.0}L\n") } else { float(value) }
 }
 
 fn boolean(value: bool) -> String {

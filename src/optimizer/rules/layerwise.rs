@@ -6,7 +6,7 @@ use super::adam::moving_average;
 use super::sgd::sgd_step;
 use super::{Rule, Sparsity, kernels};
 use crate::base::{Buffer, Result};
-use crate::optimizer::setting::{choice, count, flag, number, optional};
+use crate::optimizer::setting::{choice, count, flag, number, optional, updates};
 use crate::optimizer::update::{Real, Step, Update, round_to_f32, sum_of_squares};
 
 pub const LARS: Rule = Rule {
@@ -96,7 +96,7 @@ pub const LBSGD: Rule = Rule {
         "LBSGD",
         &[
             number("momentum", 0.0),
-            count("batch_scale", 1, 1),
+            updates("batch_scale", 1, 1),
             choice("warmup_strategy", STRATEGIES),
             number("warmup_epochs", 5.0),
             number("updates_per_epoch", 32.0),
