@@ -162,6 +162,19 @@ fn foreign_pickles_are_refused_by_name() {
     }
 }
 
+#[test]
+fn bad_lines_from_the_cpp_package_are_named() {
+    for (body, fault) in [
+        ("lr=0.01f\nopt_type=nadam", "unknown opt_type \"nadam\"; expected one of sgd"),
+        ("lr=half\nopt_type=sgd", "learning_rate is \"half\""),
+        ("beta1=0.9\nopt_type=sgd", "no setting \"beta1\""),
+        ("momentum\nopt_type=sgd", "\"momentum\" is not key=value"),
+    ] {
+        let error = Spec::from_pickle(body.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains("C++ package") && error.contains(fault), "{error}");
+    }
+}
+
 proptest! {
     #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
 

@@ -1,5 +1,6 @@
 //! Optimizers as Python pickles, which is how MXNet sends them to servers.
 
+mod cpp_package;
 mod parse;
 mod write;
 
@@ -14,7 +15,12 @@ const SCHEDULE_MODULE: &str = "mxnet.lr_scheduler";
 
 impl Spec {
     /// Reads an optimizer from its pickle, as data. Nothing in the pickle is run.
+    ///
+    /// It also reads the `key=value` lines that MXNet's C++ package sends in a pickle's place.
     pub fn from_pickle(bytes: &[u8]) -> Result<Self> {
+        if let Some(spec) = cpp_package::read(bytes) {
+            return spec.context(|| "cannot load the C++ package's optimizer");
+        }
         let pickle = Pickle::parse(bytes).context(|| "malformed optimizer pickle")?;
         let (module, class, state) = pickle.root().object().context(|| "the pickle holds no optimizer")?;
         let rule = RULES.iter().find(|rule| (rule.module, rule.class) == (module, class));

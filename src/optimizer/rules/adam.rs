@@ -22,9 +22,18 @@ pub const ADAM: Rule = Rule {
 };
 
 fn adam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
+    let [beta1, beta2] = step.settings.first();
+    let rate = step.rate * (1.0 - beta2.powf(step.count)).sqrt() / (1.0 - beta1.powf(step.count));
+    uncorrected_adam(&Step { rate, ..*step }, update)
+}
+
+/// Adam without bias correction, as MXNet's C++ package runs it.
+pub const UNCORRECTED_ADAM: Rule =
+    Rule { module: "kvscope", class: "UncorrectedAdam", kernels: kernels!(uncorrected_adam), ..ADAM };
+
+fn uncorrected_adam<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
     let [beta1, beta2, epsilon] = step.settings.first();
-    let corrected = step.rate * (1.0 - beta2.powf(step.count)).sqrt() / (1.0 - beta1.powf(step.count));
-    let ([rate, epsilon], gradient) = ([corrected, epsilon].map(T::of), step.decayed_gradient());
+    let ([rate, epsilon], gradient) = ([step.rate, epsilon].map(T::of), step.decayed_gradient());
     let [first, second] = [beta1, beta2].map(round_to_f32).map(moving_average);
     update.each(|w, g, [mean, variance]| {
         let g = gradient(g, *w);

@@ -20,6 +20,7 @@ pub static RULES: &[&Rule] = &[
     &sgd::TEST,
     &adam::ADAM,
     &adam::ADAM_W,
+    &adam::UNCORRECTED_ADAM,
     &adam::ADAMAX,
     &adam::NADAM,
     &adam::FTML,
