@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any, Self
 
-from . import _signals
+from ._signals import check_interrupt, raise_pending
 
 
 class Error(RuntimeError):
@@ -30,7 +30,7 @@ _library.MXGetLastError.restype = c_char_p
 def call(function: str, *arguments: object) -> None:
     """Calls a function of the C API, without the interpreter's lock."""
     if getattr(_library, function)(*arguments) != 0:
-        _signals.raise_pending()
+        raise_pending()
         raise Error(_library.MXGetLastError().decode(errors="replace"))
 
 
@@ -109,7 +109,7 @@ class ProfileHandle(Handle):
     __del__ = _destructor("MXProfileDestroyHandle")
 
 
-_check = ctypes.CFUNCTYPE(c_int)(_signals.check)
+_check = ctypes.CFUNCTYPE(c_int)(check_interrupt)
 call("KVScopeSetInterruptCheck", _check)
 # A thread that is still waiting must not enter an interpreter that is being torn down.
 atexit.register(_library.KVScopeSetInterruptCheck, None)

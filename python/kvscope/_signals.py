@@ -43,7 +43,7 @@ next(_watcher)
 # For KVScopeSetInterruptCheck: it resumes the calling thread's watcher, or else gives 0. It is made
 # of built-ins so that no Python function is entered on the way.
 _threads = iter(threading.get_ident, None)
-check = map(next, map(_watchers.pop, _threads, itertools.repeat(itertools.repeat(0)))).__next__
+check_interrupt = map(next, map(_watchers.pop, _threads, itertools.repeat(itertools.repeat(0)))).__next__
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 import mxnet
 import numpy as np
 
-from . import kv
-from .kv import _job
+from .kv import KVStore, create
+from .kv._job import is_expected
 from .nd._layout import NumpyArray
 from .nd._memory import numpy_view
 
@@ -44,12 +44,12 @@ class KVScope(mxnet.kv.KVStoreBase):  # type: ignore[misc]
     """Sums MXNet's arrays in place over a `dist_sync` job, or without a launcher in this process alone."""
 
     # Each Trainer makes an instance and numbers its keys from 0, but a process joins only one job.
-    _shared: kv.KVStore | None = None
+    _shared: KVStore | None = None
     _instances = itertools.count()
 
     def __init__(self) -> None:
         if KVScope._shared is None:
-            KVScope._shared = kv.create("dist_sync" if _job.is_expected() else "local")
+            KVScope._shared = create("dist_sync" if is_expected() else "local")
         self._store, self._number = KVScope._shared, next(self._instances)
 
     def _key(self, key: Any) -> Any:

@@ -3,13 +3,10 @@
 import weakref
 from collections.abc import Mapping
 from ctypes import c_void_p
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ._library import c_settings, c_string, call, call_out
 from .lr_scheduler import LRScheduler
-
-if TYPE_CHECKING:
-    from .kv import KVStore
 
 __all__ = [
     "DCASGD",
@@ -35,6 +32,12 @@ __all__ = [
 ]
 
 
+class _Store(Protocol):
+    """What an optimizer needs of the stores that use it."""
+
+    def _update_optimizer(self, changes: Mapping[str, object]) -> None: ...
+
+
 class Optimizer:
     """An optimizer's name and settings. A change also reaches the stores that are using it."""
 
@@ -44,7 +47,7 @@ class Optimizer:
     def __init__(self, name: str, /, **settings: object) -> None:
         self._name = name
         self._settings: dict[str, object] = {}
-        self._stores: weakref.WeakSet[KVStore] = weakref.WeakSet()
+        self._stores: weakref.WeakSet[_Store] = weakref.WeakSet()
         if isinstance(schedule := settings.get("lr_scheduler"), LRScheduler):
             rate = settings.get("learning_rate")
             settings.update(schedule._settings)
@@ -86,7 +89,7 @@ class Optimizer:
         finally:
             call("MXKVStoreFree", trial)
         for store in self._stores:
-            store._call("KVScopeUpdateOptimizer", *c_settings(changes))
+            store._update_optimizer(changes)
         self._settings = settings
 
     def __repr__(self) -> str:

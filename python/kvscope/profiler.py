@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_int64
 from typing import Literal, Self
 
 from ._library import ProfileHandle, c_settings, c_string, call, checked_int, enum_index
-from .kv import _job
+from .kv._job import handle as job_handle
 
 __all__ = [
     "Counter",
@@ -33,7 +33,7 @@ _Process = Literal["worker", "server"]
 def _target(profile_process: object) -> tuple[int, object]:
     """The last two arguments of the functions that can address the servers."""
     servers = enum_index(str(profile_process), "profile_process", "worker", "server")
-    return servers, _job.handle() if servers else None
+    return servers, job_handle() if servers else None
 
 
 def set_config(**settings: object) -> None:

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 import torch.distributed
 
-from . import nd
 from ._library import Error
 from .kv import KVStore
+from .nd import NDArray, sparse, zeros
 from .nd._layout import BFLOAT16
 from .nd._memory import as_numpy
 
 __all__ = ["Embedding", "HookState", "allreduce_hook"]
 
 
-def _tensor(array: nd.NDArray) -> torch.Tensor:
+def _tensor(array: NDArray) -> torch.Tensor:
     """Waits for an array, and gives a tensor over its memory."""
     values = array._write()
     if values.dtype == BFLOAT16:
@@ -27,7 +27,7 @@ class _Bucket:
     """A key for one of DistributedDataParallel's buckets, and the library's array for it."""
 
     def __init__(self, store: KVStore, key: str, gradients: torch.Tensor) -> None:
-        self.key, self.array = key, nd.zeros(gradients.shape, dtype=as_numpy(gradients).dtype)
+        self.key, self.array = key, zeros(gradients.shape, dtype=as_numpy(gradients).dtype)
         store.broadcast(key, self.array, self.array)
         self.tensor = _tensor(self.array)
 
@@ -107,11 +107,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             weight = torch.randn(self._shape, generator=generator, dtype=torch.float32)
         store.init(name, self._rows(torch.arange(num_embeddings), weight))
 
-    def _no_rows(self) -> nd.sparse.RowSparseNDArray:
-        return nd.sparse.zeros("row_sparse", self._shape, dtype=self._dtype)
+    def _no_rows(self) -> sparse.RowSparseNDArray:
+        return sparse.zeros("row_sparse", self._shape, dtype=self._dtype)
 
-    def _rows(self, ids: torch.Tensor, values: torch.Tensor) -> nd.sparse.RowSparseNDArray:
-        return nd.sparse.row_sparse_array((as_numpy(values), as_numpy(ids)), self._shape)
+    def _rows(self, ids: torch.Tensor, values: torch.Tensor) -> sparse.RowSparseNDArray:
+        return sparse.row_sparse_array((as_numpy(values), as_numpy(ids)), self._shape)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Pulls the rows that `ids` names. The result has one more dimension than `ids`."""

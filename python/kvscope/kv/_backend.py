@@ -11,8 +11,8 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from .. import _signals
 from .._library import c_string, call, checked_int
+from .._signals import defer_interrupt
 from ..nd._dense import NDArray, copy_of
 from ..nd._layout import DTYPES, NumpyArray
 from ..nd._memory import numpy_view
@@ -141,7 +141,7 @@ class _Table(ctypes.Structure):
     )
 
 
-def register(klass: Any, methods: set[str]) -> None:
+def register_backend(klass: Any, methods: set[str]) -> None:
     """Registers a class that defines these of the `METHODS`."""
     # Classes written for MXNet often define every method, and deny the ability in a static one.
     is_static = isinstance(inspect.getattr_static(klass, "is_capable"), staticmethod | classmethod)
@@ -158,7 +158,7 @@ def call_store(store_type: str, function: str, *arguments: object) -> None:
     if store_type not in _names:
         return call(function, *arguments)
     _last_failure.exception = None
-    with _signals.defer_interrupt(_enter.__code__):
+    with defer_interrupt(_enter.__code__):
         try:
             call(function, *arguments)
         finally:

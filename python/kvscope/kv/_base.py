@@ -4,7 +4,7 @@ import os
 from typing import Any, TypeVar
 
 from ..optimizer import Optimizer
-from . import _backend
+from ._backend import METHODS, register_backend
 
 _Class = TypeVar("_Class", bound="type[KVStoreBase]")
 
@@ -23,10 +23,8 @@ class KVStoreBase:
         """
         if not (isinstance(klass, type) and issubclass(klass, KVStoreBase)):
             raise TypeError(f"expected a subclass of KVStoreBase, not {klass!r}")
-        methods = {
-            name for name in _backend.METHODS if getattr(klass, name) is not getattr(KVStoreBase, name)
-        }
-        _backend.register(klass, methods)
+        methods = {name for name in METHODS if getattr(klass, name) is not getattr(KVStoreBase, name)}
+        register_backend(klass, methods)
         return klass
 
     def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:

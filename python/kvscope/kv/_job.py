@@ -8,17 +8,17 @@ from ctypes import c_int, c_void_p
 from types import TracebackType
 
 from .._library import Error, c_string, call, call_out
-from . import _torchrun
+from ._torchrun import Nodes, is_torchrun
 
 _store: c_void_p | None = None
-_nodes: _torchrun.Nodes | None = None
+_nodes: Nodes | None = None
 _owner = 0
 _is_aborted = False
 
 
 def is_expected() -> bool:
     """Whether a launcher has started this process."""
-    return bool(os.environ.get("DMLC_ROLE")) or _torchrun.is_launcher()
+    return bool(os.environ.get("DMLC_ROLE")) or is_torchrun()
 
 
 def handle() -> c_void_p:
@@ -30,7 +30,7 @@ def handle() -> c_void_p:
 def join(store_type: str) -> c_void_p:
     """Creates a distributed store. A server or the scheduler serves instead, and then exits."""
     global _store, _nodes, _owner
-    nodes = _torchrun.Nodes() if _store is None and _torchrun.is_launcher() else None
+    nodes = Nodes() if _store is None and is_torchrun() else None
     try:
         if nodes:
             nodes.start()

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 
 from .._library import Error, c_settings, c_string, call_out, checked_int, enum_index
 from ..optimizer import Optimizer
-from . import _job
 from ._arguments import ArrayArguments, Entries, Keys, entries, keys
 from ._backend import call_store
 from ._base import KVStoreBase
+from ._job import abort, join, leave
 
 _open: "weakref.WeakValueDictionary[int, KVStore]" = weakref.WeakValueDictionary()
 
@@ -43,7 +43,7 @@ class KVStore(KVStoreBase):
         self._type, self._process = name.lower(), os.getpid()
         self._is_job = _is_distributed(self._type)
         self._optimizer: Optimizer | None = None
-        handle = _job.join(name) if self._is_job else c_void_p()
+        handle = join(name) if self._is_job else c_void_p()
         if not self._is_job:
             call_store(self._type, "MXKVStoreCreate", c_string(name), byref(handle))
         self._handle = handle
@@ -132,7 +132,7 @@ class KVStore(KVStoreBase):
         except BaseException as interruption:
             # A request cannot be recalled, so only the end of the job frees the caller's memory.
             if arrays.wrapped and self._is_job:
-                _job.abort(interruption)
+                abort(interruption)
             raise
 
     def barrier(self) -> None:
@@ -158,6 +158,9 @@ class KVStore(KVStoreBase):
         if optimizer:
             optimizer._stores.add(self)
         self._optimizer = optimizer
+
+    def _update_optimizer(self, changes: Mapping[str, object]) -> None:
+        self._call("KVScopeUpdateOptimizer", *c_settings(changes))
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Saves a checkpoint on this machine. It always holds the weights, the optimizer and its state."""
@@ -190,7 +193,7 @@ class KVStore(KVStoreBase):
             return
         self._attach_optimizer(None)
         if self._is_job:
-            _job.leave()
+            leave()
         else:
             call_store(self._type, "MXKVStoreFree", handle)
 
@@ -201,7 +204,7 @@ class KVStore(KVStoreBase):
         """Closes the store. An exception ends its job."""
         is_clean = exception is None or (isinstance(exception, SystemExit) and not exception.code)
         if exception and not is_clean and self._is_job and self._handle:
-            _job.abort(exception)
+            abort(exception)
         self.close()
 
     def __del__(self) -> None:

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .. import _library
+from .._library import PATH, Error, c_settings, call
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def is_launcher() -> bool:
+def is_torchrun() -> bool:
     return all(map(os.environ.get, _VARIABLES)) and not os.environ.get("DMLC_ROLE")
 
 
@@ -30,7 +30,7 @@ class Nodes:
             import torch.distributed
         except ImportError as error:
             found = ", ".join(_VARIABLES)
-            raise _library.Error(f"{found} are set, but joining that job needs PyTorch: {error}") from None
+            raise Error(f"{found} are set, but joining that job needs PyTorch: {error}") from None
 
         # The store that PyTorch's own processes meet at.
         tcp_store, rank, workers = next(torch.distributed.rendezvous("env://"))
@@ -50,12 +50,10 @@ class Nodes:
         }
         for role in ["scheduler"] * (rank == 0) + ["server"] * is_first_on_host:
             command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_node.py"))]
-            command += [_library.PATH, str(os.getpid())]
+            command += [PATH, str(os.getpid())]
             settings = {**os.environ, **job, "DMLC_ROLE": role}
             self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL))
-        _library.call(
-            "MXInitPSEnv", *_library.c_settings({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank})
-        )
+        call("MXInitPSEnv", *c_settings({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank}))
 
     def _reserve_port(self) -> int:
         """A port that the system gives to nobody else, but that the scheduler can still listen at."""
