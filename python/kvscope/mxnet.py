@@ -1,9 +1,9 @@
-"""Importing this makes `gluon.Trainer(kvstore="kvscope")` work in stock MXNet."""
+"""Importing this makes `kvstore="kvscope"` work in the Trainer, Module and FeedForward of stock MXNet."""
 
 import ctypes
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import mxnet
 import numpy as np
@@ -15,6 +15,8 @@ from .nd._memory import numpy_view
 
 __all__ = ["KVScope"]
 
+_ADVICE = "use kvstore='dist_sync', which also works with kvscope's servers"
+
 
 def _memory(arrays: Any, wait: str) -> Any:
     """NumPy arrays over the memory of MXNet's, once its engine has finished with them."""
@@ -23,7 +25,8 @@ def _memory(arrays: Any, wait: str) -> Any:
     if not isinstance(arrays, mxnet.nd.NDArray):
         raise TypeError(f"expected an MXNet array, not {type(arrays).__name__}")
     if arrays.stype != "default" or not arrays.context.device_type.startswith("cpu"):
-        raise TypeError(f"kvscope takes dense arrays on the CPU, not {arrays.stype} ones on {arrays.context}")
+        found = f"{arrays.stype} ones on {arrays.context}"
+        raise TypeError(f"kvscope takes dense arrays on the CPU, not {found}; {_ADVICE}")
     library, address = mxnet.base._LIB, ctypes.c_void_p()
     mxnet.base.check_call(getattr(library, wait)(arrays.handle))
     mxnet.base.check_call(library.MXNDArrayGetData(arrays.handle, ctypes.byref(address)))
@@ -43,7 +46,7 @@ def _outputs(arrays: Any) -> Any:
 class KVScope(mxnet.kv.KVStoreBase):  # type: ignore[misc]
     """Sums MXNet's arrays in place over a `dist_sync` job, or without a launcher in this process alone."""
 
-    # Each Trainer makes an instance and numbers its keys from 0, but a process joins only one job.
+    # Each Trainer or Module makes an instance with keys of its own, but a process joins only one job.
     _shared: KVStore | None = None
     _instances = itertools.count()
 
@@ -63,6 +66,12 @@ class KVScope(mxnet.kv.KVStoreBase):  # type: ignore[misc]
             self._store.pushpull(self._key(key), _outputs(value), None, priority)
         else:
             self._store.pushpull(self._key(key), _inputs(value), _outputs(out), priority)
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(f"the store 'kvscope' has no separate init, push or pull; {_ADVICE}")
+
+    # Sparse gradients and SVRGModule need these.
+    init = push = pull = row_sparse_pull = _refuse
 
     def set_gradient_compression(self, compression_params: Mapping[str, object]) -> None:
         self._store.set_gradient_compression(compression_params)
@@ -85,11 +94,45 @@ class KVScope(mxnet.kv.KVStoreBase):  # type: ignore[misc]
         return self._store.num_workers
 
 
-def _create_kvstore(kvstore: Any, *arguments: Any) -> Any:
-    """On one device Gluon ignores a name without "dist" in it, and every worker would train alone."""
-    is_ours = isinstance(kvstore, str) and kvstore.lower() == "kvscope"
-    return _stock_create_kvstore(KVScope() if is_ours else kvstore, *arguments)
+class _ModuleStore(KVScope):
+    """The store as Module and FeedForward need it. They average over the workers only if its type says so."""
+
+    @property
+    def type(self) -> str:
+        return "kvscope_dist_sync"
 
 
-_stock_create_kvstore = mxnet.gluon.trainer._create_kvstore
-mxnet.gluon.trainer._create_kvstore = _create_kvstore
+def _replace_create_kvstore(module: Any, store_class: type[KVScope]) -> None:
+    """On one device MXNet ignores a name without "dist" in it, and every worker would train alone."""
+    stock = module._create_kvstore
+
+    def create_kvstore(kvstore: Any, *arguments: Any, **options: Any) -> Any:
+        is_our_name = isinstance(kvstore, str) and kvstore.lower() == "kvscope"
+        if is_our_name or (type(kvstore) is KVScope and store_class is not KVScope):
+            kvstore = store_class()
+        return stock(kvstore, *arguments, **options)
+
+    module._create_kvstore = create_kvstore
+
+
+def _replace_initialize_kvstore(module: Any) -> None:
+    """When the workers update the weights, MXNet leaves each with its own first ones. Give all rank 0's."""
+    stock = module._initialize_kvstore
+
+    def initialize_kvstore(
+        kvstore: Any, param_arrays: Any, arg_params: Any, param_names: Any, update_on_kvstore: bool
+    ) -> None:
+        if not isinstance(kvstore, _ModuleStore):
+            stock(kvstore, param_arrays, arg_params, param_names, update_on_kvstore)
+            return
+        for name, on_devices in zip(param_names, param_arrays, strict=True):
+            kvstore.broadcast(name, arg_params[name], [arg_params[name], *on_devices])
+
+    module._initialize_kvstore = initialize_kvstore
+
+
+# Each of these has its own reference to the functions.
+_replace_create_kvstore(mxnet.gluon.trainer, KVScope)
+for _module in (mxnet.model, mxnet.module.module):
+    _replace_create_kvstore(_module, _ModuleStore)
+    _replace_initialize_kvstore(_module)
