@@ -93,16 +93,21 @@ class Handle(c_void_p):
         return handle
 
 
-def _destructor(function: str) -> Any:
+def _destructor(function: str, library: ctypes.CDLL = _library) -> Any:
     """A function of the C API as a method. A `__del__` in Python would swallow a Ctrl-C that came in it."""
     as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
         ("PyInstanceMethod_New", ctypes.pythonapi)
     )
-    return as_method(getattr(_library, function))
+    return as_method(getattr(library, function))
 
 
 class ArrayHandle(Handle):
     __del__ = _destructor("MXNDArrayFree")
+
+
+class DLPackHandle(Handle):
+    # PyDLL keeps the interpreter's lock, which the deleters of older NumPy releases need.
+    __del__ = _destructor("MXNDArrayCallDLPackDeleter", ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL))
 
 
 class ProfileHandle(Handle):

@@ -2,10 +2,9 @@
 
 import weakref
 from collections.abc import Mapping
-from ctypes import c_void_p
 from typing import Protocol
 
-from ._library import c_settings, c_string, call, call_out
+from ._dry_run import check_settings, scheduled_rate
 from .lr_scheduler import LRScheduler
 
 __all__ = [
@@ -32,6 +31,14 @@ __all__ = [
 ]
 
 
+# The optimizers whose default rate is not 0.01.
+_DEFAULT_RATES = {
+    **dict.fromkeys(["adam", "adamw", "uncorrectedadam", "nadam", "rmsprop", "lamb"], 0.001),
+    "adamax": 0.002,
+    "ftrl": 0.1,
+}
+
+
 class _Store(Protocol):
     """What an optimizer needs of the stores that use it."""
 
@@ -42,12 +49,14 @@ class Optimizer:
     """An optimizer's name and settings. A change also reaches the stores that are using it."""
 
     # Assigning to a setting would have no effect, so it is an error.
-    __slots__ = ("_name", "_settings", "_stores")
+    __slots__ = ("_name", "_settings", "_stores", "_updates")
 
     def __init__(self, name: str, /, **settings: object) -> None:
         self._name = name
         self._settings: dict[str, object] = {}
         self._stores: weakref.WeakSet[_Store] = weakref.WeakSet()
+        # The most pushes that this process has made to one key since the optimizer was set.
+        self._updates = 0
         if isinstance(schedule := settings.get("lr_scheduler"), LRScheduler):
             rate = settings.get("learning_rate")
             settings.update(schedule._settings)
@@ -68,32 +77,51 @@ class Optimizer:
         """The settings that were given, as the library reads them."""
         return {key: str(value) for key, value in self._settings.items()}
 
+    @property
+    def learning_rate(self) -> float:
+        """The rate before multipliers. Under a schedule, it is that of this process's latest push."""
+        settings = self.settings
+        rate = float(settings.get("learning_rate", _DEFAULT_RATES.get(self.name, 0.01)))
+        if not self._has_schedule():
+            return rate
+        schedule = {key: value for key, value in settings.items() if _group(key) == "lr_scheduler"}
+        num_update = float(settings.get("begin_num_update", 0)) + self._updates
+        return scheduled_rate({**schedule, "learning_rate": rate}, num_update)
+
+    def _has_schedule(self) -> bool:
+        return "lr_scheduler" in self._settings
+
     def set_learning_rate(self, lr: float) -> None:
         """Changes the rate, and ends any schedule."""
         self._change({"learning_rate": lr}, replacing="lr_scheduler")
 
     def set_lr_mult(self, args_lr_mult: Mapping[int, float] | Mapping[str, float]) -> None:
-        """Multiplies the rate of some keys."""
-        self._change({f"lr_mult.{key}": factor for key, factor in args_lr_mult.items()})
+        """Multiplies the rate of some keys, in place of any earlier multipliers."""
+        self._set_multipliers("lr_mult", args_lr_mult)
 
     def set_wd_mult(self, args_wd_mult: Mapping[int, float] | Mapping[str, float]) -> None:
-        """Multiplies the weight decay of some keys."""
-        self._change({f"wd_mult.{key}": factor for key, factor in args_wd_mult.items()})
+        """Multiplies the weight decay of some keys, in place of any earlier multipliers."""
+        self._set_multipliers("wd_mult", args_wd_mult)
+
+    def _set_multipliers(self, group: str, factors: Mapping[int, float] | Mapping[str, float]) -> None:
+        self._change({f"{group}.{key}": factor for key, factor in factors.items()}, replacing=group)
 
     def _change(self, changes: Mapping[str, object], replacing: str | None = None) -> None:
-        kept = {key: value for key, value in self._settings.items() if key.partition(".")[0] != replacing}
+        """Applies `changes`, after removing the group of settings that `replacing` names."""
+        kept = {key: value for key, value in self._settings.items() if _group(key) != replacing}
         settings: dict[str, object] = {**kept, **changes}
-        trial = c_void_p(call_out(c_void_p, "MXKVStoreCreate", b"local"))
-        try:
-            call("KVScopeSetOptimizer", trial, c_string(self._name), *c_settings(settings))
-        finally:
-            call("MXKVStoreFree", trial)
+        check_settings(self._name, settings)
         for store in self._stores:
-            store._update_optimizer(changes)
+            store._update_optimizer({replacing: None, **changes} if replacing else changes)
         self._settings = settings
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} {self.settings}>"
+
+
+def _group(setting: str) -> str:
+    """`lr_mult` for `lr_mult.bias`, and so on."""
+    return setting.partition(".")[0]
 
 
 def create(name: str, **settings: object) -> Optimizer:

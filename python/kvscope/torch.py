@@ -49,7 +49,7 @@ class HookState:
         bucket = self._buckets.get(index)
         # The model regroups its buckets after the first step, and a key cannot change its shape.
         if not bucket or (bucket.tensor.shape, bucket.tensor.dtype) != (gradients.shape, gradients.dtype):
-            bucket = self._buckets[index] = _Bucket(self._store, f"{self._name}{self._made}", gradients)
+            bucket = self._buckets[index] = _Bucket(self._store, f"{self._name}{self._key_count}", gradients)
             self._key_count += 1
         return bucket
 

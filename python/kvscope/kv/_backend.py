@@ -1,22 +1,19 @@
 """Presents a Python class to the library as a table of callbacks."""
 
 import ctypes
-import functools
 import inspect
 import itertools
 import os
-import threading
-import traceback
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from .._library import c_string, call, checked_int
-from .._signals import defer_interrupt
 from ..nd._dense import NDArray, copy_of
 from ..nd._layout import DTYPES, NumpyArray
 from ..nd._memory import numpy_view
 from ..optimizer import Optimizer
+from ._callbacks import c_callback
 
 # The callback that each method makes.
 METHODS = {
@@ -49,7 +46,6 @@ class _Tensor(ctypes.Structure):
 _objects: dict[int, Any] = {}
 _numbers = itertools.count(1)
 _names: set[str] = set()
-_last_failure = threading.local()
 
 
 def _register_object(value: object) -> int:
@@ -97,27 +93,8 @@ def _load(state: int, path: bytes) -> None:
     _objects[state].load_optimizer_states(os.fsdecode(path))
 
 
-def _enter(function: Callable[..., None], *arguments: object) -> int | None:
-    """The body of every callback. It returns null, or the address of a message."""
-    try:
-        function(*arguments)
-    except BaseException as exception:
-        return _failure(exception)
-    return None
-
-
-def _failure(exception: BaseException) -> int:
-    _last_failure.exception = exception
-    message = "".join(traceback.format_exception_only(exception)).strip()
-    _last_failure.message = ctypes.create_string_buffer(message.encode(errors="replace"))
-    return ctypes.addressof(_last_failure.message)
-
-
 def _callback(function: Callable[..., None], *parameters: Any) -> Any:
-    made = ctypes.CFUNCTYPE(c_void_p, c_void_p, *parameters)(functools.partial(_enter, function))
-    # The library keeps its copy of a table for ever.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
-    return made
+    return c_callback(function, c_void_p, c_void_p, *parameters)
 
 
 _CALLBACKS = {
@@ -153,14 +130,5 @@ def register_backend(klass: Any, methods: set[str]) -> None:
     _names.add(klass.__name__.lower())
 
 
-def call_store(store_type: str, function: str, *arguments: object) -> None:
-    """Calls a function of a store, which may call back. The caller gets a backend's own exception."""
-    if store_type not in _names:
-        return call(function, *arguments)
-    _last_failure.exception = None
-    with defer_interrupt(_enter.__code__):
-        try:
-            call(function, *arguments)
-        finally:
-            if raised := vars(_last_failure).pop("exception", None):
-                raise raised from raised.__cause__
+def is_python_backend(store_type: str) -> bool:
+    return store_type in _names

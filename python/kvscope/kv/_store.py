@@ -4,16 +4,19 @@ import atexit
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any, Literal, Self
 
-from .._library import Error, c_settings, c_string, call_out, checked_int, enum_index
+from .._library import Error, c_settings, c_string, call, call_out, checked_int, enum_index
 from ..optimizer import Optimizer
 from ._arguments import ArrayArguments, Entries, Keys, entries, keys
-from ._backend import call_store
+from ._backend import is_python_backend
 from ._base import KVStoreBase
+from ._callbacks import call_with_callbacks
 from ._job import abort, join, leave
+from ._updater import UpdateFunction, Updater
 
 _open: "weakref.WeakValueDictionary[int, KVStore]" = weakref.WeakValueDictionary()
 
@@ -43,9 +46,11 @@ class KVStore(KVStoreBase):
         self._type, self._process = name.lower(), os.getpid()
         self._is_job = _is_distributed(self._type)
         self._optimizer: Optimizer | None = None
+        self._push_counts: Counter[int | str] = Counter()
+        self._updater: Updater | None = None
         handle = join(name) if self._is_job else c_void_p()
         if not self._is_job:
-            call_store(self._type, "MXKVStoreCreate", c_string(name), byref(handle))
+            self._call_library("MXKVStoreCreate", c_string(name), byref(handle))
         self._handle = handle
         _open[id(self)] = self
 
@@ -55,7 +60,11 @@ class KVStore(KVStoreBase):
         return self._handle
 
     def _call(self, function: str, *arguments: object) -> None:
-        call_store(self._type, function, self._checked_handle(), *arguments)
+        self._call_library(function, self._checked_handle(), *arguments)
+
+    def _call_library(self, function: str, *arguments: object) -> None:
+        may_call_back = self._updater or is_python_backend(self._type)
+        (call_with_callbacks if may_call_back else call)(function, *arguments)
 
     @property
     def type(self) -> str:
@@ -81,7 +90,9 @@ class KVStore(KVStoreBase):
 
     def push(self, key: Keys, value: Any, priority: int = 0) -> None:
         """Adds values to their keys' round. With no optimizer, the round's sum replaces the key."""
-        self._transfer("MXKVStorePush", entries(key, value), None, _priority(priority))
+        inputs = entries(key, value)
+        self._transfer("MXKVStorePush", inputs, None, _priority(priority))
+        self._count_pushes(inputs)
 
     def pull(self, key: Keys, out: Any, priority: int = 0, ignore_sparse: bool = True) -> None:
         """Copies the keys' values, after this worker's earlier pushes, to `out`."""
@@ -90,7 +101,16 @@ class KVStore(KVStoreBase):
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> None:
         outputs = entries(key, value if out is None else out)
-        self._transfer("MXKVStorePushPull", entries(key, value), outputs, _priority(priority))
+        inputs = entries(key, value)
+        self._transfer("MXKVStorePushPull", inputs, outputs, _priority(priority))
+        self._count_pushes(inputs)
+
+    def _count_pushes(self, inputs: Entries) -> None:
+        """Tells the optimizer how far its schedule has come, for `Optimizer.learning_rate`."""
+        if self._optimizer and self._optimizer._has_schedule():
+            for key in {key for key, _ in inputs}:
+                self._push_counts[key] += 1
+                self._optimizer._updates = max(self._optimizer._updates, self._push_counts[key])
 
     def row_sparse_pull(self, key: Keys, out: Any, priority: int = 0, *, row_ids: Any) -> None:
         """Copies some rows to row-sparse arrays. `row_ids` is one array of ids, or one for each output."""
@@ -152,11 +172,29 @@ class KVStore(KVStoreBase):
         self._call("KVScopeSetOptimizer", c_string(optimizer.name), *c_settings(optimizer.settings))
         self._attach_optimizer(optimizer)
 
+    def _set_updater(self, updater: UpdateFunction) -> None:
+        """Makes each push call `updater(key, pushed, stored)`, which changes `stored` in place.
+
+        It takes the place of any optimizer. An exception in it skips the push's other keys, and is raised
+        by the push.
+        """
+        if not callable(updater):
+            raise TypeError(f"expected a function of a key and two arrays, not {updater!r}")
+        if self._is_job:
+            raise Error("a distributed store updates on its servers, which run no Python; use set_optimizer")
+        holder = self._updater or Updater(updater)
+        self._call("MXKVStoreSetUpdaterEx", *holder.c_arguments())
+        holder.function = updater
+        self._updater = holder
+        self._attach_optimizer(None)
+
     def _attach_optimizer(self, optimizer: Optimizer | None) -> None:
         if self._optimizer:
             self._optimizer._stores.discard(self)
         if optimizer:
             optimizer._stores.add(self)
+            optimizer._updates = 0
+        self._push_counts.clear()
         self._optimizer = optimizer
 
     def _update_optimizer(self, changes: Mapping[str, object]) -> None:
@@ -195,7 +233,7 @@ class KVStore(KVStoreBase):
         if self._is_job:
             leave()
         else:
-            call_store(self._type, "MXKVStoreFree", handle)
+            self._call_library("MXKVStoreFree", handle)
 
     def __enter__(self) -> Self:
         return self

@@ -1,20 +1,39 @@
-"""The ways to make a dense array."""
+"""The functions of `nd` that make arrays, or share them with other libraries."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import call
+from .._library import call, enum_index
 from ._dense import Context, NDArray, allocate, check_context, copy_of
-from ._layout import NumpyArray, Shape
-from ._memory import as_numpy, release_unused, wrap_numpy
+from ._dlpack import from_capsule
+from ._layout import STORAGE_TYPES, NumpyArray, Shape
+from ._memory import as_numpy, is_torch_tensor, release_unused, wrap_numpy
+from .sparse import RowSparseNDArray
+from .sparse import zeros as sparse_zeros
 
 
-def zeros(shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
-    """An array of zeros, by default of float32."""
+@overload
+def zeros(
+    shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None, stype: Literal["default"] | None = None
+) -> NDArray: ...
+@overload
+def zeros(
+    shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None, stype: str = ...
+) -> NDArray | RowSparseNDArray: ...
+def zeros(
+    shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None, stype: str | None = None
+) -> NDArray | RowSparseNDArray:
+    """An array of zeros, by default dense and of float32."""
+    if stype is not None and enum_index(stype, "stype", *STORAGE_TYPES):
+        return sparse_zeros(stype, shape, ctx, dtype)
     check_context(ctx)
     return allocate(shape, dtype)
+
+
+# The library's new arrays are always zero.
+empty = zeros
 
 
 def full(shape: Shape, val: float, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
@@ -40,17 +59,28 @@ def from_numpy(ndarray: NumpyArray) -> NDArray:
 
     Call the result's `wait_to_read` before reading that memory, and `wait_to_write` before changing it.
     """
-    return from_dlpack(ndarray)
-
-
-def from_dlpack(tensor: Any) -> NDArray:
-    """As `from_numpy`, for a torch tensor on the CPU."""
-    values = as_numpy(tensor)
+    values = as_numpy(ndarray)
     if not values.flags.c_contiguous:
         raise ValueError(f"cannot share an array that is not contiguous: its strides are {values.strides}")
     if not values.flags.writeable:
         raise ValueError("cannot share a read-only array")
     return NDArray(wrap_numpy(values))
+
+
+def from_dlpack(tensor: Any) -> NDArray:
+    """As `from_numpy`, for a DLPack capsule or an object with `__dlpack__`, such as a tensor on the CPU."""
+    # Their own exports refuse some that can be shared, such as a tensor that requires a gradient.
+    if isinstance(tensor, np.ndarray) or is_torch_tensor(tensor):
+        return from_numpy(tensor)
+    return NDArray(from_capsule(tensor.__dlpack__() if hasattr(tensor, "__dlpack__") else tensor))
+
+
+def to_dlpack_for_read(data: NDArray) -> Any:
+    return data.to_dlpack_for_read()
+
+
+def to_dlpack_for_write(data: NDArray) -> Any:
+    return data.to_dlpack_for_write()
 
 
 def waitall() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._library import ArrayHandle, call_out
+from ._dlpack import to_capsule
 from ._layout import CPU, Array, NumpyArray, Shape, c_shape, dtype_code
 from ._memory import numpy_view
 
@@ -45,7 +46,9 @@ def copy_of(values: NumpyArray) -> "NDArray":
 
 
 def _operand(value: Any) -> Any:
-    return value._read() if isinstance(value, NDArray) else value
+    if isinstance(value, NDArray):
+        return value._read()
+    return value.asnumpy() if isinstance(value, Array) else value
 
 
 def _operator(function: np.ufunc, *, reflected: bool = False) -> Callable[["NDArray", Any], "NDArray"]:
@@ -77,6 +80,10 @@ class NDArray(Array):
     # Makes NumPy leave `np.float32(2) * array` to this class.
     __array_priority__ = 1000.0
 
+    @classmethod
+    def _from_dense(cls, values: NumpyArray) -> "NDArray":
+        return copy_of(values)
+
     def _memory(self) -> NumpyArray:
         return numpy_view(
             call_out(c_void_p, "MXNDArrayGetData", self._handle), self.shape, self.dtype, self._handle
@@ -104,6 +111,33 @@ class NDArray(Array):
 
     def copy(self) -> "NDArray":
         return copy_of(self._read())
+
+    def to_dlpack_for_read(self) -> Any:
+        """Waits for the operations that write the array, and gives a DLPack capsule over its memory."""
+        self.wait_to_read()
+        return to_capsule(self._handle, self.dtype)
+
+    def to_dlpack_for_write(self) -> Any:
+        """As `to_dlpack_for_read`, but it also waits for the operations that read the array."""
+        self.wait_to_write()
+        return to_capsule(self._handle, self.dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if stream is not None or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError(
+                f"an NDArray is on the CPU, but stream is {stream} and dl_device is {dl_device}"
+            )
+        return (self.copy() if copy else self).to_dlpack_for_write()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU, 0
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NumpyArray:
         if copy is False:

@@ -1,14 +1,15 @@
 """Shapes and element types, as the library and NumPy each write them."""
 
+import abc
 import operator
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_int, c_int64
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import ArrayHandle, c_array, call, call_out, checked_int
+from .._library import ArrayHandle, c_array, call, call_out, checked_int, enum_index
 
 NumpyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = int | Sequence[int]
@@ -35,13 +36,48 @@ def c_shape(shape: Shape) -> tuple[Any, int]:
     return c_array(c_int64, (checked_int(extent, "an extent", 64) for extent in listed)), len(listed)
 
 
-class Array:
-    """What dense and row-sparse arrays share."""
+# In the order of the library's numbers for them.
+STORAGE_TYPES = ("default", "row_sparse")
+
+
+class Array(abc.ABC):
+    """What dense and row-sparse arrays share. There is one subclass for each storage type."""
+
+    stype: ClassVar[str]
+    _classes: ClassVar[dict[str, type["Array"]]] = {}
 
     def __init__(self, handle: ArrayHandle) -> None:
         if not isinstance(handle, ArrayHandle):
             raise TypeError("make an array with kvscope.nd.array, zeros or ones")
         self._handle = handle
+
+    def __init_subclass__(cls) -> None:
+        Array._classes.setdefault(cls.stype, cls)
+
+    @staticmethod
+    def _class_for(stype: str) -> type["Array"]:
+        enum_index(stype, "stype", *STORAGE_TYPES)
+        return Array._classes[stype]
+
+    @staticmethod
+    def _from_handle(handle: ArrayHandle) -> "Array":
+        return Array._classes[STORAGE_TYPES[call_out(c_int, "MXNDArrayGetStorageType", handle)]](handle)
+
+    @classmethod
+    @abc.abstractmethod
+    def _from_dense(cls, values: NumpyArray) -> "Array":
+        """An array with a copy of the values."""
+
+    @abc.abstractmethod
+    def asnumpy(self) -> NumpyArray:
+        """A dense copy of the values."""
+
+    @abc.abstractmethod
+    def copy(self) -> "Array": ...
+
+    def tostype(self, stype: str) -> Any:
+        """A copy with the storage type `default` or `row_sparse`. The latter leaves out rows of zeros."""
+        return self.copy() if stype == self.stype else self._class_for(stype)._from_dense(self.asnumpy())
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -29,13 +29,18 @@ def numpy_view(
     return np.asarray(_ArrayInterface(address, shape, dtype, owner)) if address else np.empty(shape, dtype)
 
 
-def as_numpy(array: object) -> NumpyArray:
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_numpy(array: Any) -> NumpyArray:
     """The memory of a NumPy array or a torch tensor."""
     if isinstance(array, np.ndarray):
         return array
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
+    if not is_torch_tensor(array):
         raise TypeError(f"expected a kvscope or NumPy array or a torch tensor, not {_type_name(array)}")
+    torch = sys.modules["torch"]
     if array.device.type != "cpu" or array.layout != torch.strided:
         raise TypeError(f"expected a dense tensor on the CPU, not a {array.layout} one on {array.device}")
     if array.dtype == torch.bfloat16:
@@ -50,8 +55,8 @@ def _type_name(value: object) -> str:
 _Deleter = ctypes.CFUNCTYPE(None, c_void_p)
 
 
-class _Tensor(ctypes.Structure):
-    """DLPack's DLManagedTensor."""
+class DLManagedTensor(ctypes.Structure):
+    """DLPack's struct, with the structs inside it written out."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -71,7 +76,7 @@ class _Tensor(ctypes.Structure):
 
 # DLPack's codes for NumPy's kinds. The only record type that passes `dtype_code` is bfloat16.
 _KINDS = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
-_wrapped: dict[int, tuple[_Tensor, NumpyArray]] = {}
+_wrapped: dict[int, tuple[DLManagedTensor, object]] = {}
 # The library may call a deleter on its own thread with a lock held, where no destructor may run. So ours
 # only queues the tensor for `release_unused`. It is never freed, since arrays can outlive this module.
 _released: deque[int] = deque()
@@ -79,14 +84,25 @@ _deleter = _Deleter(_released.append)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_deleter))
 
 
+def type_code(dtype: np.dtype[Any]) -> int:
+    """DLPack's code for an element type that the library supports."""
+    dtype_code(dtype)
+    return _KINDS[dtype.kind]
+
+
 def wrap_numpy(values: NumpyArray) -> ArrayHandle:
     """A library array over contiguous values, which stay alive for as long as it uses them."""
+    dtype = type_code(values.dtype), 8 * values.itemsize, 1
+    shape = c_array(c_int64, values.shape)
+    return wrap_tensor(DLManagedTensor(values.ctypes.data, CPU, 0, values.ndim, *dtype, shape), values)
+
+
+def wrap_tensor(tensor: DLManagedTensor, owner: object) -> ArrayHandle:
+    """A library array over a tensor, whose deleter it replaces. It keeps `owner` alive instead."""
     release_unused()
-    dtype_code(values.dtype)
-    kind, shape = (_KINDS[values.dtype.kind], 8 * values.itemsize, 1), c_array(c_int64, values.shape)
-    tensor = _Tensor(values.ctypes.data, CPU, 0, values.ndim, *kind, shape, None, 0, None, _deleter)
+    tensor.deleter = _deleter
     handle = ArrayHandle()
-    _wrapped[ctypes.addressof(tensor)] = tensor, values
+    _wrapped[ctypes.addressof(tensor)] = tensor, owner
     try:
         call("MXNDArrayFromDLPackEx", byref(tensor), c_bool(False), byref(handle))
     finally:

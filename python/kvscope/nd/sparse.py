@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike
 
 from .._library import ArrayHandle, c_array, call, enum_index
 from ._dense import Context, NDArray, check_context
-from ._layout import CPU, Array, NumpyArray, Shape, c_shape, dtype_code
+from ._layout import CPU, STORAGE_TYPES, Array, NumpyArray, Shape, c_shape, dtype_code
 from ._memory import release_unused, wrap_numpy
 
 __all__ = ["RowSparseNDArray", "row_sparse_array", "zeros"]
 
-_ROW_SPARSE = 1
+_ROW_SPARSE = STORAGE_TYPES.index("row_sparse")
 _DATA, _INDICES = -1, 0
 
 
@@ -21,6 +21,14 @@ class RowSparseNDArray(Array):
     """An array whose rows are zero, except for those in `indices`."""
 
     stype = "row_sparse"
+
+    @classmethod
+    def _from_dense(cls, values: NumpyArray) -> "RowSparseNDArray":
+        ids = np.flatnonzero(values.astype(bool).any(axis=tuple(range(1, values.ndim))))
+        return row_sparse_array((np.atleast_1d(values)[ids], ids), values.shape)
+
+    def copy(self) -> "RowSparseNDArray":
+        return row_sparse_array((self.data, self.indices), self.shape)
 
     @property
     def indices(self) -> NDArray:
