@@ -14,17 +14,20 @@ mod node;
 mod optimizer;
 mod profiler;
 mod protocol;
+mod routing;
 mod server;
+mod shm;
 #[cfg(test)]
 mod simulation;
 mod store;
 mod tensor;
 mod timeline;
 mod trace;
+mod transfer;
 mod wire;
 mod worker;
 
-pub use base::{Error, Result};
+pub use base::{Error, ErrorKind, Result};
 pub use store::backend::{Backend, Tensor};
 pub use tensor::DType;
 

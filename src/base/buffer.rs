@@ -10,9 +10,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Result, error};
+use super::error::Result;
+use super::limits::{ensure_memory, out_of_memory};
 
 const ALIGNMENT: usize = 64;
+/// The most spares of one size. A burst of small requests must not keep its memory for ever.
+const MAX_SPARES: usize = 16 << 10;
 
 /// Bytes that start on a cache line and never move.
 #[derive(Default)]
@@ -47,8 +50,8 @@ fn allocate(len: usize) -> Result<Vec<u64>> {
     if len == 0 {
         return Ok(Vec::new());
     }
-    bytemuck::try_zeroed_vec(len.div_ceil(8) + ALIGNMENT / 8 - 1)
-        .map_err(|()| error!("out of memory: cannot allocate {len} bytes"))
+    ensure_memory(len.saturating_add(4 * ALIGNMENT))?;
+    bytemuck::try_zeroed_vec(len.div_ceil(8) + ALIGNMENT / 8 - 1).map_err(|()| out_of_memory(len))
 }
 
 impl Deref for Buffer {
@@ -81,8 +84,8 @@ impl fmt::Debug for Buffer {
 }
 
 /// Rounds up by at most an eighth, so that sizes which vary from step to step still meet.
-pub(super) fn size_class(len: usize) -> usize {
-    let step = (1usize << len.max(1).ilog2() >> 3).max(ALIGNMENT);
+pub fn size_class(len: usize) -> usize {
+    let step = (1usize << len.max(1).ilog2() >> 3).max(16);
     len.checked_next_multiple_of(step).unwrap_or(len)
 }
 
@@ -101,20 +104,20 @@ pub fn roomy_vec<T>() -> Vec<T> {
 }
 
 /// Spare memory of one kind, by size class.
-pub(super) struct Shelves<T> {
+pub struct FreeLists<T> {
     spare: FxHashMap<usize, Vec<T>>,
     spare_bytes: usize,
     lent_bytes: usize,
     most_lent_bytes: usize,
 }
 
-impl<T> Default for Shelves<T> {
+impl<T> Default for FreeLists<T> {
     fn default() -> Self {
         Self { spare: FxHashMap::default(), spare_bytes: 0, lent_bytes: 0, most_lent_bytes: 0 }
     }
 }
 
-impl<T> Shelves<T> {
+impl<T> FreeLists<T> {
     pub fn take<E>(&mut self, class: usize, make: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         // The most recently returned is the most likely to be in cache.
         let spare = self.spare.get_mut(&class).and_then(Vec::pop);
@@ -131,14 +134,17 @@ impl<T> Shelves<T> {
             self.spare.clear();
             self.spare_bytes = 0;
         }
-        self.spare_bytes += class;
-        self.spare.entry(class).or_default().push(memory);
+        let spares = self.spare.entry(class).or_default();
+        if spares.len() < MAX_SPARES {
+            self.spare_bytes += class;
+            spares.push(memory);
+        }
     }
 }
 
 /// Spare buffers. Clones share them.
 #[derive(Clone, Default)]
-pub struct Pool(Arc<Mutex<Shelves<Vec<u64>>>>);
+pub struct Pool(Arc<Mutex<FreeLists<Vec<u64>>>>);
 
 impl Pool {
     /// A buffer of `len` bytes. It holds whatever its last user left there.
@@ -149,6 +155,14 @@ impl Pool {
         let class = size_class(len);
         let words = self.0.lock().take(class, || allocate(class))?;
         Ok(Buffer { words, len, home: Some(self.clone()) })
+    }
+
+    /// Frees the spares.
+    pub fn trim(&self) {
+        let lists = &mut *self.0.lock();
+        lists.spare.clear();
+        lists.spare_bytes = 0;
+        lists.most_lent_bytes = lists.lent_bytes;
     }
 
     /// A buffer of `len` zeros.

@@ -1,15 +1,17 @@
-//! What every other module needs: errors, the clock, buffers and settings.
+//! What every other module needs: errors, the clock, buffers, the process's limits and settings.
 
 mod buffer;
+mod bytes;
 pub mod clock;
-mod draft;
 mod error;
-mod region;
+mod exclusive;
+pub mod limits;
 pub mod settings;
-pub mod shared;
+mod temporary;
 
-pub use buffer::{Buffer, Pool, roomy_vec};
-pub use draft::draft_for;
-pub use error::{Context, Error, Result};
+pub use buffer::{Buffer, FreeLists, Pool, roomy_vec, size_class};
+pub use bytes::{Bytes, BytesMut, SplitBuffer};
+pub use error::{Context, Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
-pub use region::{Bytes, BytesMut};
+pub use exclusive::Exclusive;
+pub use temporary::draft_for;

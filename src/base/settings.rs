@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Context, Result, bail, error};
+use super::error::{Context, Result, bail, error};
 
 /// What a process does in a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,6 +76,11 @@ impl Environment {
         self.text("KVSCOPE_TOKEN").map(|text| Token(text.into_bytes().into()))
     }
 
+    /// Whether workers and servers on one host may share memory.
+    pub fn shares_memory(&self) -> Result<bool> {
+        self.switch("KVSCOPE_SHM", true)
+    }
+
     /// Whether the switch `name` is on.
     pub fn flag(&self, name: &str) -> Result<bool> {
         self.switch(name, false)
@@ -129,7 +134,7 @@ pub fn parse_steps(text: &str) -> Result<RangeInclusive<u64>> {
 }
 
 /// A job's shared secret. It never shows in a log.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Token(Arc<[u8]>);
 
 impl Token {
@@ -148,7 +153,7 @@ impl fmt::Debug for Token {
 pub const MAX_GROUP_SIZE: u32 = 65_536;
 
 /// Everything a node needs to know to join a job. `docs/settings.md` describes each variable.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// `DMLC_ROLE`
     pub role: Role,
@@ -177,7 +182,9 @@ pub struct Settings {
     /// `MXNET_KVSTORE_BIGARRAY_BOUND`
     pub big_array_bound: u64,
     /// `KVSCOPE_CONNECT_TIMEOUT`
-    pub connect_timeout: Duration,
+    pub connect_timeout: Option<Duration>,
+    /// `KVSCOPE_LINGER`
+    pub linger: Option<Duration>,
     /// `KVSCOPE_HEARTBEAT_TIMEOUT`
     pub heartbeat_timeout: Option<Duration>,
     /// `KVSCOPE_DEADLOCK_TIMEOUT`
@@ -230,7 +237,11 @@ impl Settings {
             heartbeat_interval: env.seconds("PS_HEARTBEAT_INTERVAL")?.filter(|time| !time.is_zero()),
             acknowledge: env.flag("PS_RESEND")?,
             big_array_bound: env.number("MXNET_KVSTORE_BIGARRAY_BOUND", 0, u64::MAX)?.unwrap_or(1_000_000),
-            connect_timeout: env.seconds("KVSCOPE_CONNECT_TIMEOUT")?.unwrap_or(Duration::from_secs(300)),
+            connect_timeout: env.limit("KVSCOPE_CONNECT_TIMEOUT", 300)?,
+            linger: match env.text("KVSCOPE_LINGER").as_deref() {
+                Some("inf") => None,
+                _ => env.seconds("KVSCOPE_LINGER")?.or(Some(Duration::from_secs(30))),
+            },
             heartbeat_timeout: env.limit("KVSCOPE_HEARTBEAT_TIMEOUT", 60)?,
             deadlock_timeout: env.limit("KVSCOPE_DEADLOCK_TIMEOUT", 5)?,
             stall_warning: env.limit("KVSCOPE_STALL_WARNING", 60)?,
@@ -240,7 +251,7 @@ impl Settings {
                 Role::Server => env.number(role.rank_variable(), 0, servers - 1)?,
                 Role::Scheduler => None,
             },
-            shares_memory: env.switch("KVSCOPE_SHM", true)?,
+            shares_memory: env.shares_memory()?,
             congestion: env.text("KVSCOPE_TCP_CONGESTION"),
             server_threads: env.number("KVSCOPE_SERVER_THREADS", 0, 256)?,
             capture_dir: env.text("KVSCOPE_CAPTURE").map(PathBuf::from),

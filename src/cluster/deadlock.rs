@@ -8,19 +8,10 @@
 use std::collections::BTreeMap;
 
 use crate::base::{Error, error};
-use crate::protocol::{NodeId, Outbox};
-use crate::wire::{Extension, Header, Purpose};
+use crate::protocol::{Control, NodeId, Outbox};
 
 /// How many workers' waits the error spells out.
 const MAX_NAMED: usize = 8;
-
-/// A message about being stuck: a worker's report or its withdrawal, or the scheduler's question.
-pub fn stuck_header(question: u64, waiting_for: Option<String>) -> Header {
-    Header::extended(
-        Purpose::Stuck,
-        Extension { offset: question, error: waiting_for, ..Extension::default() },
-    )
-}
 
 /// The scheduler's side.
 #[derive(Default)]
@@ -32,9 +23,9 @@ pub struct Deadlock {
 }
 
 impl Deadlock {
-    pub fn hear(&mut self, from: NodeId, header: &Header) {
-        match header.error().zip(header.extension.as_ref()) {
-            Some((what, extension)) => drop(self.reports.insert(from, (extension.offset, what.to_owned()))),
+    pub fn hear(&mut self, from: NodeId, question: u64, waiting_for: Option<String>) {
+        match waiting_for {
+            Some(what) => drop(self.reports.insert(from, (question, what))),
             None => {
                 self.reports.remove(&from);
                 self.is_asking = false;
@@ -42,13 +33,15 @@ impl Deadlock {
         }
     }
 
-    /// Takes the next step, given the workers that have not left. Returns the verdict if there is one.
+    /// Takes the next step, given the workers that could still act. Returns the verdict if there is one.
     pub fn review(&mut self, workers: &[NodeId], out: &mut Outbox) -> Option<Error> {
         let reports: Vec<_> =
             workers.iter().map(|worker| Some((worker, self.reports.get(worker)?))).collect::<Option<_>>()?;
         if !self.is_asking && !reports.is_empty() {
             (self.question, self.is_asking) = (self.question + 1, true);
-            workers.iter().for_each(|&worker| out.send(worker, stuck_header(self.question, None)));
+            workers.iter().for_each(|&worker| {
+                out.send(worker, Control::Stuck { question: self.question, waiting_for: None })
+            });
         }
         let is_certain =
             !reports.is_empty() && reports.iter().all(|(_, (question, _))| *question == self.question);

@@ -1,13 +1,15 @@
 //! A server's or worker's membership of a job: joining, barriers, leaving and failing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Failure, Meeting, entry_address, node_entry};
+use super::attendance::Attendance;
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, Result, bail, ensure, error};
-use crate::protocol::{Action, Address, Group, NodeId, Outbox, Peer, refusal};
-use crate::wire::{Control, ControlKind, Extension, Header, Purpose};
+use crate::base::{Error, ErrorKind, Result, bail, ensure, error};
+use crate::protocol::{
+    Action, Address, Applicant, BarrierKind, Control, Expectation, Failure, Group, NodeId, Outbox, Peer,
+    StoreId,
+};
 
 /// A peer may close its link because some other node has died. Our scheduler knows which, and gets
 /// this long to say so before the peer itself is blamed.
@@ -41,12 +43,12 @@ pub struct Member {
     membership: Option<Membership>,
     /// Where every node of the job listens.
     table: BTreeMap<NodeId, Address>,
-    /// The peers that have shaken hands, and whether each speaks the extension.
-    peers: BTreeMap<NodeId, bool>,
-    /// Workers that have said they are done.
-    departed: BTreeSet<NodeId>,
-    /// How the last barrier ended. There is none while this worker waits in one.
-    barrier: Option<Result<()>>,
+    /// The peers that have shaken hands.
+    peers: BTreeMap<NodeId, Peer>,
+    /// Only a server is told of the workers' stores.
+    attendance: Attendance,
+    /// The barrier that this worker has entered in each store, and how it ended once it has.
+    barriers: BTreeMap<StoreId, (BarrierKind, Option<Result<()>>)>,
     barriers_passed: u64,
     /// When to give up on the table, counted from the first contact with the scheduler.
     table_deadline: Option<Duration>,
@@ -59,17 +61,11 @@ pub struct Member {
 impl Member {
     /// Registers a node that listens at `address` with the scheduler.
     pub fn new(settings: &Settings, address: Address, out: &mut Outbox) -> Self {
-        let nodes = vec![node_entry(settings.role, None, &address)];
-        let counts = Extension {
-            workers: settings.workers,
-            servers: settings.servers,
-            rank: settings.wished_rank,
-            patience_ms: Some(settings.connect_timeout.as_millis() as u64),
-            ..Extension::default()
-        };
+        let &Settings { role, workers, servers, wished_rank: rank, connect_timeout: timeout, .. } = settings;
+        let expectation = Some(Expectation { workers, servers, rank, timeout });
         out.send(
             NodeId::SCHEDULER,
-            Header::control(ControlKind::AddNode, Control { nodes, ..Control::default() }).with(counts),
+            Control::Register(Ok(Applicant { role, address: address.clone(), expectation })),
         );
         Self {
             settings: settings.clone(),
@@ -78,8 +74,8 @@ impl Member {
             membership: None,
             table: BTreeMap::new(),
             peers: BTreeMap::new(),
-            departed: BTreeSet::new(),
-            barrier: Some(Ok(())),
+            attendance: Attendance::new(workers),
+            barriers: BTreeMap::new(),
             barriers_passed: 0,
             table_deadline: None,
             next_heartbeat: Duration::ZERO,
@@ -103,10 +99,10 @@ impl Member {
 
     /// How many nodes of this node's role are on its host.
     pub fn count_on_own_host(&self) -> usize {
-        let is_fellow = |(node, address): &(&NodeId, &Address)| {
+        let is_sibling = |(node, address): &(&NodeId, &Address)| {
             node.role() == self.settings.role && address.host == self.address.host
         };
-        self.table.iter().filter(is_fellow).count()
+        self.table.iter().filter(is_sibling).count()
     }
 
     /// Whether every node has joined.
@@ -116,7 +112,22 @@ impl Member {
 
     /// Whether `node` is a kvscope node, once a link to it has told us.
     pub fn is_extended(&self, node: NodeId) -> Option<bool> {
-        self.peers.get(&node).copied()
+        self.peers.get(&node).map(|peer| peer.extended)
+    }
+
+    /// Whether any link runs through shared memory.
+    pub fn shares_memory(&self) -> bool {
+        self.peers.values().any(|peer| peer.is_nearby)
+    }
+
+    /// Whether every node of the job is a kvscope node.
+    pub fn is_native(&self) -> bool {
+        self.membership.is_some_and(|membership| membership.native)
+    }
+
+    /// This node's rank, which is 0 until it has joined.
+    pub fn rank(&self) -> u32 {
+        self.membership.map_or(0, |membership| membership.id.rank())
     }
 
     /// The node whose loss ended the job.
@@ -124,14 +135,26 @@ impl Member {
         self.failure.as_ref()?.lost
     }
 
-    /// The workers that have said they are done.
-    pub fn departed(&self) -> &BTreeSet<NodeId> {
-        &self.departed
+    /// The workers that will never use this store again.
+    pub fn leavers(&self, store: StoreId) -> impl Iterator<Item = NodeId> {
+        self.attendance.leavers(store)
     }
 
     pub fn outcome(&self) -> Option<Result<()>> {
         let failure = self.failure.as_ref().map(|failure| Err(failure.error.clone()));
         failure.or((self.phase == Phase::Finished).then_some(Ok(())))
+    }
+
+    /// Fails once this node's part in the job is over.
+    #[inline]
+    pub fn check_running(&self) -> Result<()> {
+        let left = || Err(error!("the store has left its job").with_kind(ErrorKind::JobFailed));
+        self.outcome().map_or(Ok(()), |outcome| outcome.and_then(|()| left()))
+    }
+
+    /// Every server of the job.
+    pub fn servers(&self) -> Vec<NodeId> {
+        (0..self.settings.servers).map(NodeId::server).collect()
     }
 
     /// The node on the far end of a link, if it belongs to the job and talks to nodes like this one.
@@ -143,33 +166,41 @@ impl Member {
 
     pub fn linked(&mut self, peer: Peer) {
         if let Ok(node) = self.identify(peer) {
-            self.peers.insert(node, peer.extended);
+            self.peers.insert(node, peer);
         }
     }
 
-    /// Handles a message about membership. Returns whether it was one.
-    pub fn receive(&mut self, from: NodeId, header: &Header, out: &mut Outbox) -> Result<bool> {
-        match (header.purpose(), &header.control) {
-            (Purpose::Abort, _) => self.fail(Failure::reported(header), out),
-            (Purpose::Leave, _) if from.role() == Role::Worker => drop(self.departed.insert(from)),
-            (_, Some(control)) if from == NodeId::SCHEDULER => match control.kind() {
-                ControlKind::AddNode if self.membership.is_none() => self.take_table(header, control, out)?,
-                ControlKind::Barrier if self.membership.is_some() => self.release(header),
-                _ => {}
-            },
-            (_, Some(_)) => {}
-            (_, None) => return Ok(false),
+    /// Handles a message about membership.
+    pub fn receive(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
+        match control {
+            Control::Abort(failure) => self.fail(failure, out),
+            Control::Open(store) => self.attendance.open(from, store)?,
+            Control::Leave(store) => {
+                self.attendance.leave(from, store);
+                // Only in a native job can a worker come back with another store.
+                if !self.is_native() && self.attendance.are_all_idle() {
+                    self.finish(out);
+                }
+            }
+            _ if from != NodeId::SCHEDULER => {}
+            Control::Table { nodes, native, job } if self.membership.is_none() => {
+                self.take_table(nodes.into_iter().collect(), native, job, out)?;
+            }
+            Control::Release { store, outcome } if self.membership.is_some() => self.release(store, outcome),
+            Control::End => self.quit(),
+            _ => {}
         }
-        Ok(true)
+        Ok(())
     }
 
-    fn take_table(&mut self, header: &Header, table: &Control, out: &mut Outbox) -> Result<()> {
+    fn take_table(
+        &mut self,
+        nodes: BTreeMap<NodeId, Address>,
+        native: bool,
+        job: u64,
+        out: &mut Outbox,
+    ) -> Result<()> {
         let Settings { workers, servers, role, .. } = self.settings;
-        let located = table
-            .nodes
-            .iter()
-            .filter_map(|entry| Some((NodeId::from_number(entry.id?)?, entry_address(entry)?)));
-        let nodes: BTreeMap<NodeId, Address> = located.collect();
         let count = |role| nodes.keys().filter(|node| node.role() == role).count();
         let (has_workers, has_servers) = (count(Role::Worker), count(Role::Server));
         ensure!(
@@ -183,8 +214,6 @@ impl Member {
         else {
             bail!("its table of nodes has no {role} at {}", self.address);
         };
-        let (native, job) =
-            header.extension.as_ref().map_or((false, 0), |extension| (extension.native, extension.job));
         self.membership = Some(Membership { id, native, job });
         if let Some(wish) = self.settings.wished_rank.filter(|&wish| wish != id.rank()) {
             log::warn!(
@@ -202,52 +231,57 @@ impl Member {
                 out.push(Action::Dial(node));
             }
         }
-        request_barrier(Group::ALL, None, out);
+        out.send(NodeId::SCHEDULER, EVERYONE);
         Ok(())
     }
 
-    fn release(&mut self, header: &Header) {
+    fn release(&mut self, store: StoreId, outcome: Result<()>) {
         self.barriers_passed += 1;
         match self.phase {
             Phase::Joining => self.phase = Phase::Running,
             Phase::Running => {
-                self.barrier = Some(header.error().map_or(Ok(()), |error| Err(Error::new(error))))
+                drop(self.barriers.entry(store).and_modify(|(_, ended)| *ended = Some(outcome)))
             }
             Phase::Finishing | Phase::Finished => self.phase = Phase::Finished,
         }
     }
 
-    /// Enters a barrier of the workers. [`passed_barrier`](Self::passed_barrier) tells when it is over.
-    pub fn enter_barrier(&mut self, meeting: Meeting, out: &mut Outbox) {
-        if self.settings.workers > 1 {
-            self.barrier = None;
-            request_barrier(Group::WORKERS, Some(meeting), out);
+    /// Enters a store's barrier of the workers. [`take_release`](Self::take_release) tells when it is over.
+    pub fn enter_barrier(&mut self, store: StoreId, kind: BarrierKind, out: &mut Outbox) {
+        let is_alone = self.settings.workers == 1;
+        self.barriers.insert(store, (kind, is_alone.then_some(Ok(()))));
+        if !is_alone {
+            out.send(NodeId::SCHEDULER, Control::Barrier { store, group: Group::WORKERS, kind: Some(kind) });
         }
     }
 
-    pub fn is_in_barrier(&self) -> bool {
-        self.barrier.is_none()
+    /// The call in whose barrier this worker waits, if any.
+    pub fn open_barrier(&self) -> Option<BarrierKind> {
+        self.barriers.values().find(|(_, ended)| ended.is_none()).map(|&(kind, _)| kind)
     }
 
     pub fn barriers_passed(&self) -> u64 {
         self.barriers_passed
     }
 
-    pub fn passed_barrier(&self) -> Option<Result<()>> {
-        self.barrier.clone()
+    /// How the store's barrier ended, once it has.
+    pub fn take_release(&mut self, store: StoreId) -> Option<Result<()>> {
+        self.barriers.get(&store)?.1.as_ref()?;
+        self.barriers.remove(&store)?.1
     }
 
-    /// Tells the kvscope nodes that this worker will ask for nothing more.
-    pub fn announce_departure(&self, out: &mut Outbox) {
-        for (&node, _) in self.peers.iter().filter(|(_, extended)| **extended) {
-            out.send(node, Header::extended(Purpose::Leave, Extension::default()));
-        }
+    /// Tells the kvscope nodes that this worker has opened a store, or left one.
+    pub fn announce(&self, control: Control, out: &mut Outbox) {
+        self.peers
+            .iter()
+            .filter(|(_, peer)| peer.extended)
+            .for_each(|(&node, _)| out.send(node, control.clone()));
     }
 
     /// Enters the job's last barrier.
     pub fn finish(&mut self, out: &mut Outbox) {
         if self.phase == Phase::Running {
-            request_barrier(Group::ALL, None, out);
+            out.send(NodeId::SCHEDULER, EVERYONE);
             self.phase = Phase::Finishing;
         }
     }
@@ -258,10 +292,10 @@ impl Member {
     }
 
     /// Ends the whole job, and tells the other nodes why.
-    pub fn abort(&mut self, reason: &str, out: &mut Outbox) {
+    pub fn abort(&mut self, reason: &Error, out: &mut Outbox) {
         let lost = self.membership.map(|membership| membership.id);
         let who = lost.map_or_else(|| format!("a {}", self.settings.role), |id| id.to_string());
-        self.fail(Failure { error: error!("{who} gave up: {reason}"), lost }, out);
+        self.fail(Failure::new(error!("{who} gave up: {reason}"), lost), out);
     }
 
     pub fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
@@ -270,10 +304,14 @@ impl Member {
             // A stock scheduler closes without flushing its last release.
             Phase::Finishing if node == NodeId::SCHEDULER => self.phase = Phase::Finished,
             Phase::Finishing | Phase::Finished => {}
-            _ if self.departed.contains(&node) => {}
+            _ if self.attendance.let_go(node) => {
+                if self.attendance.are_all_gone() {
+                    self.finish(out);
+                }
+            }
             Phase::Joining if self.membership.is_none() && node == NodeId::SCHEDULER => {
                 self.fail(
-                    Failure { error: error!("cannot join through the scheduler: {cause}"), lost: Some(node) },
+                    Failure::new(error!("cannot join through the scheduler: {cause}"), Some(node)),
                     out,
                 );
             }
@@ -290,21 +328,21 @@ impl Member {
         if self.outcome().is_some() {
             return;
         }
-        for (&node, &extended) in &self.peers {
+        for (&node, peer) in &self.peers {
             // A stock scheduler would abort even for a node that its job has no place for.
-            if Some(node) != failure.lost && (extended || self.membership.is_some()) {
-                refusal::abort(node, extended, &failure.error, failure.lost, out);
+            if Some(node) != failure.lost && (peer.extended || self.membership.is_some()) {
+                out.send(node, Control::Abort(failure.clone()));
             }
         }
-        self.end_stock_fellows(&failure, out);
+        self.end_stock_siblings(&failure, out);
         self.failure = Some(failure);
     }
 
     /// Without our scheduler, stock nodes of this node's own role may hear from nobody else. Any of
     /// ours among them drop the link.
-    fn end_stock_fellows(&self, failure: &Failure, out: &mut Outbox) {
+    fn end_stock_siblings(&self, failure: &Failure, out: &mut Outbox) {
         let Some(Membership { id, native: false, .. }) = self.membership else { return };
-        let is_stock = |(node, extended): (&NodeId, &bool)| !extended || *node == NodeId::SCHEDULER;
+        let is_stock = |(node, peer): (&NodeId, &Peer)| !peer.extended || *node == NodeId::SCHEDULER;
         let has_scheduler =
             self.is_extended(NodeId::SCHEDULER) == Some(true) && failure.lost != Some(NodeId::SCHEDULER);
         if has_scheduler || !self.peers.iter().all(is_stock) {
@@ -313,7 +351,7 @@ impl Member {
         for (&node, address) in self.table.iter().filter(|(node, _)| node.role() == id.role() && **node != id)
         {
             out.push(Action::Locate(node, address.clone()));
-            refusal::abort(node, false, &failure.error, failure.lost, out);
+            out.send(node, Control::Abort(failure.clone()));
         }
     }
 
@@ -332,36 +370,28 @@ impl Member {
     fn await_table(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         self.is_extended(NodeId::SCHEDULER)
             .filter(|_| self.membership.is_none() && self.failure.is_none())?;
-        let timeout = self.settings.connect_timeout;
+        let timeout = self.settings.connect_timeout?;
         let deadline = *self.table_deadline.get_or_insert(now + timeout + 2 * VERDICT_TIME);
         if now >= deadline {
             let error = error!(
                 "the job did not fill within {timeout:?} (KVSCOPE_CONNECT_TIMEOUT), and its scheduler does not say who is missing"
             );
-            self.fail(Failure { error, lost: None }, out);
+            self.fail(Failure::new(error, None), out);
         }
         Some(deadline)
     }
 
     /// Sends the heartbeats that a stock scheduler may expect. Returns when the next is due.
     fn send_heartbeat(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
-        let (interval, membership) = (self.settings.heartbeat_interval?, self.membership?);
+        let interval = self.settings.heartbeat_interval?;
+        let id = self.membership?.id;
         if now >= self.next_heartbeat {
-            let nodes = vec![node_entry(self.settings.role, Some(membership.id), &self.address)];
-            out.send(
-                NodeId::SCHEDULER,
-                Header::control(ControlKind::Heartbeat, Control { nodes, ..Control::default() }),
-            );
+            out.send(NodeId::SCHEDULER, Control::StockHeartbeat(Some((id, self.address.clone()))));
             self.next_heartbeat = now + interval;
         }
         Some(self.next_heartbeat)
     }
 }
 
-fn request_barrier(group: Group, meeting: Option<Meeting>, out: &mut Outbox) {
-    let barrier =
-        Header::control(ControlKind::Barrier, Control { barrier_group: group.0, ..Control::default() });
-    let extension =
-        Extension { meeting: meeting.map_or(0, |meeting| meeting as u32), ..Extension::default() };
-    out.send(NodeId::SCHEDULER, Header { request: true, app: Some(0), ..barrier }.with(extension));
-}
+/// The barrier with which a job begins and ends.
+const EVERYONE: Control = Control::Barrier { store: 0, group: Group::ALL, kind: None };

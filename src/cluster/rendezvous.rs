@@ -1,11 +1,13 @@
 //! The scheduler's list of the nodes that have registered, and the ranks that they get.
 
-use crate::base::settings::{Role, Settings};
-use crate::base::{Error, Result, bail, ensure, error};
-use crate::protocol::{Address, NodeId, Peer};
-use crate::wire::{Control, Extension, Header};
+use std::cmp::Reverse;
 
-pub struct Applicant {
+use crate::base::settings::{Role, Settings};
+use crate::base::{Result, bail, ensure};
+use crate::protocol::{Address, Applicant, Expectation, LinkId, NodeId, Peer};
+
+/// A node that has registered.
+pub struct Registered {
     pub peer: Peer,
     pub role: Role,
     pub address: Address,
@@ -16,7 +18,7 @@ pub struct Applicant {
 pub struct Rendezvous {
     workers: u32,
     servers: u32,
-    pub applicants: Vec<Applicant>,
+    applicants: Vec<Registered>,
 }
 
 impl Rendezvous {
@@ -28,7 +30,7 @@ impl Rendezvous {
         if role == Role::Worker { self.workers } else { self.servers }
     }
 
-    fn with_role(&self, role: Role) -> impl Iterator<Item = &Applicant> {
+    fn with_role(&self, role: Role) -> impl Iterator<Item = &Registered> {
         self.applicants.iter().filter(move |applicant| applicant.role == role)
     }
 
@@ -37,15 +39,12 @@ impl Rendezvous {
         self.workers + self.servers - self.applicants.len() as u32
     }
 
-    pub fn register(&mut self, peer: Peer, header: &Header, control: &Control) -> Result<()> {
-        let [entry] = &control.nodes[..] else { bail!("a registration must hold exactly one node") };
-        let address = super::entry_address(entry).ok_or_else(|| error!("{} is not a port", entry.port))?;
-        let role = match entry.role {
-            0 => Role::Server,
-            1 => Role::Worker,
-            other => bail!("a node of role {other} cannot register"),
-        };
-        if let Some(&Extension { workers, servers, .. }) = header.extension.as_deref() {
+    pub fn register(
+        &mut self,
+        peer: Peer,
+        Applicant { role, address, expectation }: Applicant,
+    ) -> Result<()> {
+        if let Some(Expectation { workers, servers, .. }) = expectation {
             ensure!(
                 (workers, servers) == (self.workers, self.servers),
                 "its DMLC_NUM_WORKER and DMLC_NUM_SERVER are {workers} and {servers}, but the scheduler's are {} and {}",
@@ -53,10 +52,10 @@ impl Rendezvous {
                 self.servers
             );
         }
-        let (places, wish) =
-            (self.places(role), header.extension.as_ref().and_then(|extension| extension.rank));
+        let places = self.places(role);
+        let wish = expectation.and_then(|expectation| expectation.rank);
         ensure!(self.with_role(role).count() < places as usize, "the job already has its {places} {role}s");
-        let clashes = |other: &Applicant| other.address == address || other.peer == peer;
+        let clashes = |other: &Registered| other.address == address || other.peer == peer;
         ensure!(!self.applicants.iter().any(clashes), "a node at {address} has already registered");
         if let Some(rank) = wish {
             ensure!(rank < places, "it asks for rank {rank} of {places}");
@@ -68,28 +67,37 @@ impl Rendezvous {
                 );
             }
         }
-        self.applicants.push(Applicant { peer, role, address, wish });
+        self.applicants.push(Registered { peer, role, address, wish });
         Ok(())
     }
 
-    /// Each applicant with its id. The ranks that nobody asked for follow the addresses, so that on
-    /// one host they follow the ports, as on stock.
-    pub fn seating(&self) -> Vec<(NodeId, &Applicant)> {
-        let mut seats = Vec::new();
+    /// Frees the place of the node on this link.
+    pub fn withdraw(&mut self, link: LinkId) {
+        self.applicants.retain(|applicant| applicant.peer.link != link);
+    }
+
+    /// Each applicant with its id. The ranks that nobody asked for follow the hosts, and on one host the
+    /// ports. In a mixed job the hosts descend, as they do in ps-lite.
+    pub fn ranking(&self) -> Vec<(NodeId, &Registered)> {
+        let is_mixed = self.applicants.iter().any(|applicant| !applicant.peer.extended);
+        let mut ranked = Vec::new();
         for (role, id) in
             [(Role::Server, NodeId::server as fn(u32) -> NodeId), (Role::Worker, NodeId::worker)]
         {
-            let mut applicants: Vec<&Applicant> = self.with_role(role).collect();
+            let mut applicants: Vec<&Registered> = self.with_role(role).collect();
             applicants.sort_by_key(|applicant| &applicant.address);
+            if is_mixed {
+                applicants.sort_by_key(|applicant| Reverse(&applicant.address.host));
+            }
             let mut free = self.unclaimed(role).into_iter();
-            seats.extend(
+            ranked.extend(
                 applicants
                     .into_iter()
                     .filter_map(|applicant| Some((id(applicant.wish.or_else(|| free.next())?), applicant))),
             );
         }
-        seats.sort_by_key(|&(id, applicant)| (applicant.role, id));
-        seats
+        ranked.sort_by_key(|&(id, applicant)| (applicant.role, id));
+        ranked
     }
 
     fn unclaimed(&self, role: Role) -> Vec<u32> {
@@ -99,7 +107,7 @@ impl Rendezvous {
     }
 
     /// Says who is missing.
-    pub fn timed_out(&self) -> Error {
+    pub fn missing(&self) -> String {
         let missing = |role| {
             let (present, places): (Vec<_>, _) = (self.with_role(role).collect(), self.places(role) as usize);
             let list = |items: Vec<String>| {
@@ -120,6 +128,6 @@ impl Rendezvous {
                 .then(|| format!("{} of {places} {role}s{detail}", places - present.len()))
         };
         let missing: Vec<String> = [Role::Server, Role::Worker].into_iter().filter_map(missing).collect();
-        error!("the job did not fill within KVSCOPE_CONNECT_TIMEOUT: it is missing {}", missing.join(" and "))
+        missing.join(" and ")
     }
 }

@@ -1,29 +1,20 @@
-//! The scheduler: it gives out ranks, runs barriers, and ends the job when a node is lost.
+//! The scheduler: it gives out ranks, runs barriers, and ends the job when it is over or a node is lost.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::attendance::Attendance;
 use super::deadlock::Deadlock;
 use super::rendezvous::Rendezvous;
-use super::{Failure, Meeting, node_entry};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail, ensure, error};
-use crate::protocol::{Action, Address, Group, Machine, NodeId, Outbox, Peer, Registration, Status, refusal};
-use crate::wire::{Control, ControlKind, Extension, Header, Message, Purpose, Values};
+use crate::protocol::{
+    Action, Address, Applicant, BarrierKind, Control, Failure, Group, Machine, Message, NodeId, Outbox, Peer,
+    Registration, Status, StoreId,
+};
 
-#[derive(Clone, Copy, PartialEq)]
-enum Presence {
-    Working,
-    /// It has said that it is done, and is going through the closing barriers.
-    Leaving,
-    /// It has said that it is done, and has closed its link.
-    Gone,
-}
-
-struct Node {
-    extended: bool,
-    presence: Presence,
-}
+/// Who waits in a barrier, and in which call.
+type Waiting = BTreeMap<NodeId, Option<BarrierKind>>;
 
 /// The scheduler's state machine.
 pub struct Scheduler {
@@ -31,13 +22,17 @@ pub struct Scheduler {
     job: u64,
     rendezvous: Rendezvous,
     /// When the rendezvous fails: at this node's own limit, or at an applicant's if that is sooner.
-    deadline: Duration,
+    deadline: Option<Duration>,
     /// The shortest limit among those who registered since the time was last known.
-    shortest_patience: Option<Duration>,
-    /// Empty until every node has registered.
-    nodes: BTreeMap<NodeId, Node>,
-    /// Who waits in each group's barrier, and what for. A stock node does not say.
-    barriers: BTreeMap<Group, BTreeMap<NodeId, Option<Meeting>>>,
+    shortest_timeout: Option<Duration>,
+    /// Whether each node is a kvscope node. Empty until every node has registered.
+    nodes: BTreeMap<NodeId, bool>,
+    is_native: bool,
+    attendance: Attendance,
+    /// How long a native job outlives its last store, and since when it has had none, once the time is known.
+    linger: Option<Duration>,
+    idle_since: Option<Option<Duration>>,
+    barriers: BTreeMap<(Group, StoreId), Waiting>,
     barriers_passed: u64,
     deadlock: Deadlock,
     outcome: Option<Result<(), Failure>>,
@@ -51,8 +46,12 @@ impl Scheduler {
             job,
             rendezvous: Rendezvous::new(settings),
             deadline: settings.connect_timeout,
-            shortest_patience: None,
+            shortest_timeout: None,
             nodes: BTreeMap::new(),
+            is_native: false,
+            attendance: Attendance::new(settings.workers),
+            linger: settings.linger,
+            idle_since: None,
             barriers: BTreeMap::new(),
             barriers_passed: 0,
             deadlock: Deadlock::default(),
@@ -60,17 +59,16 @@ impl Scheduler {
         }
     }
 
-    fn register(&mut self, peer: Peer, header: &Header, control: &Control, out: &mut Outbox) -> Result<()> {
-        if let Err(cause) = self.rendezvous.register(peer, header, control) {
+    fn register(&mut self, peer: Peer, applicant: Result<Applicant>, out: &mut Outbox) -> Result<()> {
+        let timeout = applicant.as_ref().ok().and_then(|applicant| applicant.expectation?.timeout);
+        if let Err(cause) = applicant.and_then(|applicant| self.rendezvous.register(peer, applicant)) {
             log::warn!("turned a node away: {cause}");
             ensure!(peer.extended, "{cause}");
             let error = error!("the scheduler at {} turned this node away: {cause}", self.address);
-            out.push(Action::Answer(peer.link, refusal::abort_header(&error, None).into()));
+            out.push(Action::Answer(peer.link, Control::Abort(Failure::new(error, None)).into()));
             return Ok(());
         }
-        let patience =
-            header.extension.as_ref().and_then(|extension| extension.patience_ms).map(Duration::from_millis);
-        self.shortest_patience = self.shortest_patience.into_iter().chain(patience).min();
+        self.shortest_timeout = self.shortest_timeout.into_iter().chain(timeout).min();
         log::info!("a node has registered; {} are still to come", self.rendezvous.vacancies());
         if self.rendezvous.vacancies() == 0 {
             self.send_table(out);
@@ -79,165 +77,198 @@ impl Scheduler {
     }
 
     /// Gives the applicants their ids.
-    fn seat(&mut self, out: &mut Outbox) {
-        for (id, applicant) in self.rendezvous.seating() {
-            let Peer { link, extended, .. } = applicant.peer;
-            self.nodes.insert(id, Node { extended, presence: Presence::Working });
+    fn admit_all(&mut self, out: &mut Outbox) {
+        for (id, entry) in self.rendezvous.ranking() {
+            let Peer { link, extended, .. } = entry.peer;
+            self.nodes.insert(id, extended);
             out.push(if extended {
                 Action::Admit(link, id)
             } else {
-                Action::Locate(id, applicant.address.clone())
+                Action::Locate(id, entry.address.clone())
             });
         }
     }
 
     fn send_table(&mut self, out: &mut Outbox) {
-        self.seat(out);
-        let seats = self.rendezvous.seating().into_iter().map(|(id, applicant)| (id, &applicant.address));
-        let nodes = seats
-            .chain([(NodeId::SCHEDULER, &self.address)])
-            .map(|(id, address)| node_entry(id.role(), Some(id), address))
-            .collect();
-        let native = self.nodes.values().all(|node| node.extended);
-        let table = Header::control(ControlKind::AddNode, Control { nodes, ..Control::default() });
-        let table = table.with(Extension { native, job: self.job, ..Extension::default() });
-        self.nodes.keys().for_each(|&id| out.send(id, table.clone()));
+        self.admit_all(out);
+        self.is_native = self.nodes.values().all(|&extended| extended);
+        let members = self.rendezvous.ranking().into_iter().map(|(id, entry)| (id, entry.address.clone()));
+        let nodes = members.chain([(NodeId::SCHEDULER, self.address.clone())]).collect();
+        self.tell_all(Control::Table { nodes, native: self.is_native, job: self.job }, out);
     }
 
-    /// The kvscope workers that are still at work.
-    fn working(&self) -> impl Iterator<Item = NodeId> {
-        let at_work = |(id, node): &(&NodeId, &Node)| {
-            id.role() == Role::Worker && node.extended && node.presence == Presence::Working
-        };
-        self.nodes.iter().filter(at_work).map(|(&id, _)| id)
+    fn tell_all(&self, control: Control, out: &mut Outbox) {
+        self.nodes
+            .keys()
+            .filter(|&&id| !self.attendance.is_gone(id))
+            .for_each(|&id| out.send(id, control.clone()));
     }
 
-    /// Passes something from rank 0 on.
-    fn tell_other_workers(&self, header: &Header, out: &mut Outbox) {
-        self.working().filter(|id| id.rank() != 0).for_each(|id| out.send(id, header.clone()));
+    fn our_workers(&self) -> impl Iterator<Item = NodeId> {
+        self.nodes.iter().filter(|&(id, &extended)| extended && id.role() == Role::Worker).map(|(&id, _)| id)
     }
 
-    fn set_presence(&mut self, id: NodeId, presence: Presence, out: &mut Outbox) {
-        self.nodes.entry(id).and_modify(|node| node.presence = presence);
+    /// Passes something from rank 0 on to the other users of a store.
+    fn relay(&self, store: StoreId, control: Control, out: &mut Outbox) {
+        let others = self.our_workers().filter(|&id| id.rank() != 0 && !self.attendance.has_left(id, store));
+        others.for_each(|id| out.send(id, control.clone()));
+    }
+
+    fn review_attendance(&mut self, out: &mut Outbox) {
+        let is_idle = self.is_native && self.attendance.are_all_idle();
+        self.idle_since = is_idle.then(|| self.idle_since.flatten());
         self.review_barriers(out);
         self.review_deadlock(out);
     }
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
-        let working: Vec<NodeId> = self.working().collect();
-        if let Some(error) = self.deadlock.review(&working, out) {
-            self.fail(Failure { error, lost: None }, out);
+        // An idle worker can end a wait only by creating a store, and only a creation waits for that.
+        let is_creating =
+            self.barriers.values().flat_map(Waiting::values).any(|&kind| kind == Some(BarrierKind::Create));
+        let may_act =
+            |&id: &NodeId| !self.attendance.is_gone(id) && (is_creating || !self.attendance.is_idle(id));
+        let workers: Vec<NodeId> = self.our_workers().filter(may_act).collect();
+        if let Some(error) = self.deadlock.review(&workers, out) {
+            self.fail(Failure::new(error, None), out);
         }
     }
 
     fn review_barriers(&mut self, out: &mut Outbox) {
-        let release = |error: Option<String>| {
-            let header = Header { app: Some(0), ..Header::control(ControlKind::Barrier, Control::default()) };
-            header.with(Extension { error, ..Extension::default() })
-        };
-        let departed =
-            self.nodes.iter().find(|(_, node)| node.presence != Presence::Working).map(|(&id, _)| id);
-        for (&group, waiting) in &mut self.barriers {
-            // Stock workers do not say when they leave, so only ours can be told from a closing barrier.
-            if let Some(departed) = departed.filter(|_| group == Group::WORKERS) {
-                let stuck = |id: &NodeId, _: &mut _| {
-                    self.nodes[id].extended && self.nodes[id].presence == Presence::Working
+        let mut barriers = std::mem::take(&mut self.barriers);
+        barriers.retain(|&(group, store), waiting| {
+            self.review_barrier(group, store, waiting, out);
+            !waiting.is_empty()
+        });
+        self.barriers = barriers;
+    }
+
+    fn review_barrier(&mut self, group: Group, store: StoreId, waiting: &mut Waiting, out: &mut Outbox) {
+        let attendance = &self.attendance;
+        // Stock workers do not say when they leave, so only ours can be told from a closing barrier.
+        if let Some(leaver) = attendance.leavers(store).next().filter(|_| group == Group::WORKERS) {
+            for (id, kind) in
+                waiting.extract_if(.., |&id, _| self.nodes[&id] && !attendance.has_left(id, store))
+            {
+                let error = match kind {
+                    Some(BarrierKind::Create) => {
+                        error!("cannot create another store, because {leaver} has left the job")
+                    }
+                    _ => error!("the barrier cannot complete, because {leaver} has freed its store"),
                 };
-                for (id, _) in waiting.extract_if(.., stuck) {
-                    out.send(
-                        id,
-                        release(Some(format!(
-                            "the barrier cannot complete, because {departed} has freed its store"
-                        ))),
-                    );
-                }
+                out.send(id, Control::Release { store, outcome: Err(error) });
             }
-            let is_present = |id: &NodeId| self.nodes[id].presence != Presence::Gone;
-            let mut expected = self.nodes.keys().filter(|id| group.contains(**id) && is_present(id));
-            if waiting.is_empty() || !expected.all(|id| waiting.contains_key(id)) {
-                continue;
-            }
-            let in_call =
-                |meeting| waiting.iter().find(|(_, other)| **other == Some(meeting)).map(|(id, _)| id);
-            let mismatch = in_call(Meeting::Init).zip(in_call(Meeting::Barrier)).map(|(init, barrier)| {
-                format!("the workers are in different barriers: {init} is initialising keys, but {barrier} has called MXKVStoreBarrier")
-            });
-            std::mem::take(waiting)
-                .into_keys()
-                .filter(is_present)
-                .for_each(|id| out.send(id, release(mismatch.clone())));
-            // The whole job meets twice: at its start and at its end.
-            if group == Group::ALL && self.barriers_passed > 0 {
-                self.outcome.get_or_insert(Ok(()));
-            }
-            self.barriers_passed += 1;
         }
+        // In a native job, a worker that skips the closing barrier stays connected.
+        let is_excused = |id| {
+            attendance.is_gone(id)
+                || (self.is_native && group == Group::WORKERS && attendance.has_left(id, store))
+        };
+        if waiting.is_empty()
+            || !self
+                .nodes
+                .keys()
+                .all(|&id| !group.contains(id) || waiting.contains_key(&id) || is_excused(id))
+        {
+            return;
+        }
+        let in_call = |kind| waiting.iter().find(|(_, other)| **other == Some(kind)).map(|(id, _)| id);
+        let outcome = in_call(BarrierKind::Init).zip(in_call(BarrierKind::Barrier)).map_or(Ok(()), |(init, barrier)| {
+            bail!("the workers are in different barriers: {init} is initialising keys, but {barrier} has called MXKVStoreBarrier")
+        });
+        for id in std::mem::take(waiting).into_keys().filter(|&id| !attendance.is_gone(id)) {
+            out.send(id, Control::Release { store, outcome: outcome.clone() });
+        }
+        // The whole job meets twice: at its start and at its end.
+        if group == Group::ALL && self.barriers_passed > 0 {
+            self.outcome.get_or_insert(Ok(()));
+        }
+        self.barriers_passed += 1;
     }
 
     fn fail(&mut self, failure: Failure, out: &mut Outbox) {
         if self.outcome.is_some() {
             return;
         }
-        // The lost node is told too, because it may be cut off only from the node that reported it.
-        for (&id, node) in &self.nodes {
-            if node.presence != Presence::Gone {
-                refusal::abort(id, node.extended, &failure.error, failure.lost, out);
-            }
+        if self.nodes.is_empty() {
+            // With ids, even the stock applicants can be told.
+            self.admit_all(out);
         }
+        // The lost node is told too, because it may be cut off only from the node that reported it.
+        self.tell_all(Control::Abort(failure.clone()), out);
         self.outcome = Some(Err(failure));
+    }
+
+    fn await_applicants(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
+        let soonest = self.shortest_timeout.take().map(|timeout| now + timeout);
+        self.deadline = self.deadline.into_iter().chain(soonest).min();
+        if now >= self.deadline? {
+            let missing = self.rendezvous.missing();
+            let error =
+                error!("the job did not fill within KVSCOPE_CONNECT_TIMEOUT: it is missing {missing}");
+            self.fail(Failure::new(error, None), out);
+        }
+        self.deadline
+    }
+
+    /// Ends a job whose workers have had no store for long enough.
+    fn await_store(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
+        let deadline = *self.idle_since.as_mut()?.get_or_insert(now) + self.linger?;
+        if now >= deadline {
+            self.tell_all(Control::End, out);
+            self.outcome = Some(Ok(()));
+        }
+        Some(deadline)
     }
 }
 
 impl Machine for Scheduler {
-    fn place(&mut self, _: Peer, _: &Header, _: usize) -> Result<Values> {
-        bail!("a scheduler takes no values")
-    }
-
-    fn receive(&mut self, peer: Peer, Message { header, .. }: Message, out: &mut Outbox) -> Result<()> {
-        let control = header.control.as_deref().map(|control| (control.kind(), control));
+    fn receive(&mut self, peer: Peer, message: Message, out: &mut Outbox) -> Result<()> {
+        let control = if let Message::Control(control) = message { *control } else { Control::Unknown };
         let Some(from) = peer.node.filter(|node| self.nodes.contains_key(node)) else {
-            let Some((ControlKind::AddNode, control)) = control else {
+            let Control::Register(applicant) = control else {
                 bail!("the sender is not a member of this job")
             };
-            return self.register(peer, &header, control, out);
+            return self.register(peer, applicant, out);
         };
-        match (header.purpose(), control) {
-            (Purpose::Abort, _) => self.fail(Failure::reported(&header), out),
-            (Purpose::Leave, _) => {
-                if from == NodeId::worker(0) {
-                    let error = Some(format!("{from} has freed its store"));
-                    self.tell_other_workers(
-                        &Header::extended(Purpose::Publish, Extension { error, ..Extension::default() }),
-                        out,
-                    );
-                }
-                self.set_presence(from, Presence::Leaving, out);
+        match control {
+            Control::Abort(failure) => self.fail(failure, out),
+            Control::Open(store) => {
+                self.attendance.open(from, store)?;
+                self.review_attendance(out);
             }
-            (Purpose::Publish, _) if from == NodeId::worker(0) => self.tell_other_workers(&header, out),
-            (Purpose::Stuck, _) => {
-                self.deadlock.hear(from, &header);
+            Control::Leave(store) => {
+                if from == NodeId::worker(0) {
+                    let closed = Some(format!("{from} has freed its store"));
+                    self.relay(store, Control::Publish { store, keys: Vec::new(), closed }, out);
+                }
+                self.attendance.leave(from, store);
+                self.review_attendance(out);
+            }
+            Control::Publish { store, .. } if from == NodeId::worker(0) => self.relay(store, control, out),
+            Control::Stuck { question, waiting_for } => {
+                self.deadlock.hear(from, question, waiting_for);
                 self.review_deadlock(out);
             }
-            (_, Some((ControlKind::Barrier, control))) => {
-                let group = Group(control.barrier_group);
+            Control::Barrier { store, group, kind } => {
                 ensure!(
                     (1..=7).contains(&group.0) && group.contains(from),
                     "it entered a barrier of group {}",
                     group.0
                 );
-                self.barriers.entry(group).or_default().insert(from, Meeting::of(&header));
+                ensure!(
+                    self.attendance.has_created(from, store),
+                    "it entered a barrier of a store that it lacks"
+                );
+                self.barriers.entry((group, store)).or_default().insert(from, kind);
                 self.review_barriers(out);
             }
-            (_, Some((ControlKind::Heartbeat, _))) => {
-                let nodes = vec![node_entry(Role::Scheduler, Some(NodeId::SCHEDULER), &self.address)];
-                out.send(
-                    from,
-                    Header::control(ControlKind::Heartbeat, Control { nodes, ..Control::default() }),
-                );
+            Control::StockHeartbeat(_) => {
+                out.send(from, Control::StockHeartbeat(Some((NodeId::SCHEDULER, self.address.clone()))));
             }
-            (_, Some((ControlKind::AddNode, _))) => {
-                let error = error!("{from} created a second distributed store; a process can have only one");
-                self.fail(Failure { error, lost: None }, out);
+            Control::Register(_) => {
+                let error =
+                    error!("{from} created a second distributed store, which a stock MXNet node cannot");
+                self.fail(Failure::new(error, None), out);
             }
             _ => {}
         }
@@ -245,56 +276,51 @@ impl Machine for Scheduler {
     }
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
-        match peer.node.and_then(|id| Some((id, self.nodes.get(&id)?.presence))) {
-            Some((id, Presence::Working)) => self.fail(Failure::loss(id, cause), out),
-            Some((id, _)) => self.set_presence(id, Presence::Gone, out),
+        match peer.node.filter(|id| self.nodes.contains_key(id)) {
+            Some(id) if self.attendance.let_go(id) => self.review_attendance(out),
+            Some(id) => self.fail(Failure::loss(id, cause), out),
             // Until the job is full, a node that dies simply frees its place.
-            None if self.nodes.is_empty() => {
-                self.rendezvous.applicants.retain(|applicant| applicant.peer.link != peer.link)
-            }
+            None if self.nodes.is_empty() => self.rendezvous.withdraw(peer.link),
             None => {}
         }
     }
 
-    fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
-        if !self.nodes.is_empty() || self.outcome.is_some() {
-            return None;
-        }
-        self.deadline =
-            self.deadline.min(self.shortest_patience.take().map_or(Duration::MAX, |patience| now + patience));
-        if now >= self.deadline {
-            // With ids, even the stock applicants can be told.
-            self.seat(out);
-            self.fail(Failure { error: self.rendezvous.timed_out(), lost: None }, out);
-        }
-        Some(self.deadline)
+    fn abort(&mut self, reason: &Error, out: &mut Outbox) {
+        self.fail(Failure::new(error!("scheduler gave up: {reason}"), Some(NodeId::SCHEDULER)), out);
     }
 
-    fn status(&self) -> Status {
-        let members = self.rendezvous.seating().into_iter().map(|(id, applicant)| {
-            let node = if self.nodes.is_empty() { id.role().to_string() } else { id.to_string() };
-            Registration { node, address: applicant.address.clone(), stock: !applicant.peer.extended }
-        });
-        // Servers may enter the last barrier long before it matters, so an open barrier of the workers comes first.
-        let open = self.barriers.iter().find(|(_, waiting)| !waiting.is_empty());
-        let awaited = |id: &&NodeId| {
-            open.is_some_and(|(group, waiting)| group.contains(**id) && !waiting.contains_key(id))
-        };
-        Status {
-            members: members.collect(),
-            unregistered: self.rendezvous.vacancies(),
-            barrier_waits_for: self.nodes.keys().filter(awaited).map(NodeId::to_string).collect(),
-            barriers_passed: self.barriers_passed,
-            lost: self
-                .outcome
-                .as_ref()
-                .and_then(|outcome| outcome.as_ref().err()?.lost)
-                .map(|node| node.to_string()),
-            ..Status::default()
+    fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
+        match self.outcome {
+            Some(_) => None,
+            None if self.nodes.is_empty() => self.await_applicants(now, out),
+            None => self.await_store(now, out),
         }
     }
 
     fn outcome(&self) -> Option<Result<()>> {
         self.outcome.clone().map(|outcome| outcome.map_err(|failure| failure.error))
+    }
+
+    fn status(&self) -> Status {
+        let members = self.rendezvous.ranking().into_iter().map(|(id, entry)| {
+            let node = if self.nodes.is_empty() { id.role().to_string() } else { id.to_string() };
+            Registration { node, address: entry.address.clone(), stock: !entry.peer.extended }
+        });
+        // Servers may enter the last barrier long before it matters, so an open barrier of the workers comes first.
+        let open = self.barriers.first_key_value();
+        let is_awaited = |id: &&NodeId| {
+            open.is_some_and(|((group, _), waiting)| group.contains(**id) && !waiting.contains_key(id))
+        };
+        let unregistered = self.rendezvous.vacancies();
+        let lost = self.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()?.lost);
+        Status {
+            members: members.collect(),
+            unregistered,
+            missing: (unregistered > 0).then(|| self.rendezvous.missing()),
+            barrier_waits_for: self.nodes.keys().filter(is_awaited).map(NodeId::to_string).collect(),
+            barriers_passed: self.barriers_passed,
+            lost: lost.map(|node| node.to_string()),
+            ..Status::default()
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::storage::{Body, Foreign, Storage};
+use super::storage::{Body, Memory, Storage, StorageId};
 use super::{Access, Engine};
 use crate::base::{Buffer, Result, ensure};
 use crate::tensor::{Layout, Rows, Shape};
@@ -26,11 +26,11 @@ impl Array {
             ensure!(!layout.shape.extents().is_empty(), "a row-sparse array needs at least one dimension");
             return Ok(Self::from_rows(engine, layout, Rows::default()));
         }
-        Self::over(engine, Foreign::zeroed(layout.bytes())?, layout)
+        Self::over(engine, Memory::zeroed(engine, layout.bytes())?, layout)
     }
 
     /// A dense array whose elements are `memory`.
-    pub fn over(engine: &Arc<Engine>, memory: Foreign, layout: Layout) -> Result<Self> {
+    pub fn over(engine: &Arc<Engine>, memory: Memory, layout: Layout) -> Result<Self> {
         let storage = Storage::new(engine, Body::Dense(memory));
         let memory = storage.memory();
         ensure!(memory.len() == layout.bytes(), "{} bytes cannot hold {layout}", memory.len());
@@ -51,7 +51,7 @@ impl Array {
         let outcome = borrower(array.clone());
         *buffer = match Arc::get_mut(&mut array.storage).and_then(Storage::take_buffer) {
             Some(returned) => returned,
-            None => Buffer::copy_of(&Access::acquire(&array, false).read())?,
+            None => Buffer::copy_of(&Access::acquire(&array, false)?.read())?,
         };
         outcome
     }
@@ -69,6 +69,10 @@ impl Array {
     /// The engine that orders this array's operations.
     pub fn engine(&self) -> &Arc<Engine> {
         &self.storage.engine
+    }
+
+    pub fn storage_id(&self) -> StorageId {
+        self.storage.id()
     }
 
     /// Whether the two arrays are views of one storage.
@@ -95,9 +99,7 @@ impl Array {
 
     /// As [`memory`](Self::memory), for the program to keep.
     pub fn expose(&self) -> NonNull<[u8]> {
-        if let Some(pages) = self.storage.pages().filter(|pages| pages.expose()) {
-            self.engine().note_exposed(pages);
-        }
+        self.storage.expose();
         self.memory()
     }
 

@@ -4,15 +4,37 @@
 //! when the ones it conflicts with have finished. Dropping it finishes it. A window onto the array
 //! may outlive its claim, and holds off what conflicts with it until it is dropped too.
 
+use std::cell::Cell;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::MutexGuard;
+use rustc_hash::FxHashMap;
 
-use super::{Array, Fault};
-use crate::base::shared::Arena;
-use crate::base::{Bytes, BytesMut, Result};
+use super::{Array, Fault, StorageId};
+use crate::base::{Bytes, BytesMut, Result, ensure};
+
+/// Up to this many arrays of one operation are compared with each other one by one.
+const FEW: usize = 8;
+
+thread_local! {
+    /// The storage that this thread is waiting for, and whether to write it. A signal handler may run meanwhile.
+    static AWAITED: Cell<Option<(StorageId, bool)>> = const { Cell::new(None) };
+}
+
+/// Fails if a claim on one of these arrays, each with whether it is written, would wait for its own thread.
+#[inline]
+pub fn check_not_awaited<'a>(arrays: impl IntoIterator<Item = (&'a Array, bool)>) -> Result<()> {
+    let Some((storage, is_written)) = AWAITED.get() else { return Ok(()) };
+    let conflicts =
+        arrays.into_iter().any(|(array, write)| array.storage_id() == storage && (write || is_written));
+    ensure!(
+        !conflicts,
+        "a signal handler cannot use an array that the call it has interrupted is waiting for"
+    );
+    Ok(())
+}
 
 /// Takes the claims of one operation. No other operation is issued while it lives.
 pub struct Issuer<'a> {
@@ -33,13 +55,21 @@ impl<'a> Issuer<'a> {
         writes: impl IntoIterator<Item = &'b Array>,
     ) -> (Claims, Claims) {
         let mut taken = [Claims::new(), Claims::new()];
+        // Most operations have an array or two, and so never touch the map.
+        let mut later = FxHashMap::default();
         let wanted = writes.into_iter().map(|array| (array, true));
-        for (array, write) in wanted.chain(reads.into_iter().map(|array| (array, false))) {
-            let first = taken.iter().flatten().find(|claim| claim.array().shares_storage(array));
-            let claim = match first {
-                Some(first) => Claim { ticket: first.ticket, is_holder: false, array: array.clone(), write },
-                None => Claim::take(array, write),
-            };
+        for (count, (array, write)) in wanted.chain(reads.into_iter().map(|array| (array, false))).enumerate()
+        {
+            let first =
+                taken[1].iter().chain(&taken[0]).take(FEW).find(|claim| claim.array().shares_storage(array));
+            let claim =
+                match first.map(|first| first.ticket).or_else(|| later.get(&array.storage_id()).copied()) {
+                    Some(ticket) => Claim { ticket, is_holder: false, array: array.clone(), write },
+                    None => Claim::take(array, write),
+                };
+            if count >= FEW {
+                later.insert(array.storage_id(), claim.ticket);
+            }
             taken[usize::from(write)].push(claim);
         }
         taken.into()
@@ -89,7 +119,8 @@ impl Claim {
         }
     }
 
-    fn has_turn(&self) -> bool {
+    /// Whether every earlier claim that conflicts with this one has been dropped.
+    pub fn has_turn(&self) -> bool {
         let (Ticket { write, reads_before, writes_before }, finished) =
             (self.ticket, &self.array.storage.finished);
         finished.writes.load(SeqCst) == writes_before
@@ -150,22 +181,6 @@ impl Claim {
         unsafe { to.cast::<u8>().copy_from(from.cast(), to.len()) };
     }
 
-    /// Where a dense array lies in `arena`, if it does or can now be moved there.
-    pub fn share(&self, arena: &Arena) -> Option<usize> {
-        assert!(self.has_turn(), "an array was touched out of turn");
-        let pages = self.array.storage.pages()?;
-        // SAFETY: the ticket keeps other operations' writes out, and this one has yet to write.
-        let start = unsafe { pages.share(arena, self.array.memory().len() == pages.memory().len()) };
-        Some(start? + self.array.offset)
-    }
-
-    /// Takes the array out of the reach of a server that was asked to write it, and never answered.
-    pub fn reclaim(&self) {
-        assert!(self.write && self.has_turn(), "an array was touched out of turn");
-        // SAFETY: the ticket keeps other operations out, and this one is over.
-        self.array.storage.pages().iter().for_each(|pages| unsafe { pages.reclaim() });
-    }
-
     /// Records how the write ended. A fault surfaces at the array's next wait or copy.
     pub fn conclude(&self, fault: Option<&Fault>) {
         if let Some(fault) = fault {
@@ -179,19 +194,29 @@ pub struct Access(Option<Claim>);
 
 impl Access {
     /// Waits for the array.
-    pub(super) fn acquire(array: &Array, write: bool) -> Self {
+    pub(super) fn acquire(array: &Array, write: bool) -> Result<Self> {
+        check_not_awaited([(array, write)])?;
         let engine = &array.storage.engine;
         let claim = {
             let _issuer = engine.issuer();
             Claim::take(array, write)
         };
-        engine.wait_until(&|| claim.is_ready());
-        Self(Some(claim))
+        if !claim.is_ready() {
+            let outer = AWAITED.replace(Some((array.storage_id(), write)));
+            let waited = engine.wait_until(&|| claim.is_ready());
+            AWAITED.set(outer);
+            if let Err(error) = waited {
+                // Its turn will never come, so it must never end.
+                std::mem::forget(claim);
+                return Err(error);
+            }
+        }
+        Ok(Self(Some(claim)))
     }
 
     /// Waits for the array, and reports the failure of an operation that should have written it.
     pub(super) fn wait(array: &Array, write: bool) -> Result<Self> {
-        let access = Self::acquire(array, write);
+        let access = Self::acquire(array, write)?;
         let fault = array.storage.fault.lock().take();
         fault.and_then(|fault| fault.report()).map_or(Ok(access), Err)
     }
@@ -211,7 +236,7 @@ impl Drop for Access {
         // Read in this order, the tallies can only err towards waking someone needlessly.
         let finished = storage.finished.total();
         if storage.issued.total() != finished {
-            storage.engine.announce_release();
+            storage.engine.announce_release(storage.id());
         }
     }
 }

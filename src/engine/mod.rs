@@ -3,11 +3,13 @@
 //! An operation takes a [`Claim`] on each array when it is issued, and runs when those are ready.
 //! Claims on one storage come ready in the order they were taken, except that reads share.
 
+mod allocator;
 mod array;
 mod claim;
 mod contents;
+mod deleters;
 mod fault;
-mod parts;
+mod sparse;
 mod storage;
 
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -16,26 +18,26 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-pub use array::Array;
-pub use claim::{Access, Claim, Claims, Issuer};
-pub use fault::Fault;
-pub use storage::Foreign;
-
-use crate::base::shared::{Bequest, Pages};
+pub use self::allocator::Allocator;
+pub use self::array::Array;
+pub use self::claim::{Access, Claim, Claims, Issuer, check_not_awaited};
+pub use self::deleters::{DeleterThread, run_deleters};
+pub use self::fault::Fault;
+pub use self::storage::{Memory, StorageId};
 use crate::base::{Error, Pool, Result, error};
 use crate::trace::{Event, Name, recorder};
 
 /// Whatever carries out operations in the background: a worker's node.
 pub trait Driver: Send + Sync {
-    /// Makes progress until `done` holds.
-    fn drive_until(&self, done: &dyn Fn() -> bool);
+    /// Makes progress until `done` holds. It fails only if no more progress can ever be made.
+    fn drive_until(&self, done: &dyn Fn() -> bool) -> Result<()>;
     /// Makes progress until every operation issued so far has finished. With `patience`, gives up
     /// once none has finished for that long.
-    fn drain(&self, patience: Option<Duration>);
-    /// Looks again at operations that were waiting for a claim.
-    fn poke(&self);
-    /// Fails every operation, and those to come. No array is touched once it has returned.
-    fn abort(&self, reason: &str);
+    fn drain(&self, patience: Option<Duration>) -> Result<()>;
+    /// Looks again at operations that were waiting for this storage.
+    fn poke(&self, storage: StorageId);
+    /// Fails every operation, and those to come. No array is touched once it has succeeded.
+    fn abort(&self, reason: &str) -> Result<()>;
 }
 
 /// Tells whether the program wants a wait to end.
@@ -50,8 +52,8 @@ pub struct Engine {
     released: Condvar,
     faults: Mutex<Vec<Fault>>,
     interrupt_check: Mutex<Option<InterruptCheck>>,
-    /// The large arrays that the program can reach without a call, and so also a forked child.
-    exposed: Mutex<Vec<Weak<Pages>>>,
+    pub allocator: Allocator,
+    pub deleter_thread: Arc<DeleterThread>,
     pool: Pool,
     array_bytes: AtomicI64,
     memory_counter: Name,
@@ -66,7 +68,8 @@ impl Engine {
             released: Condvar::new(),
             faults: Mutex::new(Vec::new()),
             interrupt_check: Mutex::new(None),
-            exposed: Mutex::default(),
+            allocator: Allocator::default(),
+            deleter_thread: Arc::default(),
             pool: Pool::default(),
             array_bytes: AtomicI64::new(0),
             memory_counter: Name::of_memory(),
@@ -101,22 +104,9 @@ impl Engine {
         self.interrupt_check.lock().clone()
     }
 
-    fn note_exposed(&self, pages: &Arc<Pages>) {
-        let mut exposed = self.exposed.lock();
-        if exposed.len() == exposed.capacity() {
-            exposed.retain(|pages| pages.strong_count() > 0);
-        }
-        exposed.push(Arc::downgrade(pages));
-    }
-
-    /// Gets ready for a fork.
-    pub fn bequeath(&self) -> Vec<Bequest> {
-        self.exposed.lock().iter().filter_map(Weak::upgrade).map(Pages::bequeath).collect()
-    }
-
     /// Gives up the job, if there is one.
-    pub fn abort(&self, reason: &str) {
-        self.driver().iter().for_each(|driver| driver.abort(reason));
+    pub fn abort(&self, reason: &str) -> Result<()> {
+        self.driver().map_or(Ok(()), |driver| driver.abort(reason))
     }
 
     /// Notes an operation's failure, for [`wait_all`](Self::wait_all) to report if nothing else does.
@@ -133,14 +123,17 @@ impl Engine {
     /// Waits for every operation issued so far, and reports failures that nothing else has.
     pub fn wait_all(&self) -> Result<()> {
         if let Some(driver) = self.driver() {
-            driver.drain(None);
+            driver.drain(None)?;
+            self.deleter_thread.wait();
         }
         let faults = std::mem::take(&mut *self.faults.lock());
         let mut errors = faults.iter().filter_map(Fault::report);
         match (errors.next(), errors.count()) {
             (None, _) => Ok(()),
             (Some(first), 0) => Err(first),
-            (Some(first), more) => Err(error!("{first} (and {more} more operations failed)")),
+            (Some(first), more) => {
+                Err(error!("{first} (and {more} more operations failed)").with_kind(first.kind()))
+            }
         }
     }
 
@@ -148,30 +141,31 @@ impl Engine {
     /// this, so that it sees the work that the program asked for but never holds the program up.
     pub fn settle(&self) {
         if let Some(driver) = self.driver() {
-            driver.drain(Some(Duration::from_secs(2)));
+            driver.drain(Some(Duration::from_secs(2))).ok();
         }
     }
 
-    fn wait_until(&self, done: &dyn Fn() -> bool) {
+    fn wait_until(&self, done: &dyn Fn() -> bool) -> Result<()> {
         while !done() {
             let mut slot = self.driver.lock();
             match slot.as_ref().and_then(Weak::upgrade) {
                 Some(driver) => {
                     drop(slot);
-                    driver.drive_until(done);
+                    driver.drive_until(done)?;
                 }
                 None if !done() => self.released.wait(&mut slot),
                 None => {}
             }
         }
+        Ok(())
     }
 
     /// Wakes whoever waits behind a claim that a caller has just released.
-    fn announce_release(&self) {
+    fn announce_release(&self, storage: StorageId) {
         let driver = self.driver();
         self.released.notify_all();
         if let Some(driver) = driver {
-            driver.poke();
+            driver.poke(storage);
         }
     }
 

@@ -7,49 +7,60 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::SeqCst, fence};
 
 use parking_lot::Mutex;
 
-use super::{Engine, Fault};
-use crate::base::shared::{LEAST_SHARED, Pages};
+use super::Engine;
+use super::deleters::Deferred;
+use super::fault::Fault;
 use crate::base::{Buffer, Result};
+use crate::shm::Block;
 use crate::tensor::Rows;
 
-/// Memory that belongs to someone else.
-pub struct Foreign {
-    memory: NonNull<[u8]>,
-    owner: Box<dyn Any + Send + Sync>,
+/// Tells one storage from every other that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StorageId(usize);
+
+/// The elements of a dense array.
+pub struct Memory {
+    bytes: NonNull<[u8]>,
+    owner: Owner,
 }
 
-// SAFETY: the constructor's contract holds on any thread, and claims order all access.
-unsafe impl Send for Foreign {}
-// SAFETY: as above.
-unsafe impl Sync for Foreign {}
+enum Owner {
+    Heap(Mutex<Buffer>),
+    Arena(Arc<Block>),
+    Program { _deleter: Deferred },
+}
 
-impl Foreign {
-    /// Takes over `memory` until `owner` is dropped.
+// SAFETY: the owner keeps the bytes valid on any thread, and claims order all access.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Uses the program's `bytes` until `owner` is dropped.
     ///
     /// # Safety
-    /// `memory` must stay valid for reads and writes while `owner` lives.
-    pub unsafe fn new(memory: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
-        Self { memory, owner }
+    /// `bytes` must stay valid for reads and writes while `owner` lives.
+    pub unsafe fn borrowed(bytes: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
+        Self { bytes, owner: Owner::Program { _deleter: Deferred::new(owner) } }
     }
 
-    /// Zeros. Many of them get pages of their own, which a server on this host can be lent.
-    pub(super) fn zeroed(len: usize) -> Result<Self> {
-        if len < LEAST_SHARED {
-            return Buffer::zeroed(len).map(Self::from);
+    pub(super) fn zeroed(engine: &Engine, len: usize) -> Result<Self> {
+        match engine.allocator.shareable(len) {
+            Some(block) => Ok(Self { bytes: block.memory(), owner: Owner::Arena(block) }),
+            None => Buffer::zeroed(len).map(Self::from),
         }
-        Pages::zeroed(len).map(|pages| Self { memory: pages.memory(), owner: Box::new(Arc::new(pages)) })
     }
 }
 
-impl From<Buffer> for Foreign {
+impl From<Buffer> for Memory {
     fn from(mut buffer: Buffer) -> Self {
         // A buffer's bytes stay put when it moves, and nothing else can reach them from here on.
-        Self { memory: NonNull::from(&mut *buffer), owner: Box::new(Mutex::new(buffer)) }
+        Self { bytes: NonNull::from(&mut *buffer), owner: Owner::Heap(Mutex::new(buffer)) }
     }
 }
 
 pub(super) enum Body {
-    Dense(Foreign),
+    Dense(Memory),
     /// Replaced as a whole by each write, so that readers can keep what they took.
     Sparse(Mutex<Arc<Rows>>),
 }
@@ -99,41 +110,42 @@ pub(super) struct Storage {
 
 impl Storage {
     pub fn new(engine: &Arc<Engine>, body: Body) -> Arc<Self> {
-        let ((issued, finished), body) = (Default::default(), Arc::new(body));
-        let [readers, writers] = [(); 2].map(|()| Windows(Arc::new(body.clone())));
+        let body = Arc::new(body);
         let storage = Self {
             engine: engine.clone(),
+            readers: Windows(Arc::new(body.clone())),
+            writers: Windows(Arc::new(body.clone())),
             body,
-            readers,
-            writers,
-            issued,
-            finished,
+            issued: Tally::default(),
+            finished: Tally::default(),
             fault: Mutex::new(None),
         };
         engine.count_memory(storage.memory().len() as i64);
         Arc::new(storage)
     }
 
-    fn owner<T: Any>(&self) -> Option<&T> {
-        if let Body::Dense(dense) = &*self.body { dense.owner.downcast_ref() } else { None }
+    pub fn id(&self) -> StorageId {
+        StorageId(std::ptr::from_ref(self).addr())
     }
 
-    pub fn pages(&self) -> Option<&Arc<Pages>> {
-        self.owner()
+    /// Notes that the program may now reach the memory without a call.
+    pub fn expose(&self) {
+        if let Body::Dense(Memory { owner: Owner::Arena(block), .. }) = &*self.body {
+            block.expose();
+        }
     }
 
     /// Takes back the buffer that this was made from, unless a window is still open on it. The storage
     /// must not be used again.
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        let buffer =
-            self.owner::<Mutex<Buffer>>().filter(|_| self.readers.is_closed() && self.writers.is_closed());
-        Some(std::mem::take(&mut buffer?.lock()))
+        let Body::Dense(Memory { owner: Owner::Heap(buffer), .. }) = &*self.body else { return None };
+        (self.readers.is_closed() && self.writers.is_closed()).then(|| std::mem::take(&mut *buffer.lock()))
     }
 
     /// The dense elements. Empty for row-sparse storage.
     pub fn memory(&self) -> NonNull<[u8]> {
         match &*self.body {
-            Body::Dense(dense) => dense.memory,
+            Body::Dense(dense) => dense.bytes,
             Body::Sparse(_) => NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 0),
         }
     }

@@ -7,8 +7,8 @@ use bytemuck::{Pod, cast_slice_mut};
 
 use super::guard::api;
 use super::handles::{ARRAYS, ArrayObject, Device, NDArrayHandle, derive, export};
-use super::library::runtime;
 use super::pointer::{self, slice};
+use super::process::runtime;
 use crate::base::{Result, ensure, error};
 use crate::engine::Array;
 use crate::tensor::{DType, Layout, Shape, StorageType};

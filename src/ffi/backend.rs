@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::guard::api;
 use super::handles::{KVStoreHandle, store};
-use super::library::runtime;
 use super::pointer::{self, c_string, slice, text};
+use super::process::runtime;
 use crate::base::{Error, Result, ensure, error};
 use crate::store::backend::{Backend, Tensor};
 

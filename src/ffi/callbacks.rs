@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::guard::api;
 use super::handles::{Device, KVStoreHandle, NDArrayHandle, export, store};
-use super::library::runtime;
 use super::pointer::c_string;
+use super::process::runtime;
 use crate::base::{Result, bail, ensure};
 use crate::engine::{Array, Engine};
 use crate::protocol::Key;
@@ -24,18 +24,18 @@ pub type MXKVStoreStrUpdater = Option<
 pub type MXKVStoreServerController =
     Option<unsafe extern "C" fn(head: c_int, body: *const c_char, controller_handle: *mut c_void)>;
 
-struct Callbacks {
+struct CallbackUpdater {
     by_number: MXKVStoreUpdater,
     by_name: MXKVStoreStrUpdater,
     context: *mut c_void,
 }
 
 // SAFETY: the context is only handed back, on a thread that the program called the store on.
-unsafe impl Send for Callbacks {}
+unsafe impl Send for CallbackUpdater {}
 // SAFETY: as above.
-unsafe impl Sync for Callbacks {}
+unsafe impl Sync for CallbackUpdater {}
 
-impl Updater for Callbacks {
+impl Updater for CallbackUpdater {
     fn engine(&self) -> &Arc<Engine> {
         &runtime().engine
     }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn MXKVStoreSetUpdaterEx(
 ) -> c_int {
     api!(MXKVStoreSetUpdater, || {
         ensure!(updater.is_some() || str_updater.is_some(), "the argument updater is a null pointer");
-        store(handle)?.set_updater(Arc::new(Callbacks {
+        store(handle)?.callbacks("set an updater")?.set_updater(Arc::new(CallbackUpdater {
             by_number: updater,
             by_name: str_updater,
             context: updater_handle,
@@ -97,7 +97,8 @@ pub unsafe extern "C" fn MXKVStoreRunServer(
 ) -> c_int {
     api!(MXKVStoreRunServer, || match controller {
         Some(control) => store(handle)?
+            .callbacks("run a server")?
             .serve(Some(&|head, body| unsafe { control(head, c_string(body).as_ptr(), controller_handle) })),
-        None => store(handle)?.serve(None),
+        None => store(handle)?.callbacks("run a server")?.serve(None),
     })
 }

@@ -6,14 +6,16 @@ use super::guard::api;
 use super::handles::{KVStoreHandle, store};
 use super::pointer::{self, text};
 
-/// Saves every key's value, and the optimizer with its settings, state and counts, to a safetensors
+const ABILITY: &str = "save or load its values";
+
+/// Saves every key's value, and every optimizer with its settings, state and counts, to a safetensors
 /// file on this machine. The file replaces any earlier one only once it is whole and on disk.
 ///
 /// One worker makes the call. It waits for that worker's operations, so in a synchronous store the
 /// file shows every key after that worker's last push. Stock MXNet servers cannot do this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeSaveCheckpoint(handle: KVStoreHandle, path: *const c_char) -> c_int {
-    api!(KVScopeSaveCheckpoint, || store(handle)?.save(unsafe { text(path, "path") }?))
+    api!(KVScopeSaveCheckpoint, || store(handle)?.checkpoints(ABILITY)?.save(unsafe { text(path, "path") }?))
 }
 
 /// Loads a file from `KVScopeSaveCheckpoint`, on any number of servers. The store must have the same
@@ -22,7 +24,7 @@ pub unsafe extern "C" fn KVScopeSaveCheckpoint(handle: KVStoreHandle, path: *con
 /// One worker makes the call. The others should wait for it in `MXKVStoreBarrier`, and then pull.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeLoadCheckpoint(handle: KVStoreHandle, path: *const c_char) -> c_int {
-    api!(KVScopeLoadCheckpoint, || store(handle)?.load(unsafe { text(path, "path") }?))
+    api!(KVScopeLoadCheckpoint, || store(handle)?.checkpoints(ABILITY)?.load(unsafe { text(path, "path") }?))
 }
 
 /// Waits for this worker's operations, and stores in `*out` how many times `key` has been updated,
@@ -35,8 +37,7 @@ pub unsafe extern "C" fn KVScopeGetUpdateCount(
     out: *mut u64,
 ) -> c_int {
     api!(KVScopeGetUpdateCount, || {
-        let (key, out, mut count) = unsafe { (text(key, "key")?, pointer::out(out, "out")?, 0) };
-        store(handle)?.open_vaults(&mut |vaults| vaults.update_count(key).map(|found| count = found))?;
-        out.set(count)
+        let (key, out) = unsafe { (text(key, "key")?, pointer::out(out, "out")?) };
+        out.set(store(handle)?.checkpoints(ABILITY)?.update_count(key)?)
     })
 }

@@ -5,10 +5,10 @@ use std::ptr::NonNull;
 
 use super::guard::api;
 use super::handles::{ARRAYS, Device, NDArrayHandle, export};
-use super::library::runtime;
 use super::pointer::{self, slice};
+use super::process::runtime;
 use crate::base::{Result, ensure, error};
-use crate::engine::{Array, Foreign};
+use crate::engine::{Array, Memory, run_deleters};
 use crate::tensor::{DType, Layout, Shape};
 
 /// A pointer to DLPack's `DLManagedTensor`.
@@ -75,6 +75,7 @@ fn type_code(dtype: DType) -> (u8, u8) {
 unsafe extern "C" fn release(tensor: *mut Tensor) {
     // SAFETY: `MXNDArrayToDLPack` made this box, and DLPack calls a deleter once.
     drop(unsafe { Box::from_raw(tensor.cast::<Exported>()) });
+    run_deleters();
 }
 
 /// The layout and the memory of a tensor whose pointers are valid.
@@ -168,7 +169,7 @@ pub unsafe extern "C" fn MXNDArrayFromDLPackEx(
         let (layout, memory) = unsafe { describe(&copy) }?;
         let owner = Borrowed { original: NonNull::new(dlpack.cast()).filter(|_| !transient_handle), copy };
         // SAFETY: DLPack keeps the memory valid until the deleter is called.
-        let memory = unsafe { Foreign::new(memory, Box::new(owner)) };
+        let memory = unsafe { Memory::borrowed(memory, Box::new(owner)) };
         out.set(export(Array::over(&runtime().engine, memory, layout)?, Device(1, copy.device_id))?)
     })
 }

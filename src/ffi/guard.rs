@@ -1,25 +1,27 @@
 //! The guard around every exported function: it turns errors and panics into -1 and a message.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int};
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering;
 
-use ffi_support::{ErrorCode, ExternError, call_with_result};
-
-use super::library::{IS_ORPHANED, runtime};
-use crate::base::{Error, Result};
+use super::process::{check_usable, runtime};
+use crate::base::{Error, ErrorKind, Result};
+use crate::engine::run_deleters;
 use crate::trace::{API_CATEGORY, Event, Name, recorder};
+
+/// The kind of a call that was wrong, and would be again. Everything else goes on.
+pub const KVSCOPE_ERROR_REFUSED: c_int = 1;
+/// The kind of a call that has had no effect, and may succeed if it is made again.
+pub const KVSCOPE_ERROR_TRY_AGAIN: c_int = 2;
+/// The kind of a call that failed because its job has ended. So will every later one.
+pub const KVSCOPE_ERROR_JOB_FAILED: c_int = 3;
+/// The kind of a call for which this process, or a server, had too little memory or too few descriptors.
+pub const KVSCOPE_ERROR_EXHAUSTED: c_int = 4;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
-}
-
-impl From<Error> for ExternError {
-    fn from(error: Error) -> Self {
-        ExternError::new_error(ErrorCode::new(1), error.to_string().replace('\0', "\\0"))
-    }
+    static LAST_KIND: Cell<c_int> = const { Cell::new(0) };
 }
 
 /// An exported function's name.
@@ -54,25 +56,24 @@ pub fn recorded(function: &Function, body: impl FnOnce() -> Result<()>) -> c_int
 /// Runs the body of an exported function that is never recorded.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
-    let mut error = ExternError::success();
-    let body = || if IS_ORPHANED.load(Ordering::Relaxed) { Err(orphaned()) } else { body() };
-    call_with_result(&mut error, AssertUnwindSafe(body));
-    if error.get_code().is_success() { 0 } else { report(error) }
+    let outcome = catch_unwind(AssertUnwindSafe(|| check_usable().and_then(|()| body())));
+    run_deleters();
+    match outcome {
+        Ok(Ok(())) => 0,
+        Ok(Err(error)) => report(&error),
+        Err(panic) => report(&Error::from_panic(&*panic)),
+    }
 }
 
 #[cold]
-fn orphaned() -> Error {
-    Error::new(
-        "kvscope cannot be used in a process forked from one that has joined a job or run the profiler",
-    )
-}
-
-#[cold]
-fn report(error: ExternError) -> c_int {
-    let panicked = error.get_code() == ErrorCode::PANIC;
-    // SAFETY: `call_with_result` allocated the message, and nothing else holds it.
-    let message = unsafe { error.get_and_consume_message() }.unwrap_or_default();
-    let message = if panicked { format!("internal error in kvscope: {message}") } else { message };
+fn report(error: &Error) -> c_int {
+    let message = error.to_string().replace('\0', "\\0");
+    LAST_KIND.set(match error.kind() {
+        ErrorKind::Refused => KVSCOPE_ERROR_REFUSED,
+        ErrorKind::TryAgain => KVSCOPE_ERROR_TRY_AGAIN,
+        ErrorKind::JobFailed => KVSCOPE_ERROR_JOB_FAILED,
+        ErrorKind::Exhausted => KVSCOPE_ERROR_EXHAUSTED,
+    });
     log::debug!("a call failed: {message}");
     // The thread's storage is gone if this call comes from one of its last destructors.
     LAST_ERROR.try_with(|last| last.replace(CString::new(message).unwrap_or_default())).ok();
@@ -84,6 +85,13 @@ fn report(error: ExternError) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn MXGetLastError() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// Returns the kind of this thread's latest failed call, as one of `KVSCOPE_ERROR_...`, or 0 if none has
+/// failed. Later versions may add kinds.
+#[unsafe(no_mangle)]
+pub extern "C" fn KVScopeGetLastErrorKind() -> c_int {
+    LAST_KIND.get()
 }
 
 #[cfg(test)]

@@ -6,14 +6,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::table::{Kind, Table};
+use crate::base::limits::ensure_memory;
 use crate::base::{Result, bail, ensure, error};
 use crate::engine::Array;
-use crate::store::KVStore;
+use crate::store::Store;
 
 /// An array. Free it with `MXNDArrayFree`.
 pub type NDArrayHandle = *mut c_void;
 /// A store. Free it with `MXKVStoreFree`.
 pub type KVStoreHandle = *mut c_void;
+
+/// About what an array takes besides its elements.
+const ARRAY_OVERHEAD: usize = 512;
 
 pub static ARRAYS: Objects<ArrayObject> = Objects(Table::new(Kind::Array));
 pub static STORES: Objects<StoreObject> = Objects(Table::new(Kind::Store));
@@ -67,6 +71,7 @@ impl ArrayObject {
 
 /// A new handle for `array`.
 pub fn export(array: Array, device: Device) -> Result<NDArrayHandle> {
+    ensure_memory(ARRAY_OVERHEAD)?;
     ARRAYS.insert(ArrayObject { array: Some(array), device })
 }
 
@@ -77,10 +82,10 @@ pub fn derive(handle: NDArrayHandle, make: impl FnOnce(&Array) -> Result<Array>)
 }
 
 pub struct StoreObject {
-    pub store: Arc<dyn KVStore>,
+    pub store: Arc<dyn Store>,
     pub kind: CString,
 }
 
-pub fn store(handle: KVStoreHandle) -> Result<Arc<dyn KVStore>> {
+pub fn store(handle: KVStoreHandle) -> Result<Arc<dyn Store>> {
     STORES.get(handle).map(|object| object.store.clone())
 }

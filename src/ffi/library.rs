@@ -1,73 +1,14 @@
-//! The library as a whole: its start, its settings and its end.
+//! The calls about the library as a whole: its version, its settings and its end.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::guard::{api, guard};
 use super::pointer::{self, settings, text};
-use crate::base::shared::Bequest;
-use crate::store::Runtime;
+use super::process::runtime;
 
 /// The version of MXNet whose API this library has.
 const MXNET_VERSION: c_int = 10901;
-
-/// The runtime, and the process that started it.
-static RUNTIME: OnceLock<(Runtime, u32)> = OnceLock::new();
-
-/// This process's runtime. It starts at the first call that needs it.
-#[inline]
-pub fn runtime() -> &'static Runtime {
-    let start = || {
-        // SAFETY: the library is linked so that `dlclose` never unloads the handlers.
-        unsafe {
-            (
-                libc::atexit(flush_at_exit),
-                libc::pthread_atfork(Some(prepare_fork), Some(end_fork), Some(note_fork)),
-            )
-        };
-        (Runtime::start(), std::process::id())
-    };
-    &RUNTIME.get_or_init(start).0
-}
-
-/// Whether this is the forked child of a process in which the library had threads. Their locks may
-/// be held for ever, and their sockets are still the parent's.
-pub static IS_ORPHANED: AtomicBool = AtomicBool::new(false);
-
-thread_local! {
-    /// While this thread forks: the child's own copies of the arrays that are in shared memory.
-    static BEQUESTS: Cell<Vec<Bequest>> = const { Cell::new(Vec::new()) };
-}
-
-extern "C" fn prepare_fork() {
-    let can_share = |runtime: &Runtime| runtime.has_had_threads() && !IS_ORPHANED.load(Ordering::Relaxed);
-    if let Some((runtime, _)) = RUNTIME.get().filter(|(runtime, _)| can_share(runtime)) {
-        BEQUESTS.try_with(|bequests| bequests.set(runtime.engine.bequeath())).ok();
-    }
-}
-
-extern "C" fn end_fork() {
-    BEQUESTS.try_with(Cell::take).ok();
-}
-
-extern "C" fn note_fork() {
-    // SAFETY: this is the child's handler.
-    BEQUESTS.try_with(Cell::take).into_iter().flatten().for_each(|bequest| unsafe { bequest.inherit() });
-    if let Some((runtime, _)) = RUNTIME.get().filter(|(runtime, _)| runtime.has_had_threads()) {
-        IS_ORPHANED.store(true, Ordering::Relaxed);
-        // SAFETY: from here on every call is refused, and the node's thread is not in this process.
-        runtime.descriptors().iter().for_each(|descriptors| unsafe { descriptors.close_all() });
-    }
-}
-
-extern "C" fn flush_at_exit() {
-    // A forked child has a copy of its parent's events, and perhaps of a held lock.
-    if let Some((runtime, _)) = RUNTIME.get().filter(|&&(_, owner)| owner == std::process::id()) {
-        guard(|| runtime.profiler.flush().inspect_err(|error| log::warn!("{error}")));
-    }
-}
 
 /// Stores the version of MXNet whose API this library has, 10901, in `*out`.
 #[unsafe(no_mangle)]
@@ -90,10 +31,11 @@ pub extern "C" fn MXNotifyShutdown() -> c_int {
 }
 
 /// Ends this worker's job as a failure, and tells the other nodes the `reason`. Every unfinished
-/// operation fails, and none touches an array once this has returned. Without a job it does nothing.
+/// operation fails, and none touches an array once this has succeeded. Without a distributed store it
+/// does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeAbort(reason: *const c_char) -> c_int {
-    guard(|| unsafe { text(reason, "reason") }.map(|reason| runtime().engine.abort(reason)))
+    guard(|| unsafe { text(reason, "reason") }.and_then(|reason| runtime().engine.abort(reason)))
 }
 
 /// Has every call that waits for a job run `check` on its own thread, about every 50 ms. A result

@@ -19,6 +19,7 @@ mod library;
 mod optimizer;
 mod plugin;
 mod pointer;
+mod process;
 mod profiler;
 mod server_profiler;
 mod spans;
@@ -27,4 +28,4 @@ mod store;
 mod table;
 mod transfer;
 
-pub use library::runtime;
+pub use process::runtime;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use parking_lot::ReentrantMutex;
 
 use super::backend::{KVScopeBackend, register};
-use super::library::runtime;
 use super::pointer::{self, c_string};
+use super::process::runtime;
 use crate::base::{Context, Result, bail, ensure};
 
 /// The directory of the library, or the program, that this code is in.

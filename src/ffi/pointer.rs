@@ -10,7 +10,7 @@ use std::fmt::Display;
 use std::mem::MaybeUninit;
 
 use crate::base::{Result, ensure, error};
-use crate::protocol::Settings;
+use crate::protocol::NameValues;
 
 /// A place for one of a function's results.
 pub struct Out<'a, T>(&'a mut MaybeUninit<T>);
@@ -70,7 +70,7 @@ pub unsafe fn settings(
     len: impl TryInto<usize> + Display + Copy,
     keys: *const *const c_char,
     values: *const *const c_char,
-) -> Result<Settings> {
+) -> Result<NameValues> {
     let pairs = unsafe { slice(keys, len, "keys")?.iter().zip(slice(values, len, "vals")?) };
     pairs
         .map(|(&key, &value)| unsafe {

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 
 use super::guard::guard;
 use super::handles::KVStoreHandle;
-use super::library::runtime;
 use super::pointer::{self, returned_text, settings};
+use super::process::runtime;
 use super::server_profiler::{on_servers, switch};
 use crate::base::{Result, bail};
 use crate::profiler::{Config, Process};

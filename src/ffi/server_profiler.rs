@@ -12,6 +12,7 @@ use crate::protocol::{ProfilerCommand, StatsQuery};
 pub(super) fn on_servers(handle: KVStoreHandle, command: ProfilerCommand) -> Result<()> {
     store(handle)
         .context(|| "profiling the servers needs a distributed store")?
+        .profilers("profile servers")?
         .profile_servers(command)
         .map(drop)
 }
@@ -85,7 +86,7 @@ pub unsafe extern "C" fn KVScopeGetServerProfileStats(
         let out = unsafe { pointer::out(out_str, "out_str") }?;
         let query = StatsQuery { reset: reset != 0, format, sort_by, ascending: ascending != 0 };
         out.set(returned_text(&combine_stats(
-            &store(handle)?.profile_servers(ProfilerCommand::Stats(query))?,
+            &store(handle)?.profilers("profile servers")?.profile_servers(ProfilerCommand::Stats(query))?,
             format == 1,
         )))
     })
@@ -96,5 +97,9 @@ pub unsafe extern "C" fn KVScopeGetServerProfileStats(
 /// nodes are left out, as are workers that have left.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeCollectProfile(handle: KVStoreHandle, path: *const c_char) -> c_int {
-    guard(|| store(handle)?.collect_profile(unsafe { text(path, "path") }?.as_ref()))
+    guard(|| {
+        store(handle)?
+            .profilers("collect the profiles of a job")?
+            .collect_profile(unsafe { text(path, "path") }?.as_ref())
+    })
 }

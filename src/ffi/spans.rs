@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use super::guard::guard;
-use super::library::runtime;
 use super::pointer::{self, text};
+use super::process::runtime;
 use super::table::{Kind, Table};
 use crate::base::{Result, bail};
 use crate::trace::{AtomicName, Event, MarkerScope, Name, recorder};

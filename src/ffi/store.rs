@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 
 use super::guard::api;
 use super::handles::{KVStoreHandle, STORES, StoreObject, store};
-use super::library::runtime;
 use super::pointer::{self, bytes, c_string, settings, text};
+use super::process::runtime;
 use crate::base::settings::Role;
 use crate::base::{Result, ensure};
 use crate::protocol::Group;
@@ -15,7 +15,8 @@ use crate::protocol::compression::TwoBit;
 ///
 /// `local` and `device` live in this process and need no settings. `dist_sync`, `dist_device_sync`
 /// and `dist_async` belong to the job that the `DMLC_*` variables describe. On a worker this call
-/// then waits for every node to start, and a process can have one such store at a time. On a
+/// then waits for every node to start. In a job with no stock MXNet nodes a worker may create more
+/// of them, at once or in turn, each with its own keys; every worker must do so in the same order. On a
 /// server or the scheduler it returns at once, and `MXKVStoreRunServer` joins the job. Any other type
 /// is a backend: `teststore`, one from `KVScopeRegisterBackend`, or a plugin such as `mpi`.
 #[unsafe(no_mangle)]
@@ -28,8 +29,8 @@ pub unsafe extern "C" fn MXKVStoreCreate(r#type: *const c_char, out: *mut KVStor
     })
 }
 
-/// Finishes the store's operations and frees it. A worker leaves its job, and waits for the others
-/// to leave too. The handle is gone even if this reports a failure. A null handle is ignored.
+/// Finishes the store's operations and frees it. With its last distributed store, a worker waits for the
+/// others to free theirs too. The handle is gone even if this reports a failure. A null handle is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn MXKVStoreFree(handle: KVStoreHandle) -> c_int {
     api!(MXKVStoreFree, || STORES.remove(handle)?.map_or(Ok(()), |object| object.store.close()))
@@ -79,14 +80,18 @@ pub unsafe extern "C" fn MXKVStoreIsSchedulerNode(ret: *mut c_int) -> c_int {
 /// Waits until every worker has called it. It does not wait for pushes and pulls.
 #[unsafe(no_mangle)]
 pub extern "C" fn MXKVStoreBarrier(handle: KVStoreHandle) -> c_int {
-    api!(MXKVStoreBarrier, || store(handle)?.barrier())
+    api!(MXKVStoreBarrier, || store(handle)?.coordination("enter a barrier")?.barrier())
 }
 
 /// With 0, lets `MXKVStoreFree` return without waiting for the other workers.
 #[unsafe(no_mangle)]
 pub extern "C" fn MXKVStoreSetBarrierBeforeExit(handle: KVStoreHandle, barrier_before_exit: c_int) -> c_int {
-    api!(MXKVStoreSetBarrierBeforeExit, || store(handle)
-        .map(|store| store.set_barrier_before_exit(barrier_before_exit != 0)))
+    api!(MXKVStoreSetBarrierBeforeExit, || {
+        if let Ok(coordination) = store(handle)?.coordination("wait for others") {
+            coordination.set_barrier_before_exit(barrier_before_exit != 0);
+        }
+        Ok(())
+    })
 }
 
 /// Sends a command to every server and waits for their replies.
@@ -100,6 +105,7 @@ pub unsafe extern "C" fn MXKVStoreSendCommmandToServers(
     cmd_body: *const c_char,
 ) -> c_int {
     api!(MXKVStoreSendCommmandToServers, || store(handle)?
+        .coordination("send commands")?
         .command(cmd_id, unsafe { bytes(cmd_body, "cmd_body") }?))
 }
 
@@ -115,7 +121,10 @@ pub unsafe extern "C" fn MXKVStoreGetNumDeadNode(
     let _ = timeout_sec;
     api!(MXKVStoreGetNumDeadNode, || {
         ensure!(node_id >= 0, "the node id is {node_id}");
-        unsafe { pointer::out(number, "number") }?.set(store(handle)?.dead_nodes(Group(node_id)) as c_int)
+        let number = unsafe { pointer::out(number, "number") }?;
+        let dead =
+            store(handle)?.coordination("know of others").map_or(0, |job| job.dead_nodes(Group(node_id)));
+        number.set(dead as c_int)
     })
 }
 
@@ -129,5 +138,6 @@ pub unsafe extern "C" fn MXKVStoreSetGradientCompression(
     vals: *mut *const c_char,
 ) -> c_int {
     api!(MXKVStoreSetGradientCompression, || store(handle)?
+        .transfers("compress gradients")?
         .set_compression(TwoBit::from_settings(&unsafe { settings(num_params, keys, vals) }?)?))
 }

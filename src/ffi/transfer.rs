@@ -8,12 +8,15 @@ use smallvec::SmallVec;
 use super::guard::api;
 use super::handles::{ARRAYS, ArrayObject, KVStoreHandle, NDArrayHandle, store};
 use super::pointer::{slice, text};
+use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result};
 use crate::engine::Array;
 use crate::protocol::Key;
 use crate::store::Batch;
 
-type Few<T> = SmallVec<[T; 2]>;
+/// Most calls list no more keys than this, and allocate nothing for them.
+const FEW: usize = 2;
+type Few<T> = SmallVec<[T; FEW]>;
 
 /// A key as C passes it.
 trait RawKey: Copy {
@@ -44,7 +47,11 @@ impl<'a> Listed<'a> {
         what: &str,
     ) -> Result<Self> {
         let pairs = unsafe { slice(keys, len, "keys")?.iter().zip(slice(arrays, len, what)?) }.enumerate();
-        let mut listed = Few::new();
+        if pairs.len() > FEW {
+            // Each key is listed again as its call is checked and grouped.
+            ensure_memory(pairs.len() * 512)?;
+        }
+        let mut listed = Few::with_capacity(pairs.len());
         for (at, (key, &array)) in pairs {
             listed.push((unsafe { key.read() }?, ARRAYS.get(array).context(|| format!("{what}[{at}]"))?));
         }
@@ -61,29 +68,33 @@ impl<'a> Listed<'a> {
 }
 
 fn init(handle: KVStoreHandle, values: Listed) -> Result<()> {
-    store(handle)?.init(&values.entries()?)
+    store(handle)?.transfers("initialise keys")?.init(&values.entries()?)
 }
 
 fn push(handle: KVStoreHandle, values: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfer(&Batch::new(&values.entries()?, &[]), priority)
+    store(handle)?.transfers("push or pull")?.transfer(&Batch::new(&values.entries()?, &[]), priority)
 }
 
 fn pull(handle: KVStoreHandle, outputs: Listed, priority: c_int, ignore_sparse: bool) -> Result<()> {
     let mut outputs = outputs.entries()?;
     outputs.retain(|(_, output)| !(ignore_sparse && output.layout().is_sparse()));
-    store(handle)?.transfer(&Batch::new(&[], &outputs), priority)
+    store(handle)?.transfers("push or pull")?.transfer(&Batch::new(&[], &outputs), priority)
 }
 
 fn pull_rows(handle: KVStoreHandle, outputs: Listed, ids: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfer(&Batch::rows(&outputs.entries()?, &ids.entries()?), priority)
+    store(handle)?
+        .transfers("push or pull")?
+        .transfer(&Batch::rows(&outputs.entries()?, &ids.entries()?), priority)
 }
 
 fn push_pull(handle: KVStoreHandle, values: Listed, outputs: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfer(&Batch::exchange(&values.entries()?, &outputs.entries()?)?, priority)
+    store(handle)?
+        .transfers("push or pull")?
+        .transfer(&Batch::exchange(&values.entries()?, &outputs.entries()?)?, priority)
 }
 
 fn broadcast(handle: KVStoreHandle, values: Listed, outputs: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.broadcast(&values.entries()?, &outputs.entries()?, priority)
+    store(handle)?.transfers("initialise keys")?.broadcast(&values.entries()?, &outputs.entries()?, priority)
 }
 
 /// Gives `num` new keys their first values, and with them their shapes and types. A store has

@@ -1,59 +1,84 @@
-//! Feeds bytes through ZMTP decoders into a node of a job with two workers and one server.
+//! Feeds bytes through the links and the router of a node of a job with two workers and one server.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::rc::Rc;
 use std::time::Duration;
 
-use crate::base::settings::{Environment, Settings};
-use crate::base::{Result, bail};
+use crate::base::Result;
+use crate::base::settings::{Environment, Role, Settings};
 use crate::cluster::Scheduler;
 use crate::engine::Engine;
-use crate::protocol::{Address, Machine, NodeId, Outbox, Peer};
-use crate::server::{Bare, Server};
+use crate::net::{LinkOptions, Network, Stream};
+use crate::protocol::{Address, LinkId, Machine};
+use crate::routing::Router;
+use crate::server::{BareHost, Server};
+use crate::shm::SharedMemory;
 use crate::trace::Unrecorded;
-use crate::wire::{Decoder, Header, Incoming, Placer, Values};
+use crate::wire::SocketType;
 use crate::worker::Worker;
 
-/// The node's end of a link.
-struct End<'a> {
-    machine: &'a mut dyn Machine,
-    peer: &'a mut Peer,
-}
+/// Reads what the fuzzer gives it, and swallows what is written.
+#[derive(Clone, Default)]
+struct Script(Rc<RefCell<VecDeque<u8>>>);
 
-impl Placer for End<'_> {
-    fn place(&mut self, header: &Header, len: usize) -> Result<Values> {
-        self.machine.place(*self.peer, header, len)
+impl Stream for Script {
+    fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let bytes = &mut *self.0.borrow_mut();
+        bytes.make_contiguous();
+        match parts.iter_mut().map(|part| bytes.read(part)).sum::<io::Result<_>>()? {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            count => Ok(count),
+        }
+    }
+
+    fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        Ok(parts.iter().map(|part| part.len()).sum())
+    }
+
+    fn close_write(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn shared_memory(&self) -> Option<SharedMemory> {
+        None
     }
 }
 
-impl End<'_> {
-    fn feed(&mut self, decoder: &mut Decoder, mut bytes: &[u8], out: &mut Outbox) -> Result<()> {
-        while !bytes.is_empty() {
-            let space = decoder.space().into_iter().find(|space| !space.is_empty()).unwrap();
-            let piece = bytes.split_off(..space.len().min(bytes.len())).unwrap();
-            space[..piece.len()].copy_from_slice(piece);
-            decoder.advance(piece.len());
-            while let Some(incoming) = decoder.next(self, 0)? {
-                match incoming {
-                    Incoming::Hello(hello) => {
-                        self.peer.node = hello.identity.and_then(NodeId::from_number);
-                        (self.peer.extended, decoder.is_trusted) = (hello.extended, self.peer.node.is_some());
-                        self.machine.linked(*self.peer);
-                    }
-                    Incoming::Proof(_) => bail!("the job has no token"),
-                    Incoming::Message(message) => self.machine.receive(*self.peer, message, out)?,
-                }
-            }
-        }
-        Ok(())
+/// Every link of the node, in the order in which they were made.
+#[derive(Default)]
+struct Scripts {
+    links: Vec<(LinkId, Script)>,
+    now: Duration,
+}
+
+impl Scripts {
+    fn add(&mut self, link: LinkId) -> Result<Script> {
+        let script = Script::default();
+        self.links.push((link, script.clone()));
+        Ok(script)
+    }
+}
+
+impl Network for Scripts {
+    type Stream = Script;
+
+    fn now(&self) -> Duration {
+        self.now
+    }
+
+    fn dial(&mut self, link: LinkId, _: &Address) -> Result<Script> {
+        self.add(link)
     }
 }
 
 /// The first byte chooses the node's role. Each `~` and the byte after it choose one of eight links
-/// for the bytes that follow.
+/// for the bytes that follow. Those that the node has not dialled are accepted when they are first chosen.
 pub fn links(bytes: &[u8]) {
     let Some((&choice, bytes)) = bytes.split_first() else { return };
-    let (role, mut env) =
-        (["scheduler", "server", "worker"][usize::from(choice) % 3], Environment::default());
-    env.set("DMLC_ROLE", role);
+    let mut env = Environment::default();
+    env.set("DMLC_ROLE", ["scheduler", "server", "worker"][usize::from(choice) % 3]);
     [
         ("DMLC_NUM_WORKER", "2"),
         ("DMLC_NUM_SERVER", "1"),
@@ -62,24 +87,32 @@ pub fn links(bytes: &[u8]) {
     ]
     .into_iter()
     .for_each(|(name, value)| env.set(name, value));
-    let (settings, address) = (Settings::read(&env).unwrap(), Address { host: "h".to_owned(), port: 1 });
-    let out = &mut Outbox::default();
-    let mut machine: Box<dyn Machine> = match role {
-        "scheduler" => Box::new(Scheduler::new(&settings, address, 1)),
-        "server" => Box::new(Server::new(&settings, address, Bare, 0, &Unrecorded, out)),
-        _ => Box::new(Worker::new(&settings, address, Engine::new(), &Unrecorded, out)),
-    };
-    let mut links: Vec<_> =
-        (0..8).map(|link| Some((Peer { link, node: None, extended: false }, Decoder::default()))).collect();
-    let pieces = bytes.split(|&byte| byte == b'~').filter_map(<[u8]>::split_first);
-    for (seconds, (&choice, piece)) in (0..).zip(pieces) {
-        let link = &mut links[usize::from(choice) % 8];
-        let Some((peer, decoder)) = link else { continue };
-        if let Err(cause) = (End { machine: &mut *machine, peer }).feed(decoder, piece, out) {
-            machine.lost(*peer, &cause, out);
-            *link = None;
+    let settings = Settings::read(&env).unwrap();
+    let address = Address { host: "h".to_owned(), port: 1 };
+    let options = LinkOptions { token: None, extended: true, servers: 1, probe: &Unrecorded };
+    let mut router = Router::new(&settings, Scripts::default(), options);
+    let out = &mut router.out;
+    match settings.role {
+        Role::Scheduler => play(Scheduler::new(&settings, address, 1), router, bytes),
+        Role::Server => play(Server::new(&settings, address, BareHost, 0, &Unrecorded, out), router, bytes),
+        Role::Worker => play(Worker::new(&settings, address, Engine::new(), &Unrecorded, out), router, bytes),
+    }
+}
+
+fn play(mut machine: impl Machine, mut router: Router<Scripts>, bytes: &[u8]) {
+    router.advance(Duration::ZERO, &mut machine);
+    for (&choice, piece) in bytes.split(|&byte| byte == b'~').filter_map(<[u8]>::split_first) {
+        let Router { network, links, .. } = &mut router;
+        while network.links.len() <= usize::from(choice) % 8 {
+            links.add(SocketType::Router, None, |link| network.add(link)).unwrap();
         }
-        machine.advance(Duration::from_secs(seconds), out);
+        let (link, Script(script)) = &network.links[usize::from(choice) % 8];
+        script.borrow_mut().extend(piece);
+        links.mark(*link, true, true);
+        network.now += Duration::from_millis(200);
+        router.read(&mut machine);
+        router.take_queries();
+        router.advance(router.network.now, &mut machine);
         if machine.outcome().is_some() {
             break;
         }

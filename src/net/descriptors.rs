@@ -27,7 +27,7 @@ impl Descriptors {
     pub unsafe fn close_all(&self) {
         for descriptor in self.0.try_lock().iter_mut().flat_map(|set| set.drain()) {
             // SAFETY: the descriptor is open, and by the contract its owner will not close it again.
-            unsafe { libc::close(descriptor) };
+            unsafe { rustix::io::close(descriptor) };
         }
     }
 }

@@ -1,18 +1,17 @@
-//! One connection: a pipe between an encoder and a decoder.
+//! One connection: a stream between an encoder and a decoder.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::net::Shutdown;
 
 use smallvec::SmallVec;
 
-use super::descriptors::{Descriptors, Listed};
-use super::gate::Gate;
-use super::pipe::Pipe;
+use super::handshake::Handshake;
+use super::stream::Stream;
 use crate::base::clock::Ticks;
-use crate::base::shared::Sharing;
 use crate::base::{Error, Result, bail};
+use crate::protocol::Message;
+use crate::shm::SharedMemory;
 use crate::trace::Probe;
-use crate::wire::{Decoder, Encoder, Hello, Incoming, Message, Placer};
+use crate::wire::{Addressing, Decoder, Encoder, Hello, Incoming, Placer, Signature};
 
 /// The most that one link reads, and writes, before the others get their turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -21,23 +20,22 @@ const MAX_SLICES: usize = 64;
 /// Takes what arrives on a link. An error ends the link.
 pub trait Receiver: Placer {
     /// Returns whether the peer may send large messages.
-    fn hello(&mut self, hello: Hello, sharing: Option<&Sharing>) -> Result<bool>;
-    fn message(&mut self, message: Message) -> Result<()>;
+    fn hello(&mut self, hello: Hello, shared: Option<SharedMemory>) -> Result<bool>;
+    fn message(&mut self, message: Message, signature: Option<Signature>) -> Result<()>;
     /// Whether the rest should wait for the link's next turn.
     fn has_had_enough(&self) -> bool {
         false
     }
 }
 
-pub(super) struct Link {
-    _listed: Listed,
-    pub pipe: Pipe,
+pub(super) struct Link<S> {
+    pub stream: S,
     pub encoder: Encoder,
     pub decoder: Decoder,
-    pub gate: Gate,
+    pub handshake: Handshake,
     /// Grows while the peer shows signs of life.
     pub activity: u64,
-    /// Whether it is left unread until the replies that its peer is owed have gone.
+    /// Whether it is left unread for now.
     pub is_paused: bool,
     /// Readiness is edge-triggered, so it is remembered until a call finds it used up.
     pub readable: bool,
@@ -52,15 +50,13 @@ pub(super) struct Link {
     broken: Option<io::Error>,
 }
 
-impl Link {
-    pub fn new(pipe: Pipe, gate: Gate, descriptors: &Descriptors) -> Self {
-        let (encoder, decoder) = (Encoder::new(gate.side, gate.own), Decoder::default());
+impl<S: Stream> Link<S> {
+    pub fn new(stream: S, handshake: Handshake, addressing: Addressing) -> Self {
         Self {
-            _listed: descriptors.list(&pipe.socket),
-            pipe,
-            encoder,
-            decoder,
-            gate,
+            stream,
+            encoder: Encoder::new(handshake.side, handshake.own, addressing),
+            decoder: Decoder::new(handshake.own.extended, addressing),
+            handshake,
             activity: 0,
             is_paused: false,
             readable: false,
@@ -79,16 +75,16 @@ impl Link {
         }
         let mut budget = TURN_BYTES;
         while self.readable && budget > 0 && !self.has_leftovers {
-            let [values, staging] = self.decoder.space();
+            let [values, staging] = self.decoder.space()?;
             let (values, staging) = match values.len() > budget {
                 true => (&mut values[..budget], &mut staging[..0]),
                 false => (values, staging),
             };
             let room = values.len() + staging.len();
-            // A write may have been turned down only because the pipe was undecided.
-            self.writable |= self.pipe.is_undecided();
+            // A write may have been turned down only because the stream was undecided.
+            self.writable |= self.stream.is_undecided();
 
-            let count = match self.pipe.read(&mut [IoSliceMut::new(values), IoSliceMut::new(staging)]) {
+            let count = match self.stream.read(&mut [IoSliceMut::new(values), IoSliceMut::new(staging)]) {
                 Ok(0) => match self.broken.take() {
                     Some(error) if error.kind() != ErrorKind::BrokenPipe => bail!("{error}"),
                     _ => bail!("its connection closed"),
@@ -117,15 +113,15 @@ impl Link {
     fn deliver(&mut self, receiver: &mut impl Receiver) -> Result<()> {
         while let Some(incoming) = self.decoder.next(receiver, self.read_at)? {
             let admitted = match incoming {
-                Incoming::Message(message) if self.gate.is_open() => {
-                    receiver.message(message).map(|()| None)?
+                Incoming::Message(message, signature) if self.handshake.is_over() => {
+                    receiver.message(message, signature).map(|()| None)?
                 }
-                Incoming::Message(_) => bail!("it sent a message without proving KVSCOPE_TOKEN"),
-                Incoming::Hello(hello) => self.gate.hello(hello, &mut self.encoder)?,
-                Incoming::Proof(proof) => Some(self.gate.check(&proof, &mut self.encoder)?),
+                Incoming::Message(..) => bail!("it sent a message without proving KVSCOPE_TOKEN"),
+                Incoming::Hello(hello) => self.handshake.hello(hello, &mut self.encoder)?,
+                Incoming::Proof(proof) => Some(self.handshake.check(&proof, &mut self.encoder)?),
             };
             if let Some(hello) = admitted {
-                self.decoder.is_trusted = receiver.hello(hello, self.pipe.sharing())?;
+                self.decoder.is_trusted = receiver.hello(hello, self.stream.shared_memory())?;
                 self.encoder.open(hello);
             }
             if receiver.has_had_enough() {
@@ -152,7 +148,7 @@ impl Link {
                 slices.push(IoSlice::new(&bytes[..len]));
                 offered += len;
             }
-            let sent = self.pipe.write(&slices);
+            let sent = self.stream.write(&slices);
             drop(slices);
             match sent {
                 Ok(count) => {
@@ -174,12 +170,12 @@ impl Link {
     pub fn wind_down(&mut self, scratch: &mut [u8], probe: &dyn Probe) -> bool {
         self.writable = true;
         self.write(probe);
-        if self.encoder.is_empty() && self.pipe.socket.shutdown(Shutdown::Write).is_err() {
+        if self.encoder.is_empty() && self.stream.close_write().is_err() {
             return true;
         }
         for _ in 0..TURN_BYTES / scratch.len() {
-            self.pipe.hear();
-            let count = match self.pipe.read(&mut [IoSliceMut::new(scratch)]) {
+            self.stream.refresh();
+            let count = match self.stream.read(&mut [IoSliceMut::new(scratch)]) {
                 Ok(0) => return true,
                 Ok(count) => count,
                 Err(error) => {
@@ -187,7 +183,9 @@ impl Link {
                 }
             };
             // On a link opened just now, our messages still wait for the peer's hello.
-            if let Some(hello) = self.decoder.skim(&scratch[..count]).filter(|_| !self.gate.needs_proof()) {
+            if let Some(hello) =
+                self.decoder.skim(&scratch[..count]).filter(|_| !self.handshake.needs_proof())
+            {
                 self.encoder.open(hello);
             }
         }

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -15,12 +16,14 @@ use rustix::net::{
 };
 use socket2::Socket;
 
-use super::ring::Rings;
-use crate::base::shared::{Arena, Loans, Segment, Sharing};
-use crate::wire::SocketType;
+use crate::shm::{Arena, End, PeerArena, Rings, Segment, SharedMemory};
 
 /// The layout of the rings. A server that accepts them repeats it.
 const VERSION: u8 = 1;
+
+/// How long a server gets to finish the write that it has begun, and how long once it has closed its socket.
+const WRITE_TIME: Duration = Duration::from_secs(1);
+const LAST_WRITE_TIME: Duration = Duration::from_millis(100);
 
 /// Room for the two descriptors of an offer.
 type Ancillary = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(2))];
@@ -29,7 +32,7 @@ enum Carrier {
     Socket,
     Offered(Arc<Rings>, Arena),
     AwaitingOffer,
-    Rings(Arc<Rings>, Sharing),
+    Rings(Arc<Rings>, SharedMemory),
 }
 
 pub(super) struct Pipe {
@@ -52,7 +55,7 @@ impl Pipe {
     pub fn offer(socket: Socket, arena: &Arena) -> io::Result<Self> {
         let segment = Rings::segment()?;
         let (rings, files) =
-            (Rings::open(&segment, SocketType::Dealer)?, [segment.as_fd(), arena.segment().as_fd()]);
+            (Rings::open(&segment, End::Worker)?, [segment.as_fd(), arena.segment().as_fd()]);
         let mut space: Ancillary = [MaybeUninit::uninit(); _];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&files));
@@ -74,8 +77,8 @@ impl Pipe {
         if let Carrier::Rings(rings, _) = &self.carrier { Some(rings) } else { None }
     }
 
-    pub fn sharing(&self) -> Option<&Sharing> {
-        if let Carrier::Rings(_, sharing) = &self.carrier { Some(sharing) } else { None }
+    pub fn shared_memory(&self) -> Option<&SharedMemory> {
+        if let Carrier::Rings(_, shared) = &self.carrier { Some(shared) } else { None }
     }
 
     /// Reads the offer or the answer to it. A peer that has closed is left for the next read to find.
@@ -85,15 +88,16 @@ impl Pipe {
         recvmsg(&self.socket, &mut [IoSliceMut::new(&mut byte)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
         if let Carrier::Offered(rings, arena) = &self.carrier {
             return Ok(match byte {
-                [VERSION] => Carrier::Rings(rings.clone(), Sharing::Lending(arena.clone())),
+                [VERSION] => Carrier::Rings(rings.clone(), SharedMemory::Own(arena.clone())),
                 _ => Carrier::Socket,
             });
         }
         let accept = |message| {
             let (RecvAncillaryMessage::ScmRights(files), [VERSION]) = (message, byte) else { return None };
             let mut segments = files.map(Segment::received);
-            let rings = Rings::open(&segments.next()?.ok()?, SocketType::Router).ok()?;
-            Some(Carrier::Rings(Arc::new(rings), Sharing::Borrowing(Loans::new(segments.next()?.ok()?))))
+            let rings = Arc::new(Rings::open(&segments.next()?.ok()?, End::Server).ok()?);
+            let arena = PeerArena::new(segments.next()?.ok()?, rings.clone());
+            Some(Carrier::Rings(rings, SharedMemory::Peer(arena)))
         };
         let accepted = ancillary.drain().next().and_then(accept);
         self.send_byte(if accepted.is_some() { VERSION } else { 0 });
@@ -102,7 +106,7 @@ impl Pipe {
 
     /// Empties the socket beside the rings, so that the next wake-up fits and a close is seen. It must
     /// be done at each of the socket's events, even while the link is left unread.
-    pub fn hear(&mut self) {
+    pub fn drain_wake_ups(&mut self) {
         // A peer that sends more than this raises more events.
         for _ in (0..16).take_while(|_| matches!(self.carrier, Carrier::Rings(..))) {
             match (&self.socket).read(&mut [0; 1024]) {
@@ -113,15 +117,33 @@ impl Pipe {
         }
     }
 
+    /// On a worker's end: takes the arena out of the server's reach. If that fails, the arena is retired.
+    pub fn revoke_arena(&mut self) {
+        let Carrier::Rings(rings, SharedMemory::Own(arena)) = &self.carrier else { return };
+        let (rings, arena) = (rings.clone(), arena.clone());
+        let began = Instant::now();
+        while !rings.fence().close() {
+            self.drain_wake_ups();
+            // A server that was killed in mid-write has closed its socket, and never finishes.
+            if self.is_closed && began.elapsed() > LAST_WRITE_TIME {
+                return;
+            }
+            if began.elapsed() > WRITE_TIME {
+                return arena.retire();
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
     /// It fails only if the peer has gone, which reading finds, or has wake-ups that it has yet to hear.
     fn send_byte(&self, byte: u8) {
-        self.socket.send_with_flags(&[byte], libc::MSG_NOSIGNAL).ok();
+        rustix::net::send(&self.socket, &[byte], SendFlags::NOSIGNAL).ok();
     }
 
     pub fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
         if self.is_undecided() {
             self.carrier = self.decide()?;
-            self.hear();
+            self.drain_wake_ups();
         }
         let Carrier::Rings(rings, _) = &self.carrier else { return (&self.socket).read_vectored(parts) };
         match self.moved(rings.read(parts)?) {
@@ -133,7 +155,9 @@ impl Pipe {
     pub fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         match &self.carrier {
             // Without the flag, a closed peer would kill the host process with SIGPIPE.
-            Carrier::Socket => self.socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
+            Carrier::Socket => {
+                Ok(sendmsg(&self.socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+            }
             Carrier::Rings(rings, _) => self.moved(rings.write(parts)?),
             _ => Err(ErrorKind::WouldBlock.into()),
         }
@@ -165,12 +189,20 @@ mod tests {
     }
 
     #[test]
+    fn an_arena_that_a_frozen_server_is_writing_is_retired() {
+        let [server, mut worker] = pair();
+        let Some(SharedMemory::Own(arena)) = worker.shared_memory().cloned() else { panic!("no arena") };
+        server.rings().unwrap().fence().pass(|| worker.revoke_arena());
+        assert!(!arena.is_usable());
+    }
+
+    #[test]
     fn a_close_behind_wake_ups_is_seen_after_the_last_bytes() {
         let [mut server, mut worker] = pair();
         (0..10_000).for_each(|_| worker.send_byte(0));
         worker.write(&[IoSlice::new(b"bye")]).unwrap();
         drop(worker);
-        server.hear();
+        server.drain_wake_ups();
         assert_eq!([(); 2].map(|()| read(&mut server).unwrap()), [3, 0]);
     }
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
 
-use super::LinkId;
-use super::ring::Rings;
+use crate::protocol::LinkId;
+use crate::shm::Rings;
 
 /// The longest that one wait spins.
 const SPIN: Duration = Duration::from_micros(60);
@@ -32,8 +32,13 @@ pub struct Poller {
 
 impl Poller {
     pub(super) fn new(poll: Poll) -> Self {
-        let (events, restrained_until) = (Events::with_capacity(256), Instant::now());
-        Self { poll, events, rings: Vec::new(), was_short: false, restrained_until }
+        Self {
+            poll,
+            events: Events::with_capacity(256),
+            rings: Vec::new(),
+            was_short: false,
+            restrained_until: Instant::now(),
+        }
     }
 
     /// Sleeps until something is ready, the waker is used or `timeout` passes.

@@ -8,8 +8,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::base::limits::explain;
 use crate::base::settings::{Settings, Token};
 use crate::base::{Context, Result, error};
 
@@ -38,7 +40,7 @@ pub fn address_of_interface(name: &str) -> Result<IpAddr> {
 pub fn address_towards(peer: SocketAddr) -> Result<IpAddr> {
     let probe = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" });
     let local = probe.and_then(|probe| probe.connect(peer).and_then(|()| probe.local_addr()));
-    Ok(local.context(|| format!("no route to {peer}"))?.ip())
+    Ok(local.map_err(explain).context(|| format!("no route to {peer}"))?.ip())
 }
 
 /// The shortest round trip that the kernel has lately seen on a TCP socket. Unlike the average, it
@@ -67,7 +69,6 @@ pub struct Transport {
     pub unix: bool,
     /// The TCP congestion control, if not the usual one.
     pub congestion: Option<String>,
-
     pub token: Option<Token>,
     /// How many links may be open to peers that are not known to be members.
     pub max_strangers: usize,
@@ -103,7 +104,6 @@ impl Transport {
         Self {
             unix: settings.unix_sockets,
             congestion: settings.congestion.clone(),
-
             token: settings.token.clone(),
             max_strangers,
         }
@@ -161,14 +161,14 @@ impl Transport {
 
     /// The socket by which a server at `address` is reached from its own host. An abstract name leaves
     /// no file behind, and is seen only within one network namespace.
-    fn side_door(&self, address: SocketAddr) -> io::Result<(Socket, SockAddr)> {
+    fn nearby_socket(&self, address: SocketAddr) -> io::Result<(Socket, SockAddr)> {
         let name = format!("\0kvscope/{}/{address}", if self.unix { "unix" } else { "tcp" });
         Ok((Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, SockAddr::unix(name)?))
     }
 
     /// Listens for the workers on this host, beside the listener at `address`.
     pub(super) fn listen_nearby(&self, address: SocketAddr) -> io::Result<Listener> {
-        let (socket, name) = self.side_door(address)?;
+        let (socket, name) = self.nearby_socket(address)?;
         socket.bind(&name)?;
         socket.listen(4096)?;
         Ok(Listener { socket, port: address.port(), path: None })
@@ -176,7 +176,7 @@ impl Transport {
 
     /// Connects to the server at `address`, if it is on this host and shares memory.
     pub(super) fn dial_nearby(&self, address: SocketAddr) -> io::Result<Socket> {
-        let (socket, name) = self.side_door(address)?;
+        let (socket, name) = self.nearby_socket(address)?;
         socket.connect(&name)?;
         if is_same_user(&socket) { Ok(socket) } else { Err(io::ErrorKind::PermissionDenied.into()) }
     }
@@ -185,7 +185,7 @@ impl Transport {
     pub(super) fn dial(&self, address: SocketAddr) -> io::Result<Socket> {
         let (socket, target) = self.socket(address)?;
         match socket.connect(&target) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
             // A socket that dials a free port on its own host can be given that very port.
             _ if !self.unix && socket.local_addr()? == target => Err(io::ErrorKind::ConnectionRefused.into()),
             _ => Ok(socket),

@@ -6,31 +6,32 @@ use std::thread::{Builder, Scope};
 
 use mio::Waker;
 
-use crate::base::{Context, Result, error};
-use crate::server::Job;
+use crate::base::{Context, Error, Result};
+use crate::server::ComputeTask;
 
-/// Threads that run [`Job`]s. Each starts with its first job, and they end when this is dropped.
-pub struct Compute<'scope, 'env> {
+/// Threads that run [`ComputeTask`]s. Each starts with its first task, and they end when this is dropped.
+pub struct ComputeThreads<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
     waker: &'scope Waker,
-    queues: Vec<Sender<Job>>,
-    finished: Sender<Result<Job>>,
-    done: Receiver<Result<Job>>,
+    queues: Vec<Sender<ComputeTask>>,
+    finished: Sender<Result<ComputeTask>>,
+    done: Receiver<Result<ComputeTask>>,
 }
 
-impl<'scope, 'env> Compute<'scope, 'env> {
-    /// A thread uses `waker` when it has finished a job.
+impl<'scope, 'env> ComputeThreads<'scope, 'env> {
+    /// A thread uses `waker` when it has finished a task.
     pub fn new(scope: &'scope Scope<'scope, 'env>, waker: &'scope Waker) -> Self {
         let (finished, done) = channel();
         Self { scope, waker, queues: Vec::new(), finished, done }
     }
 
     fn start_thread(&mut self) -> Result<()> {
-        let ((queue, jobs), finished, waker) = (channel::<Job>(), self.finished.clone(), self.waker);
+        let (queue, tasks) = channel::<ComputeTask>();
+        let (finished, waker) = (self.finished.clone(), self.waker);
         let work = move || {
-            for mut job in jobs {
-                let ran = catch_unwind(AssertUnwindSafe(|| job.run()));
-                finished.send(ran.map(|()| job).map_err(|_| error!("a compute thread panicked"))).ok();
+            for mut task in tasks {
+                let ran = catch_unwind(AssertUnwindSafe(|| task.run()));
+                finished.send(ran.map(|()| task).map_err(|panic| Error::from_panic(&*panic))).ok();
                 waker.wake().ok();
             }
         };
@@ -39,17 +40,17 @@ impl<'scope, 'env> Compute<'scope, 'env> {
         spawned.map(|_| self.queues.push(queue)).context(|| "cannot start a compute thread")
     }
 
-    pub fn submit(&mut self, job: Job) -> Result<()> {
-        while self.queues.len() <= job.thread {
+    pub fn submit(&mut self, task: ComputeTask) -> Result<()> {
+        while self.queues.len() <= task.thread {
             self.start_thread()?;
         }
         // A thread lives as long as its queue does.
-        self.queues[job.thread].send(job).ok();
+        self.queues[task.thread].send(task).ok();
         Ok(())
     }
 
-    /// The jobs that have finished since the last call.
-    pub fn finished(&self) -> impl Iterator<Item = Result<Job>> {
+    /// The tasks that have finished since the last call.
+    pub fn finished(&self) -> impl Iterator<Item = Result<ComputeTask>> {
         self.done.try_iter()
     }
 }

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::base::Result;
 use crate::base::settings::Settings;
 use crate::cluster::Membership;
-use crate::profiler::Profiler;
-use crate::server::{Host, Order, Updater};
+use crate::profiler::{Profiler, Seat};
+use crate::protocol::NodeId;
+use crate::server::{Host, Updater};
 
 /// A user's handler for commands. It is given the head and the body.
 pub type Controller<'a> = &'a dyn Fn(i32, &[u8]);
@@ -42,7 +42,7 @@ pub(super) struct ProcessHost<'a> {
 impl Host for ProcessHost<'_> {
     fn joined(&mut self, Membership { id, job, .. }: Membership) {
         self.hooks.rank.store(id.rank(), Ordering::Relaxed);
-        super::take_seat(self.profiler, self.settings, id, job);
+        identify(self.profiler, self.settings, id, job);
     }
 
     fn control(&mut self, head: i32, body: &[u8]) -> bool {
@@ -52,12 +52,20 @@ impl Host for ProcessHost<'_> {
     fn updater(&self) -> Option<Arc<dyn Updater>> {
         self.hooks.updater.lock().clone()
     }
+}
 
-    fn profile(&mut self, order: Order) -> Result<String> {
-        match order {
-            Order::Obey(command) => self.profiler.obey(command),
-            Order::Flush => self.profiler.flush().map(|()| String::new()),
-            Order::Prepare => self.profiler.configure_follower().map(|()| String::new()),
-        }
+/// Tells the profiler which node this is, and starts the capture that a launcher has asked for.
+pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64) {
+    profiler.joined(Seat {
+        role: id.role(),
+        rank: id.rank(),
+        job,
+        workers: settings.workers,
+        servers: settings.servers,
+    });
+    if let Some(directory) = &settings.capture_dir
+        && let Err(error) = profiler.tap(Some(directory), settings.capture_steps.clone())
+    {
+        log::warn!("KVSCOPE_CAPTURE: {error}");
     }
 }

@@ -1,22 +1,20 @@
-//! Answers the inquiries of observers. Whatever one starts ends with its link.
+//! Answers observers' inquiries about traces. Whatever one starts ends with its link.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::base::{Error, Result, ensure};
-use crate::net::LinkId;
+use crate::base::{Result, ensure};
 use crate::profiler::{Feed, Profiler};
-use crate::protocol::{Inquiry, Status};
-use crate::wire::{Extension, Header, Purpose};
+use crate::protocol::{Answer, Inquiry, LinkId};
 
 /// The most of a trace that one reply carries, so that the job's own messages get their turn.
-const CHUNK_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 1 << 20;
 
 const MAX_READERS: usize = 64;
 
 pub struct Inspector {
-    pub profiler: Arc<Profiler>,
+    profiler: Arc<Profiler>,
     /// The trace that each observer reads.
     feeds: FxHashMap<LinkId, Feed>,
 }
@@ -26,26 +24,14 @@ impl Inspector {
         Self { profiler, feeds: FxHashMap::default() }
     }
 
-    pub fn answer(&mut self, link: LinkId, inquiry: &Header, status: impl FnOnce() -> Status) -> Header {
-        let (body, extension) = match Inquiry::parse(inquiry)
-            .and_then(|inquiry| self.obey(link, inquiry, status))
-        {
-            Ok((body, ending)) => (body, Extension { ending, ..Extension::default() }),
-            Err(error) => (Vec::new(), Extension { error: Some(error.to_string()), ..Extension::default() }),
-        };
-        Header { body, ..Header::extended(Purpose::Inquiry, extension) }
-    }
-
-    fn obey(
-        &mut self,
-        link: LinkId,
-        inquiry: Inquiry,
-        status: impl FnOnce() -> Status,
-    ) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
+    pub fn answer(&mut self, link: LinkId, inquiry: Inquiry) -> Result<Answer> {
         match inquiry {
-            Inquiry::Status => return Ok((serde_json::to_vec(&status()).map_err(Error::new)?, None)),
+            // The event loop answers this one itself.
+            Inquiry::Status => {}
             Inquiry::Read(offset) => {
-                return self.feeds.get(&link).cloned().unwrap_or_default().read(offset, CHUNK_BYTES);
+                let (body, ending) =
+                    self.feeds.get(&link).cloned().unwrap_or_default().read(offset, READ_BYTES)?;
+                return Ok(Answer { body, ending });
             }
             Inquiry::Untap => self.feeds.get(&link).into_iter().for_each(|feed| self.profiler.untap(feed)),
             Inquiry::Tap | Inquiry::Attach => {
@@ -62,7 +48,7 @@ impl Inspector {
                 self.feeds.extend(feed.map(|feed| (link, feed)));
             }
         }
-        Ok((Vec::new(), None))
+        Ok(Answer::default())
     }
 
     pub fn forget(&mut self, link: LinkId) {

@@ -1,41 +1,22 @@
-//! Drives the state machines on the reactor, and owns the threads.
+//! Runs a state machine in a real process: on sockets, with threads, a clock and the profiler.
+//!
+//! An `event_loop` drives a `routing::Router` on the reactor. A server or the scheduler runs one on its
+//! caller's thread (`serve`). A worker's is shared by the program's threads and one of its own (`worker`).
 
-mod approach;
+mod clock_sync;
 mod compute;
+mod event_loop;
+mod handoff;
 mod host;
 mod inspector;
 mod listen;
 pub mod observer;
-mod pulse;
-mod router;
-mod routes;
-mod sentry;
+mod profiler_thread;
 mod serve;
 mod stalls;
+mod sync;
 mod worker;
 
 pub use host::{Controller, ServerHooks};
 pub use serve::serve;
 pub use worker::WorkerNode;
-
-use std::sync::Arc;
-
-use crate::base::settings::Settings;
-use crate::profiler::{Profiler, Seat};
-use crate::protocol::NodeId;
-
-/// Tells the profiler which node this is, and starts the capture that a launcher has asked for.
-fn take_seat(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64) {
-    profiler.joined(Seat {
-        role: id.role(),
-        rank: id.rank(),
-        job,
-        workers: settings.workers,
-        servers: settings.servers,
-    });
-    if let Some(directory) = &settings.capture_dir
-        && let Err(error) = profiler.tap(Some(directory), settings.capture_steps.clone())
-    {
-        log::warn!("KVSCOPE_CAPTURE: {error}");
-    }
-}

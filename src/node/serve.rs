@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::compute::Compute;
-use super::host::{Controller, ProcessHost, ServerHooks};
-use super::router::Router;
+use super::compute::ComputeThreads;
+use super::event_loop::EventLoop;
+use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Result, bail};
 use crate::cluster::Scheduler;
@@ -32,14 +32,14 @@ pub fn serve(
 }
 
 fn run_scheduler(settings: &Settings, profiler: &Arc<Profiler>) -> Result<()> {
-    let (mut router, mut poller, _waker, address) = Router::open(settings, profiler)?;
+    let (mut event_loop, mut poller, address) = EventLoop::open(settings, profiler, &|| false)?;
     log::info!("the scheduler listens at {address}");
     let job = fastrand::u64(1..);
-    super::take_seat(profiler, settings, NodeId::SCHEDULER, job);
+    identify(profiler, settings, NodeId::SCHEDULER, job);
     let mut scheduler = Scheduler::new(settings, address, job);
     loop {
-        poller.wait(router.patience());
-        router.turn(&mut poller, &mut scheduler);
+        poller.wait(event_loop.timeout());
+        event_loop.turn(&mut poller, &mut scheduler);
         if let Some(outcome) = scheduler.outcome() {
             return outcome;
         }
@@ -47,19 +47,33 @@ fn run_scheduler(settings: &Settings, profiler: &Arc<Profiler>) -> Result<()> {
 }
 
 fn run_server(host: ProcessHost) -> Result<()> {
-    let (settings, cores) = (host.settings, std::thread::available_parallelism().map_or(1, usize::from));
-    let (mut router, mut poller, waker, address) = Router::open(settings, host.profiler)?;
+    let settings = host.settings;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let (mut event_loop, mut poller, address) = EventLoop::open(settings, host.profiler, &|| false)?;
     log::info!("a server listens at {address}");
-    let mut server = Server::new(settings, address, host, cores, &Recorded, &mut router.out);
+    let mut server = Server::new(settings, address, host, cores, &Recorded, &mut event_loop.router.out);
+    let waker = event_loop.waker.clone();
     std::thread::scope(|scope| {
-        let mut compute = Compute::new(scope, &waker);
+        let mut compute = ComputeThreads::new(scope, &waker);
         loop {
-            poller.wait_eagerly(router.patience());
-            for job in compute.finished() {
-                server.finish(job?, &mut router.out);
-            }
-            router.turn(&mut poller, &mut server);
-            server.take_jobs().try_for_each(|job| compute.submit(job))?;
+            let EventLoop { router, profiler_thread, .. } = &mut event_loop;
+            let out = &mut router.out;
+            server.take_profiler_tasks().for_each(|task| profiler_thread.run(task));
+            let submitted = server.take_compute_tasks().try_for_each(|task| compute.submit(task));
+            submitted.unwrap_or_else(|error| server.abort(&error, out));
+
+            poller.wait_eagerly(event_loop.timeout());
+
+            let EventLoop { router, profiler_thread, .. } = &mut event_loop;
+            let out = &mut router.out;
+            profiler_thread
+                .finished()
+                .for_each(|(task, outcome)| server.finish_profiler_task(task, outcome, out));
+            compute.finished().for_each(|task| match task {
+                Ok(task) => server.finish_compute_task(task, out),
+                Err(error) => server.abort(&error, out),
+            });
+            event_loop.turn(&mut poller, &mut server);
             if let Some(outcome) = server.outcome() {
                 return outcome;
             }

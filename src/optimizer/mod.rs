@@ -15,14 +15,14 @@ use parking_lot::Mutex;
 
 pub use spec::Spec;
 
-use self::rules::Sparsity;
 use self::update::{Step, Update};
-use crate::base::{Buffer, Pool, Result, ensure};
-use crate::tensor::{DType, Layout, View};
+use crate::base::{Buffer, Pool, Result};
+use crate::tensor::{DType, View};
 
-/// An optimizer at work on one store's keys.
+/// An optimizer at work on some keys. Clones share its progress.
+#[derive(Clone)]
 pub struct Optimizer {
-    spec: Spec,
+    spec: Arc<Spec>,
     progress: Arc<Mutex<Progress>>,
 }
 
@@ -44,7 +44,7 @@ pub struct State {
 }
 
 /// An update that has been counted, and the numbers that hold for all of it.
-pub struct Begun {
+pub struct CountedUpdate {
     updates: u64,
     rate: f64,
     carried: Option<f64>,
@@ -67,19 +67,18 @@ pub struct Target<'a> {
 
 impl Optimizer {
     /// An optimizer that starts every key afresh.
-    pub fn new(spec: Spec) -> Self {
+    pub fn new(spec: Arc<Spec>) -> Self {
         let progress = Progress { updates: spec.updates, carried: None };
         Self { spec, progress: Arc::new(Mutex::new(progress)) }
     }
 
-    /// This optimizer with some settings changed. It keeps the state of every key.
-    pub fn with_settings(&self, changes: &[(String, String)]) -> Result<Self> {
-        Ok(Self { spec: self.spec.clone().changed(changes)?, progress: self.progress.clone() })
+    /// This optimizer with other settings. It keeps the state of every key.
+    pub fn with_spec(&self, spec: Arc<Spec>) -> Self {
+        Self { spec, progress: self.progress.clone() }
     }
 
-    /// Whether 16-bit weights keep an `f32` master copy.
-    pub fn multi_precision(&self) -> bool {
-        self.spec.multi_precision()
+    pub fn spec(&self) -> &Arc<Spec> {
+        &self.spec
     }
 
     /// Whether a row-sparse gradient changes only its own rows.
@@ -87,18 +86,9 @@ impl Optimizer {
         self.spec.is_lazy()
     }
 
-    /// Whether a dense gradient can be applied in stretches.
+    /// Whether a dense gradient can be applied a range at a time.
     pub fn is_elementwise(&self) -> bool {
         self.spec.rule.is_elementwise
-    }
-
-    /// Checks that this optimizer can update a value of this layout.
-    pub fn check(&self, layout: &Layout) -> Result<()> {
-        let class = self.spec.rule.class;
-        ensure!(layout.dtype.is_float(), "the optimizer {class} cannot update {} values", layout.dtype);
-        let has_rows = layout.is_sparse() || self.spec.rule.sparsity != Sparsity::RowsOnly;
-        ensure!(has_rows, "the optimizer {class} needs row-sparse values, not {layout}");
-        Ok(())
     }
 
     /// Applies one gradient, whose element type is that of the weights.
@@ -118,15 +108,15 @@ impl Optimizer {
     }
 
     /// Applies the part of a dense gradient that starts at byte `at`.
-    pub fn update_stretch(
+    pub fn update_range(
         &self,
-        begun: &Begun,
+        counted: &CountedUpdate,
         target: Target,
         at: usize,
         gradient: &[u8],
         state: &mut State,
     ) -> Result<()> {
-        let (step, first) = (self.step(begun, &target), at / target.dtype.size());
+        let (step, first) = (self.step(counted, &target), at / target.dtype.size());
         self.run(&step, target, first, gradient, None, state)
     }
 
@@ -157,13 +147,13 @@ impl Optimizer {
         if target.dtype == DType::F64 { run!(double) } else { run!(single) }
     }
 
-    fn step<'a>(&'a self, begun: &Begun, target: &Target<'a>) -> Step<'a> {
-        let step = self.spec.step(target, begun.updates, begun.rate);
-        Step { carried: begun.carried.unwrap_or(step.carried), ..step }
+    fn step<'a>(&'a self, counted: &CountedUpdate, target: &Target<'a>) -> Step<'a> {
+        let step = self.spec.step(target, counted.updates, counted.rate);
+        Step { carried: counted.carried.unwrap_or(step.carried), ..step }
     }
 
     /// Counts an update of `target` and works out its rate.
-    pub fn begin(&self, target: &Target, state: &mut State) -> Begun {
+    pub fn begin(&self, target: &Target, state: &mut State) -> CountedUpdate {
         let (spec, rule) = (&self.spec, self.spec.rule);
         if !state.owner.as_ref().is_some_and(|owner| Arc::ptr_eq(owner, &self.progress)) {
             let updates = spec.first_count(target.number);
@@ -177,7 +167,7 @@ impl Optimizer {
         let updates = state.updates;
         let carried =
             rule.carry.map(|carry| carry(&spec.step(target, updates, rate), rate, &mut progress.carried));
-        Begun { updates, rate, carried }
+        CountedUpdate { updates, rate, carried }
     }
 }
 

@@ -9,14 +9,15 @@ use super::{Optimizer, Progress, Spec, State};
 use crate::base::{Buffer, Result, ensure};
 
 impl Optimizer {
-    /// The pickle of the settings, the highest count of updates, and the number carried between them.
-    pub fn save(&self) -> (Vec<u8>, u64, Option<f64>) {
+    /// The highest count of updates, and the number carried between them.
+    pub fn progress(&self) -> (u64, Option<f64>) {
         let Progress { updates, carried } = *self.progress.lock();
-        (self.spec.to_pickle(), updates, carried)
+        (updates, carried)
     }
 
-    pub fn restore(spec: Spec, updates: u64, carried: Option<f64>) -> Self {
-        Self { spec, progress: Arc::new(Mutex::new(Progress { updates, carried })) }
+    pub fn restore(spec: Arc<Spec>, updates: u64, carried: Option<f64>) -> Self {
+        let progress = Progress { updates: updates.max(spec.updates), carried };
+        Self { spec, progress: Arc::new(Mutex::new(progress)) }
     }
 
     /// A key's count and arrays, if they are this optimizer's.

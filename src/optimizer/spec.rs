@@ -8,6 +8,7 @@ use super::schedule::Schedule;
 use super::setting::{Setting, SettingValues, flag, lookup, number, optional, updates};
 use super::update::Step;
 use crate::base::{Result, bail, ensure, error};
+use crate::tensor::Layout;
 
 pub(super) const LEARNING_RATE: Setting = number("learning_rate", f64::NAN).pickled_as("lr");
 const COMMON: &[Setting] = &[
@@ -74,7 +75,7 @@ impl Spec {
     }
 
     /// This optimizer with some settings changed.
-    pub(super) fn changed(mut self, settings: &[(String, String)]) -> Result<Self> {
+    pub fn changed(mut self, settings: &[(String, String)]) -> Result<Self> {
         // Settings that replace a whole group come first, wherever they are in the list.
         let given = |wanted: &str| settings.iter().rfind(|(name, _)| name == wanted).map(|(_, text)| text);
         if let Some(text) = given(LEARNING_RATE.name) {
@@ -140,6 +141,15 @@ impl Spec {
             "the optimizer {class} takes no wd"
         );
         self.schedule.as_ref().map_or(Ok(()), Schedule::check)
+    }
+
+    /// Checks that this optimizer can update a value of this layout.
+    pub fn check_layout(&self, layout: &Layout) -> Result<()> {
+        let class = self.rule.class;
+        ensure!(layout.dtype.is_float(), "the optimizer {class} cannot update {} values", layout.dtype);
+        let has_rows = layout.is_sparse() || self.rule.sparsity != Sparsity::RowsOnly;
+        ensure!(has_rows, "the optimizer {class} needs row-sparse values, not {layout}");
+        Ok(())
     }
 
     /// The optimizer's class name.

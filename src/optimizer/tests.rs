@@ -13,7 +13,7 @@ fn settings(text: &str) -> Vec<(String, String)> {
 }
 
 fn optimizer(name: &str, text: &str) -> Optimizer {
-    Optimizer::new(Spec::new(name, &settings(text)).unwrap())
+    Optimizer::new(Spec::new(name, &settings(text)).unwrap().into())
 }
 
 fn target(weights: &mut [f64]) -> Target<'_> {
@@ -32,7 +32,8 @@ fn step(optimizer: &Optimizer, weight: &mut f64, gradient: f64, state: &mut Stat
 #[test]
 fn a_settings_change_keeps_the_state_and_a_new_optimizer_drops_it() {
     let first = optimizer("sgd", "learning_rate=1 momentum=0.9");
-    let changed = first.with_settings(&settings("clip_gradient=5")).unwrap();
+    let changed =
+        first.with_spec(Spec::clone(first.spec()).changed(&settings("clip_gradient=5")).unwrap().into());
     let replaced = optimizer("sgd", "learning_rate=1 momentum=0.9");
     let (mut weight, mut state) = (0.0, State::default());
     let seen = [&first, &first, &changed, &changed, &replaced].map(|o| step(o, &mut weight, 1.0, &mut state));
@@ -55,7 +56,7 @@ fn stretches_give_the_bits_of_a_whole_update() {
             let begun = parted.begin(&target(&mut weights), &mut states[1]);
             for (at, stretch) in (0..).step_by(8 * 37).zip(gradient.chunks(37)) {
                 parted
-                    .update_stretch(&begun, target(&mut weights), at, cast_slice(stretch), &mut states[1])
+                    .update_range(&begun, target(&mut weights), at, cast_slice(stretch), &mut states[1])
                     .unwrap();
             }
             assert_eq!(weights, expected, "{}", rule.class);
@@ -86,7 +87,8 @@ fn none_removes_the_earlier_multipliers_of_one_kind() {
         ("lr_mult=None wd_mult=None", -1.0),
         ("lr_mult.fc=2 lr_mult=None", 2.0),
     ] {
-        let changed = frozen.with_settings(&settings(changes)).unwrap();
+        let changed =
+            frozen.with_spec(Spec::clone(frozen.spec()).changed(&settings(changes)).unwrap().into());
         assert_eq!(step(&changed, &mut 4.0, 1.0, &mut State::default()), expected, "{changes}");
     }
 }

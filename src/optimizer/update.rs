@@ -99,6 +99,7 @@ pub struct Update<'a, T> {
 impl<T: Real> Update<'_, T> {
     /// Makes sure of `count` state arrays of `len` elements. New ones are zero.
     pub fn reserve(&mut self, count: usize, len: usize) -> Result<()> {
+        self.slots.reserve_exact(count.saturating_sub(self.slots.len()));
         while self.slots.len() < count {
             self.slots.push(Buffer::zeroed(len * size_of::<T>())?);
         }

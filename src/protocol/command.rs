@@ -1,13 +1,10 @@
-//! Commands from a worker to the servers, and how each is written in a header.
+//! Commands from a worker to the servers, and the text in which MXNet's programs write them.
 
-use prost::Message;
-
-use super::vault::Slip;
+use super::checkpoint::CheckpointMessage;
 use crate::base::{Context, Result, bail, error};
-use crate::wire::{Extension, Header, Purpose, SettingEntry};
 
 /// Names and values, in the order given.
-pub type Settings = Vec<(String, String)>;
+pub type NameValues = Vec<(String, String)>;
 
 /// A command to a server.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,10 +14,13 @@ pub enum Command {
         head: i32,
         body: Vec<u8>,
     },
-    /// An optimizer's pickle, which a kvscope server loads even if it has a controller.
-    SetOptimizer(Vec<u8>),
-    /// Changes to the current optimizer. Only kvscope servers know this one.
-    UpdateOptimizer(Settings),
+    /// For these keys, or for the store. A kvscope server acts on it even if it has a controller.
+    /// `pushes` is how many the sender has made, which tells a late copy from a new command.
+    Optimizer {
+        keys: Option<Vec<u32>>,
+        change: OptimizerChange,
+        pushes: u64,
+    },
     MultiPrecision,
     Stop,
     Synchronous,
@@ -28,13 +28,26 @@ pub enum Command {
     Profiler(ProfilerCommand),
     /// Does nothing, but only after everything before it. Only kvscope servers know this and the next.
     Probe,
-    Vault(Slip),
+    Checkpoint(CheckpointMessage),
+}
+
+/// What becomes of an optimizer. Stock servers know only the first.
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub enum OptimizerChange {
+    /// A new one, from its pickle.
+    Set(Vec<u8>),
+    /// Some settings change, and the state stays.
+    Update(NameValues),
+    /// There is none: a round's sum replaces the value.
+    PlainSums,
+    /// Keys go back to the store's.
+    Inherit,
 }
 
 /// A command to a profiler.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum ProfilerCommand {
-    Config(Settings),
+    Config(NameValues),
     /// Run, or stop.
     State(bool),
     /// Pause, or resume.
@@ -57,63 +70,38 @@ pub struct StatsQuery {
 }
 
 impl Command {
-    /// The request's header, without its id.
-    pub fn header(&self) -> Header {
-        let extension = |purpose: Purpose, settings: &[(String, String)]| {
-            let entry =
-                |(name, value): &(String, String)| SettingEntry { name: name.clone(), value: value.clone() };
-            let settings = settings.iter().map(entry).collect();
-            Some(Box::new(Extension { purpose: purpose as i32, settings, ..Extension::default() }))
-        };
-        let (head, body, extension) = match self {
-            Command::Control { head, body } => (*head, body.clone(), None),
-            Command::SetOptimizer(pickle) => (0, pickle.clone(), extension(Purpose::SetOptimizer, &[])),
-            Command::UpdateOptimizer(changes) => {
-                (0, Vec::new(), extension(Purpose::UpdateOptimizer, changes))
+    /// About how many bytes it has.
+    pub fn weight(&self) -> usize {
+        let text =
+            |settings: &NameValues| settings.iter().map(|(name, value)| name.len() + value.len() + 16).sum();
+        match self {
+            Command::Control { body, .. } => body.len(),
+            Command::Compression(body) => body.len(),
+            Command::Optimizer { keys, change, .. } => {
+                5 * keys.as_ref().map_or(0, Vec::len)
+                    + match change {
+                        OptimizerChange::Set(pickle) => pickle.len(),
+                        OptimizerChange::Update(settings) => text(settings),
+                        _ => 0,
+                    }
             }
-            Command::Probe => (0, Vec::new(), extension(Purpose::Probe, &[])),
-            Command::Vault(slip) => (0, slip.encode_to_vec(), extension(Purpose::Vault, &[])),
-            Command::MultiPrecision => (1, Vec::new(), None),
-            Command::Stop => (2, Vec::new(), None),
-            Command::Synchronous => (3, Vec::new(), None),
-            Command::Compression(body) => (4, body.clone().into_bytes(), None),
-            Command::Profiler(command @ ProfilerCommand::Config(settings)) => {
-                (5, command.body().into_bytes(), extension(Purpose::Plain, settings))
-            }
-            Command::Profiler(command) => (5, command.body().into_bytes(), None),
-        };
-        Header { head, body, extension, request: true, command: true, app: Some(0), ..Header::default() }
+            Command::Profiler(ProfilerCommand::Config(settings)) => 2 * text(settings),
+            Command::Checkpoint(message) => prost::Message::encoded_len(message),
+            _ => 0,
+        }
     }
 
-    /// Reads a request's header.
-    pub fn parse(header: &Header) -> Result<Self> {
-        let settings = || -> Option<Settings> {
-            let entries = header.extension.as_ref()?.settings.iter();
-            Some(entries.map(|entry| (entry.name.clone(), entry.value.clone())).collect())
-        };
-        let text = || str::from_utf8(&header.body).map_err(|_| error!("the command's text is not UTF-8"));
-        Ok(match (header.purpose(), header.head) {
-            (Purpose::SetOptimizer, _) => Command::SetOptimizer(header.body.clone()),
-            (Purpose::UpdateOptimizer, _) => Command::UpdateOptimizer(settings().unwrap_or_default()),
-            (Purpose::Probe, _) => Command::Probe,
-            (Purpose::Vault, _) => {
-                Command::Vault(Slip::decode(&*header.body).context(|| "malformed checkpoint command")?)
-            }
-            (_, 1) => Command::MultiPrecision,
-            (_, 2) => Command::Stop,
-            (_, 3) => Command::Synchronous,
-            (_, 4) => Command::Compression(text()?.to_owned()),
-            (_, 5) => Command::Profiler(match settings() {
-                Some(settings) => ProfilerCommand::Config(settings),
-                None => ProfilerCommand::from_body(text()?)?,
-            }),
-            (_, head) => Command::Control { head, body: header.body.clone() },
+    /// The command that MXNet numbers `head`.
+    pub fn from_code(head: i32, body: Vec<u8>) -> Result<Self> {
+        let text = |body| String::from_utf8(body).map_err(|_| error!("the command's text is not UTF-8"));
+        Ok(match head {
+            1 => Command::MultiPrecision,
+            2 => Command::Stop,
+            3 => Command::Synchronous,
+            4 => Command::Compression(text(body)?),
+            5 => Command::Profiler(ProfilerCommand::from_body(&text(body)?)?),
+            _ => Command::Control { head, body },
         })
-    }
-
-    /// Whether this header's command is for the profiler, whose failures never end a job.
-    pub fn is_for_profiler(header: &Header) -> bool {
-        header.command && header.head == 5
     }
 }
 
@@ -141,7 +129,7 @@ impl ProfilerCommand {
     }
 
     /// The argument, followed by one digit for the kind.
-    fn body(&self) -> String {
+    pub fn body(&self) -> String {
         match self {
             Self::Config(settings) => {
                 let pairs: Vec<_> = settings.iter().map(|(name, value)| format!("{name}:{value}")).collect();
@@ -174,9 +162,9 @@ impl ProfilerCommand {
 
 /// Reads `key:value,key:value`. The format has no quoting, so a comma starts a new pair only when
 /// a word and a colon follow it; any other comma or colon belongs to the value.
-fn parse_profiler_config(text: &str) -> Result<Settings> {
+fn parse_profiler_config(text: &str) -> Result<NameValues> {
     let is_word = |name: &str| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphabetic() || b == b'_');
-    let mut settings = Settings::new();
+    let mut settings = NameValues::new();
     for piece in text.split_terminator(',') {
         match (piece.split_once(':').filter(|(name, _)| is_word(name)), settings.last_mut()) {
             (Some((name, value)), _) => settings.push((name.to_owned(), value.to_owned())),
@@ -191,31 +179,8 @@ fn parse_profiler_config(text: &str) -> Result<Settings> {
 mod tests {
     use super::*;
 
-    fn pairs(pairs: &[(&str, &str)]) -> Settings {
+    fn pairs(pairs: &[(&str, &str)]) -> NameValues {
         pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
-    }
-
-    #[test]
-    fn commands_survive_their_header() {
-        for command in [
-            Command::Control { head: 77, body: vec![0xff, 0] },
-            Command::SetOptimizer(b"N.".to_vec()),
-            Command::UpdateOptimizer(pairs(&[("wd", "1")])),
-            Command::Stop,
-            Command::Compression("1,0.500000".to_owned()),
-            Command::Profiler(ProfilerCommand::Config(pairs(&[("filename", "a,b:c.json")]))),
-            Command::Profiler(ProfilerCommand::Pause(true)),
-            Command::Profiler(ProfilerCommand::Unfollow(15)),
-            Command::Profiler(ProfilerCommand::Unfollow(u32::MAX)),
-            Command::Profiler(ProfilerCommand::Stats(StatsQuery {
-                reset: true,
-                format: 1,
-                sort_by: 4,
-                ascending: false,
-            })),
-        ] {
-            assert_eq!(Command::parse(&command.header()), Ok(command));
-        }
     }
 
     #[test]

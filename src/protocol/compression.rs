@@ -3,7 +3,7 @@
 //! Each element becomes `11` (plus the threshold), `10` (minus it) or `00`, four to a byte with the
 //! first in the top bits. What the rounding loses stays in a residual for the next push.
 
-use crate::base::{Result, bail, ensure, error};
+use crate::base::{Result, ensure, error};
 use crate::tensor::kernels::vectorized;
 
 /// Compressed values are padded to whole 32-bit words.
@@ -36,7 +36,9 @@ impl TwoBit {
             match name.as_str() {
                 "type" => kind = Some(value),
                 "threshold" => threshold = value,
-                _ => bail!("unknown compression setting {name:?}; expected type or threshold"),
+                _ => log::warn!(
+                    "ignoring the compression setting {name:?}; only type and threshold have an effect"
+                ),
             }
         }
         let kind = kind.ok_or_else(|| error!("gradient compression needs a type, which must be 2bit"))?;

@@ -1,23 +1,22 @@
-//! What messages mean: node ids, requests, commands, key placement and compression, and the
-//! interface between a state machine and whatever carries its messages.
+//! What nodes say to each other, as types: a [`Message`], the keys and commands in it, and where a key's
+//! shards live. `wire` turns messages into bytes, and a [`Machine`] acts on them.
 
+pub mod checkpoint;
 mod command;
 pub mod compression;
+mod control;
 mod key;
 mod machine;
+mod message;
 mod node_id;
 mod placement;
-pub mod refusal;
-mod request;
-mod resend;
 mod status;
-pub mod vault;
 
-pub use command::{Command, ProfilerCommand, Settings, StatsQuery};
-pub use key::{Key, KeyTable};
-pub use machine::{Action, Address, Machine, Outbox, Peer};
-pub use node_id::{Group, NodeId};
+pub use command::{Command, NameValues, OptimizerChange, ProfilerCommand, StatsQuery};
+pub use control::{Applicant, BarrierKind, Control, Expectation, Failure};
+pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
+pub use machine::{Action, LinkId, Machine, Outbox, Peer};
+pub use message::{CallTag, Encoding, Envelope, MAX_MESSAGE_BYTES, Message, Refused, Reply, Request};
+pub use node_id::{Address, Group, NodeId};
 pub use placement::{Balancer, Home, Placement, Shard};
-pub use request::{Addressing, Encoding, Head};
-pub use resend::Receipts;
-pub use status::{Inquiry, Registration, Status, Traffic};
+pub use status::{Answer, Inquiry, Registration, Status, Traffic};

@@ -1,4 +1,4 @@
-//! Node ids and groups, numbered as in ps-lite.
+//! Node ids and groups, numbered as in ps-lite, and the addresses of nodes.
 
 use std::fmt;
 
@@ -44,6 +44,11 @@ impl NodeId {
         self.0.saturating_sub(8) / 2
     }
 
+    /// Its rank, if it is a worker.
+    pub fn worker_rank(self) -> Option<u32> {
+        (self.role() == Role::Worker).then(|| self.rank())
+    }
+
     /// Whether a job of this size has this node.
     pub fn is_among(self, workers: u32, servers: u32) -> bool {
         match self.role() {
@@ -60,6 +65,19 @@ impl fmt::Display for NodeId {
             Role::Scheduler => f.write_str("scheduler"),
             role => write!(f, "{role}{}", self.rank()),
         }
+    }
+}
+
+/// Where a node listens, as it advertises it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::compression::ELEMENTS_PER_WORD;
 use crate::tensor::{DType, Layout};
@@ -69,10 +69,11 @@ impl Placement {
     /// keeps the shares within 2% of each other and lets row-sparse gradients address them.
     const ROWS_TO_ALIGN: usize = 64;
 
+    #[inline]
     pub fn new(home: Home, layout: &Layout, servers: u32, compressed: bool, native: bool) -> Self {
         let total = layout.shape.elements();
         if let Home::Whole(server) = home {
-            return Self([Shard { server, elements: 0..total }].into_iter().collect());
+            return Self(smallvec![Shard { server, elements: 0..total }]);
         }
         let grain = match layout.shape.rows() {
             _ if layout.is_sparse() => layout.shape.row_width(),
@@ -85,11 +86,6 @@ impl Placement {
         let cut = |server: u32| (grains as f64 / f64::from(servers) * f64::from(server)).round() as usize;
         let edge = |server| (cut(server) * grain).min(total);
         Self((0..servers).map(|server| Shard { server, elements: edge(server)..edge(server + 1) }).collect())
-    }
-
-    /// Whether no row of `width` elements is split between servers.
-    pub fn keeps_rows_whole(&self, width: usize) -> bool {
-        self.0.iter().all(|shard| shard.elements.start.is_multiple_of(width))
     }
 }
 

@@ -2,10 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Address;
-use crate::base::{Result, bail};
+use super::node_id::Address;
 use crate::trace::flight::OpenRound;
-use crate::wire::{Extension, Header, Purpose};
 
 /// A question from outside the job. Each link reads from one trace at a time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,34 +20,12 @@ pub enum Inquiry {
     Read(u64),
 }
 
-impl Inquiry {
-    pub fn header(self) -> Header {
-        let (head, offset) = match self {
-            Inquiry::Status => (0, 0),
-            Inquiry::Tap => (1, 0),
-            Inquiry::Untap => (2, 0),
-            Inquiry::Attach => (3, 0),
-            Inquiry::Read(offset) => (4, offset),
-        };
-        Header {
-            head,
-            request: true,
-            ..Header::extended(Purpose::Inquiry, Extension { offset, ..Extension::default() })
-        }
-    }
-
-    pub fn parse(header: &Header) -> Result<Self> {
-        Ok(match header.head {
-            0 => Inquiry::Status,
-            1 => Inquiry::Tap,
-            2 => Inquiry::Untap,
-            3 => Inquiry::Attach,
-            4 => Inquiry::Read(header.extension.as_ref().map_or(0, |extension| extension.offset)),
-            other => {
-                bail!("this node does not know inquiry {other}; it may be older than the tool that asks")
-            }
-        })
-    }
+/// What an [`Inquiry`] brings.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answer {
+    pub body: Vec<u8>,
+    /// With the last of a trace's body: the text that completes it.
+    pub ending: Option<Vec<u8>>,
 }
 
 /// A node's state at one moment.
@@ -61,6 +37,8 @@ pub struct Status {
     pub members: Vec<Registration>,
     /// The scheduler's: how many servers and workers have yet to register.
     pub unregistered: u32,
+    /// The scheduler's: which those are, in words.
+    pub missing: Option<String>,
     /// The scheduler's: who the open barriers are waiting for.
     pub barrier_waits_for: Vec<String>,
     pub barriers_passed: u64,

@@ -1,137 +1,100 @@
-//! What a server does with each command.
+//! What a server does with the commands for one store.
 
 use std::sync::Arc;
 
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::copies::Copies;
-use super::ownership::{Order, Ownership};
-use super::value::{Update, Updater, Value};
-use super::vault::{Shelf, Vault};
-use super::{Policy, Slot};
-use crate::base::{Result, bail, error};
-use crate::cluster::Membership;
-use crate::optimizer::{Optimizer, Spec};
-use crate::protocol::Command;
+use super::checkpoint::CheckpointSession;
+use super::dedup::CommandDedup;
+use super::host::Host;
+use super::optimizers::{RuleChange, StoredValues};
+use super::store::Store;
+use super::value::{Rule, Update, Updater};
+use crate::base::Result;
+use crate::protocol::checkpoint::CheckpointStep;
 use crate::protocol::compression::TwoBit;
-use crate::wire::Header;
+use crate::protocol::{Command, OptimizerChange};
 
-/// The process around a server. It is called on the server's own thread, with no lock held.
-pub trait Host {
-    /// The server has learnt its rank.
-    fn joined(&mut self, membership: Membership);
-    /// Offers a command to the user's controller. Returns whether there is one.
-    fn control(&mut self, head: i32, body: &[u8]) -> bool;
-    /// The user's updater, if one is set.
-    fn updater(&self) -> Option<Arc<dyn Updater>>;
-    /// Carries out a profiler command, and returns the text of the reply.
-    fn profile(&mut self, order: Order) -> Result<String>;
-}
-
-/// What a server remembers about the commands that it has had.
+/// What a server remembers about the commands that one store has had.
 #[derive(Default)]
-pub(super) struct Commands {
-    optimizer_copies: Copies,
-    profiler: Ownership,
+pub struct Commands {
+    optimizer_changes: CommandDedup,
     /// The host's updater when we last looked.
     known_updater: Option<Arc<dyn Updater>>,
-    told_to_stop: bool,
-    vaults: FxHashMap<u32, Vault>,
+    /// By rank.
+    checkpoints: FxHashMap<u32, CheckpointSession>,
 }
 
-/// A server's keys, none of which is with a compute thread.
-struct Keys<'a>(&'a mut FxHashMap<u32, Slot>, &'a mut Policy);
-
-impl Shelf for Keys<'_> {
-    fn with_value<T>(&mut self, key: u32, work: impl FnOnce(&mut Value) -> Result<T>) -> Result<T> {
-        let found = self.0.get_mut(&key).and_then(|slot| slot.key.as_mut());
-        work(found.ok_or_else(|| error!("key {key} has not been initialised"))?.whole_value()?)
-    }
-
-    fn optimizer(&self) -> Option<Arc<Optimizer>> {
-        self.1.update.optimizer()
-    }
-
-    fn install(&mut self, optimizer: Arc<Optimizer>) {
-        install(optimizer, self.1);
-    }
+/// Whether a command must wait until no key is with a compute thread.
+pub fn needs_keys(command: &Command) -> bool {
+    matches!(command, Command::Probe | Command::Checkpoint(_) | Command::Optimizer { keys: Some(_), .. })
 }
 
 impl Commands {
-    pub fn told_to_stop(&self) -> bool {
-        self.told_to_stop
-    }
-
     /// Puts a newly set updater in charge. Of an updater and an optimizer, the later one holds.
-    pub fn adopt_updater(&mut self, host: &impl Host, policy: &mut Arc<Policy>) {
+    #[inline]
+    pub fn adopt_updater(&mut self, host: &impl Host, store: &mut Store) {
         let updater = host.updater();
         let address =
             |updater: &Option<Arc<dyn Updater>>| updater.as_ref().map(|updater| Arc::as_ptr(updater).addr());
         if address(&updater) != address(&self.known_updater) {
-            Arc::make_mut(policy).update = updater.clone().map_or(Update::Replace, Update::Callback);
+            store.set_rule(Rule {
+                update: updater.clone().map_or(Update::Replace, Update::Callback),
+                ..store.rule()
+            });
             self.known_updater = updater;
         }
     }
 
-    /// Notes that a worker's data request carries the number of its capture.
-    pub fn follow(&mut self, rank: u32, capture: u32, host: &mut impl Host) {
-        self.profiler.follow(rank, capture, &mut |order| host.profile(order));
-    }
-
-    /// Obeys a command from the worker of this rank, and returns the reply's body.
-    pub fn obey(
+    /// Carries out a command from the worker of this rank, and returns the reply's body.
+    pub fn execute(
         &mut self,
         rank: u32,
-        header: &Header,
+        command: Command,
         host: &mut impl Host,
-        policy: &mut Arc<Policy>,
-        keys: &mut FxHashMap<u32, Slot>,
+        store: &mut Store,
     ) -> Result<Vec<u8>> {
-        self.adopt_updater(host, policy);
-        let policy = Arc::make_mut(policy);
-        match Command::parse(header)? {
+        self.adopt_updater(host, store);
+        match command {
             Command::Control { head, body } if host.control(head, &body) || head != 0 => {}
-            Command::Control { body: pickle, .. } | Command::SetOptimizer(pickle) => {
-                if self.optimizer_copies.recognise(rank, &pickle).is_none() {
-                    install(Optimizer::new(Spec::from_pickle(&pickle)?).into(), policy);
-                    self.optimizer_copies.record(rank, &pickle);
+            // A stock worker does not say how many pushes it has made.
+            Command::Control { body, .. } => {
+                self.change_optimizer(rank, None, OptimizerChange::Set(body), 0, store)?
+            }
+            Command::Optimizer { keys, change, pushes } => {
+                self.change_optimizer(rank, keys, change, pushes, store)?
+            }
+            Command::Checkpoint(message) => {
+                if message.step() == CheckpointStep::Commit {
+                    self.optimizer_changes.supersede();
                 }
+                return Ok(self.checkpoints.entry(rank).or_default().step(message, store)?.encode_to_vec());
             }
-            Command::UpdateOptimizer(changes) => {
-                if self.optimizer_copies.recognise(rank, &changes).is_none() {
-                    let Update::Optimizer(current) = &policy.update else {
-                        bail!("there is no optimizer to change; set one first")
-                    };
-                    install(current.with_settings(&changes)?.into(), policy);
-                    self.optimizer_copies.record(rank, &changes);
-                }
+            Command::MultiPrecision => store.set_rule(Rule { multi_precision: true, ..store.rule() }),
+            Command::Synchronous => Arc::make_mut(&mut store.policy).is_synchronous = true,
+            Command::Compression(body) => {
+                Arc::make_mut(&mut store.policy).compression = Some(TwoBit::from_body(&body)?)
             }
-            Command::Probe => {}
-            Command::Vault(slip) => {
-                return Ok(self
-                    .vaults
-                    .entry(rank)
-                    .or_default()
-                    .obey(slip, &mut Keys(keys, policy))?
-                    .encode_to_vec());
-            }
-            Command::MultiPrecision => policy.multi_precision = true,
-            Command::Stop => self.told_to_stop = true,
-            Command::Synchronous => policy.synchronous = true,
-            Command::Compression(body) => policy.compression = Some(TwoBit::from_body(&body)?),
-            Command::Profiler(command) => {
-                return self
-                    .profiler
-                    .obey(rank, &command, &mut |order| host.profile(order))
-                    .map(String::into_bytes);
-            }
+            // These are for the server as a whole.
+            Command::Probe | Command::Stop | Command::Profiler(_) => {}
         }
         Ok(Vec::new())
     }
-}
 
-fn install(optimizer: Arc<Optimizer>, policy: &mut Policy) {
-    policy.multi_precision = optimizer.multi_precision();
-    policy.update = Update::Optimizer(optimizer);
+    fn change_optimizer(
+        &mut self,
+        rank: u32,
+        keys: Option<Vec<u32>>,
+        change: OptimizerChange,
+        pushes: u64,
+        store: &mut Store,
+    ) -> Result<()> {
+        let command = (&keys, &change);
+        if self.optimizer_changes.recognise(rank, &command, pushes).is_none() {
+            RuleChange::parse(&change)?.apply(store, keys.as_deref())?;
+            self.optimizer_changes.record(rank, &command, pushes);
+        }
+        Ok(())
+    }
 }

@@ -1,106 +1,340 @@
 //! What a server does with all that arrives, and with the passing of time.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::key::Work;
-use super::request::{Arrival, Sender};
-use super::{Host, MAX_QUEUED_PER_WORKER, Server};
-use crate::base::settings::Role;
-use crate::base::shared::Sharing;
-use crate::base::{Error, Result, ensure, error};
-use crate::protocol::{Addressing, Machine, NodeId, Outbox, Peer, Status, refusal};
+use super::commands::{Commands, needs_keys};
+use super::compute::{ComputeQueue, ComputeTask};
+use super::host::Host;
+use super::policy::{Backlog, Charge, Policy};
+use super::request::{KeyRequest, Work};
+use super::store::Store;
+use super::value::Rule;
+use crate::base::settings::{Role, Settings};
+use crate::base::{Error, Pool, Result, bail, ensure, error};
+use crate::cluster::Member;
+use crate::protocol::{
+    Address, CallTag, Command, Control, Envelope, Machine, Message, NodeId, Outbox, Peer, ProfilerCommand,
+    Refused, Request, Status, StoreId,
+};
 use crate::trace::flight::{Flight, OpenRound};
-use crate::wire::{Header, Message, Values};
+use crate::trace::{Name, Probe};
+
+/// More compute threads than this would only wait for memory.
+const MOST_THREADS: usize = 8;
+
+/// Something for the profiler, which may take long over its files. Tasks must be run in order.
+pub enum ProfilerTask {
+    Command {
+        from: NodeId,
+        tag: CallTag,
+        command: ProfilerCommand,
+    },
+    /// The worker's requests have begun to carry the number of its capture.
+    Follow {
+        from: NodeId,
+        capture: u32,
+    },
+}
+
+/// A server.
+pub struct Server<H> {
+    member: Member,
+    host: H,
+    /// What each store starts with.
+    policy: Policy,
+    stores: BTreeMap<StoreId, (Store, Commands)>,
+    cores: usize,
+    compute: ComputeQueue,
+    /// Commands that wait for the keys that are with compute threads.
+    held: Vec<(NodeId, CallTag, Command, Box<Charge>)>,
+    profiler_tasks: Vec<ProfilerTask>,
+    /// The latest capture that each rank has asked to be followed.
+    captures: Vec<u32>,
+    /// What each worker has sent since then, until the profiler has started.
+    awaiting_profiler: BTreeMap<NodeId, Vec<Message>>,
+    flight: Flight<(StoreId, usize)>,
+}
+
+impl<H: Host> Server<H> {
+    /// A server that listens at `address` on a host with this many `cores` for its [`ComputeTask`]s.
+    pub fn new(
+        settings: &Settings,
+        address: Address,
+        host: H,
+        cores: usize,
+        probe: &'static dyn Probe,
+        out: &mut Outbox,
+    ) -> Self {
+        let policy = Policy {
+            workers: settings.workers,
+            is_synchronous: false,
+            is_deterministic: settings.deterministic,
+            compression: None,
+            rule: Rule::default(),
+            departed: None,
+            backlog: Backlog::new(settings.workers),
+            pool: Pool::default(),
+            probe,
+        };
+        Self {
+            member: Member::new(settings, address, out),
+            host,
+            stores: [(0, (Store::new(0, policy.clone()), Commands::default()))].into(),
+            policy,
+            cores,
+            compute: ComputeQueue::default(),
+            held: Vec::new(),
+            profiler_tasks: Vec::new(),
+            captures: vec![0; settings.workers as usize],
+            awaiting_profiler: BTreeMap::new(),
+            flight: Flight::default(),
+        }
+    }
+
+    pub fn take_compute_tasks(&mut self) -> impl Iterator<Item = ComputeTask> {
+        self.compute.ready.drain(..)
+    }
+
+    /// Takes back a task that has run.
+    pub fn finish_compute_task(&mut self, mut task: ComputeTask, out: &mut Outbox) {
+        out.0.append(&mut task.replies.0);
+        self.compute.away -= 1;
+        if let Some((store, _)) = self.stores.get_mut(&task.store) {
+            store.take_back(task.slot, task.key, &mut self.compute, out);
+        }
+        if self.compute.away == 0 && std::mem::take(&mut self.compute.is_draining) {
+            for (from, tag, command, _) in std::mem::take(&mut self.held) {
+                self.execute(from, tag, command, out);
+            }
+        }
+    }
+
+    pub fn take_profiler_tasks(&mut self) -> impl Iterator<Item = ProfilerTask> {
+        self.profiler_tasks.drain(..)
+    }
+
+    /// Takes back a task that has run, with the text of its reply.
+    pub fn finish_profiler_task(&mut self, task: ProfilerTask, outcome: Result<String>, out: &mut Outbox) {
+        match task {
+            ProfilerTask::Command { from, tag, .. } => {
+                answer(from, tag, outcome.map(String::into_bytes), out)
+            }
+            ProfilerTask::Follow { from, .. } => {
+                for mut message in self.awaiting_profiler.remove(&from).unwrap_or_default() {
+                    // The request that starts a capture belongs in it.
+                    if let Message::Request(Request { arrived: arrived @ [0, _], .. }) = &mut message {
+                        *arrived = [self.policy.probe.now(); 2];
+                    }
+                    self.serve(from, message, out);
+                }
+            }
+        }
+    }
+
+    /// Takes a request or a command.
+    #[inline]
+    fn serve(&mut self, from: NodeId, message: Message, out: &mut Outbox) {
+        if let Some(waiting) = self.awaiting_profiler.get_mut(&from) {
+            return waiting.push(message);
+        }
+        match message {
+            Message::Request(Request { capture, .. }) if capture > self.captures[from.rank() as usize] => {
+                self.captures[from.rank() as usize] = capture;
+                self.profiler_tasks.push(ProfilerTask::Follow { from, capture });
+                self.awaiting_profiler.insert(from, vec![message]);
+            }
+            Message::Request(request) => self.route(from, request, out),
+            Message::Command(tag, command) => self.execute(from, tag, *command, out),
+            Message::Malformed(refused, error) => out.send(from, Message::Refusal(refused, error)),
+            _ => {}
+        }
+    }
+
+    /// Hands a request to its key.
+    #[inline]
+    fn route(&mut self, from: NodeId, request: Request, out: &mut Outbox) {
+        let Envelope { id, store, key, server, .. } = request.envelope;
+        let found = match self.stores.get_mut(&store) {
+            _ if server != self.member.rank() => {
+                Err(error!("key {key} belongs to another server; do all nodes agree on DMLC_NUM_SERVER?"))
+            }
+            found => found.ok_or_else(|| unknown(store)),
+        };
+        if request.is_continuation() {
+            if let Some((slot, store)) = found.ok().and_then(|(store, _)| Some((store.slot_of(key)?, store)))
+            {
+                store.dispatch(slot, Work::Chunk { from, id, chunk: request.values }, &mut self.compute, out);
+            }
+            return;
+        }
+        let mut request = KeyRequest::new(from, request);
+        let (store, commands) = match found {
+            Ok(found) => found,
+            Err(error) => return request.reply.refuse(error, out),
+        };
+        let Some(slot) = store.slot_of(key) else {
+            if self.compute.loads.is_empty() {
+                self.compute.loads = vec![0; thread_count(&self.member, self.cores)];
+            }
+            return store.initialise(
+                request,
+                self.member.is_extended(from) != Some(true),
+                &mut self.compute,
+                out,
+            );
+        };
+        self.flight.record(store.count(slot, &mut request));
+        commands.adopt_updater(&self.host, store);
+        store.dispatch(slot, Work::Request(request), &mut self.compute, out);
+    }
+
+    fn execute(&mut self, from: NodeId, tag: CallTag, command: Command, out: &mut Outbox) {
+        if needs_keys(&command) && self.compute.away > 0 {
+            self.compute.is_draining = true;
+            let charge = self.policy.backlog.charge(from.rank(), command.weight());
+            return self.held.push((from, tag, command, charge));
+        }
+        let outcome = match (command, self.stores.get_mut(&tag.store)) {
+            (Command::Profiler(command), _) => {
+                return self.profiler_tasks.push(ProfilerTask::Command { from, tag, command });
+            }
+            (Command::Probe, _) => Ok(Vec::new()),
+            (Command::Stop, _) => {
+                answer(from, tag, Ok(Vec::new()), out);
+                return self.member.finish(out);
+            }
+            (command, Some((store, commands))) => {
+                commands.execute(from.rank(), command, &mut self.host, store)
+            }
+            (_, None) => Err(unknown(tag.store)),
+        };
+        answer(from, tag, outcome, out);
+    }
+
+    fn take_control(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
+        let was_member = self.member.membership().is_some();
+        let store =
+            if let Control::Open(store) | Control::Leave(store) = control { Some(store) } else { None };
+        let is_opened = matches!(control, Control::Open(_)) && from.role() == Role::Worker;
+        self.member.receive(from, control, out)?;
+        if let Some(membership) = self.member.membership().filter(|_| !was_member) {
+            self.host.joined(membership);
+        }
+        if let Some(id) = store {
+            if is_opened {
+                self.stores
+                    .entry(id)
+                    .or_insert_with(|| (Store::new(id, self.policy.clone()), Commands::default()));
+            }
+            self.review_store(id, out);
+        }
+        Ok(())
+    }
+
+    /// Fails the rounds that a departed worker will never join, and frees a store that all have left.
+    fn review_store(&mut self, id: StoreId, out: &mut Outbox) {
+        let Some((store, _)) = self.stores.get_mut(&id) else { return };
+        if let Some(departed) = self.member.leavers(id).next().filter(|_| store.policy.departed.is_none()) {
+            Arc::make_mut(&mut store.policy).departed = Some(departed);
+            (0..store.len()).for_each(|slot| store.dispatch(slot, Work::Review, &mut self.compute, out));
+        }
+        if self.member.leavers(id).count() == self.policy.workers as usize {
+            self.stores.remove(&id);
+            self.policy.pool.trim();
+        }
+    }
+}
+
+fn unknown(store: StoreId) -> Error {
+    error!("store {store} has been freed, or was never created")
+}
+
+fn answer(to: NodeId, tag: CallTag, outcome: Result<Vec<u8>>, out: &mut Outbox) {
+    out.send(
+        to,
+        outcome.map_or_else(
+            |error| Message::Refusal(Refused::Command(tag), error),
+            |body| Message::Done(tag, body),
+        ),
+    );
+}
+
+/// The servers on one host share its cores. Sockets keep two of a server's busy, and shared memory none.
+fn thread_count(member: &Member, cores: usize) -> usize {
+    let own = cores / member.count_on_own_host().max(1);
+    let usual = if member.shares_memory() && own > 1 { own } else { own.saturating_sub(2) };
+    member.settings().server_threads.unwrap_or(usual.min(MOST_THREADS))
+}
 
 impl<H: Host> Machine for Server<H> {
     fn linked(&mut self, peer: Peer) {
         self.member.linked(peer);
     }
 
-    fn share(&mut self, node: NodeId, sharing: Sharing) {
-        if let (Role::Worker, Some(slot), Sharing::Borrowing(loans)) =
-            (node.role(), self.loans.get_mut(node.rank() as usize), sharing)
-        {
-            *slot = Some(loans);
-        }
+    fn pool(&self) -> Option<&Pool> {
+        Some(&self.policy.pool)
     }
 
-    fn place(&mut self, from: Peer, _: &Header, len: usize) -> Result<Values> {
-        self.member.identify(from)?;
-        self.policy.pool.take(len).map(Values::Owned)
-    }
-
-    fn receive(&mut self, peer: Peer, mut message: Message, out: &mut Outbox) -> Result<()> {
-        let (from, was_member) = (self.member.identify(peer)?, self.member.membership().is_some());
-        if self.member.receive(from, &message.header, out)? {
-            if let Some(membership) = self.member.membership().filter(|_| !was_member) {
-                self.host.joined(membership);
-            }
-            self.notice_departures(out);
-            return Ok(());
+    #[inline]
+    fn receive(&mut self, peer: Peer, message: Message, out: &mut Outbox) -> Result<()> {
+        let from = self.member.identify(peer)?;
+        match message {
+            Message::Control(control) => return self.take_control(from, *control, out),
+            Message::Request(_) | Message::Command(..) | Message::Malformed(..)
+                if from.role() == Role::Worker => {}
+            _ => bail!("it sent a message that is no request"),
         }
-        ensure!(
-            from.role() == Role::Worker && message.header.request,
-            "it sent a message that is no request"
-        );
-        let membership =
-            self.member.membership().ok_or_else(|| error!("it sent a request before the job began"))?;
-        if message.header.command {
-            ensure!(
-                self.held.len() < MAX_QUEUED_PER_WORKER * self.policy.workers as usize,
-                "it sends commands without waiting for replies"
-            );
-            self.obey(peer, message.header, out);
-            return Ok(());
-        }
-        if message.header.capture != 0 {
-            self.commands.follow(from.rank(), message.header.capture, &mut self.host);
-            // The request that starts a capture belongs in it.
-            message.arrived = if message.arrived == 0 { self.policy.probe.now() } else { message.arrived };
-        }
-        let addressing = Addressing::new(membership.id.rank(), self.member.settings().servers);
-        let reply = message.header.reply();
-        let (extended, loans) = (peer.extended, self.loans[from.rank() as usize].as_mut());
-        let (sender, is_later_piece) = (
-            Sender { node: from, extended, takes_pieces: extended && membership.native, loans },
-            message.header.at != 0,
-        );
-        match Arrival::parse(sender, message, addressing) {
-            Ok((number, Arrival::Request(request))) => self.serve(number, request, out),
-            Ok((number, piece)) => self.dispatch(number, Some(Work::Arrival(piece)), out),
-            // Its round may be waiting for it, and so cannot go on.
-            Err(error) if is_later_piece => return Err(error),
-            Err(error) => refusal::refuse(from, peer.extended, &reply, &error, out),
-        }
+        ensure!(self.member.membership().is_some(), "it sent a request before the job began");
+        self.serve(from, message, out);
         Ok(())
+    }
+
+    fn is_congested(&self, node: NodeId) -> bool {
+        node.worker_rank().is_some_and(|rank| {
+            self.policy.backlog.is_full(rank) || self.awaiting_profiler.contains_key(&node)
+        })
     }
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
         self.member.lost(peer, cause, out);
+        // A worker that has gone will never open the stores that others have.
+        self.stores.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.review_store(id, out));
+    }
+
+    fn abort(&mut self, reason: &Error, out: &mut Outbox) {
+        self.member.abort(reason, out);
     }
 
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
-        if self.commands.told_to_stop() || self.member.departed().len() == self.policy.workers as usize {
-            self.member.finish(out);
-        }
         self.flight.stamp(now);
         self.member.advance(now, out)
     }
 
-    fn status(&self) -> Status {
-        let mut open_rounds: Vec<_> =
-            self.keys.values().filter_map(|slot| slot.key.as_ref()?.open_round()).collect();
-        open_rounds.sort_by(|a, b| (a.round, &a.key).cmp(&(b.round, &b.key)));
-        let bytes = self.keys.values().map(|slot| slot.bytes as u64).sum();
-        let lost = self.member.lost_node().map(|node| node.to_string());
-        Status { keys: self.keys.len() as u64, bytes, open_rounds, lost, ..Status::default() }
-    }
-
-    fn flight(&self) -> Option<(&Flight, Vec<OpenRound>)> {
-        Some((&self.flight, self.status().open_rounds))
-    }
-
     fn outcome(&self) -> Option<Result<()>> {
         self.member.outcome()
+    }
+
+    fn status(&self) -> Status {
+        let stores = || self.stores.values().map(|(store, _)| store);
+        let mut open_rounds: Vec<_> = stores().flat_map(Store::open_rounds).collect();
+        open_rounds.sort_by(|a, b| (a.round, &a.key).cmp(&(b.round, &b.key)));
+        Status {
+            keys: stores().map(|store| store.len() as u64).sum(),
+            bytes: stores().map(|store| store.bytes).sum(),
+            open_rounds,
+            lost: self.member.lost_node().map(|node| node.to_string()),
+            ..Status::default()
+        }
+    }
+
+    fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {
+        let name = |(store, slot)| {
+            self.stores
+                .get(&store)
+                .map_or(Name::UNKNOWN, |(store, _)| self.policy.probe.name(&store.label(slot)))
+        };
+        Some((self.flight.named(name), self.status().open_rounds))
     }
 }

@@ -6,21 +6,21 @@
 
 use rustc_hash::FxHashMap;
 
-use super::copies::Copies;
+use super::dedup::CommandDedup;
 use crate::base::{Error, Result};
 use crate::protocol::ProfilerCommand;
 
 /// What the server's profiler is to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Order<'a> {
-    Obey(&'a ProfilerCommand),
+pub enum ProfilerAction<'a> {
+    Execute(&'a ProfilerCommand),
     /// Write what has been recorded, if there is a file.
     Flush,
     /// Begin a new file for a capture that follows a worker's.
     Prepare,
 }
 
-type Profiler<'a> = &'a mut dyn FnMut(Order) -> Result<String>;
+type Profiler<'a> = &'a mut dyn FnMut(ProfilerAction) -> Result<String>;
 
 struct Capture {
     owner: u32,
@@ -32,7 +32,7 @@ struct Capture {
 #[derive(Default)]
 pub struct Ownership {
     open: Option<Capture>,
-    copies: Copies,
+    dedup: CommandDedup,
     /// The number of the latest capture that each rank has asked to be followed.
     followed: FxHashMap<u32, u32>,
     /// Why following failed. A data request cannot report that, so the stop does.
@@ -41,33 +41,33 @@ pub struct Ownership {
 
 impl Ownership {
     /// Has `run` carry out what `rank`'s command comes to.
-    pub fn obey(&mut self, rank: u32, command: &ProfilerCommand, run: Profiler) -> Result<String> {
+    pub fn execute(&mut self, rank: u32, command: &ProfilerCommand, run: Profiler) -> Result<String> {
         let (opens, closes) = match *command {
-            ProfilerCommand::Stats(_) => return run(Order::Obey(command)),
-            ProfilerCommand::Dump(false) => return run(Order::Flush),
+            ProfilerCommand::Stats(_) => return run(ProfilerAction::Execute(command)),
+            ProfilerCommand::Dump(false) => return run(ProfilerAction::Flush),
             ProfilerCommand::Unfollow(capture) => return self.unfollow(rank, capture, run),
             ProfilerCommand::Config(_) | ProfilerCommand::State(true) => (true, false),
             ProfilerCommand::State(false) | ProfilerCommand::Dump(true) => (false, true),
             ProfilerCommand::Pause(_) => (false, false),
         };
-        if let Some(original) = self.copies.recognise(rank, command) {
+        if let Some(original) = self.dedup.recognise(rank, command, 0) {
             if let Some(capture) = self.open.as_mut().filter(|capture| opens && original >= capture.opened_by)
             {
                 capture.owner = capture.owner.min(rank);
             }
-            return run(Order::Flush);
+            return run(ProfilerAction::Flush);
         }
         let allowed = self
             .open
             .as_ref()
             .map_or(opens, |capture| rank == capture.owner || (opens && rank < capture.owner));
         if !allowed {
-            return run(Order::Flush);
+            return run(ProfilerAction::Flush);
         }
-        let outcome = run(Order::Obey(command))?;
-        let opened_by = self.open.as_ref().map_or(self.copies.next_number(), |capture| capture.opened_by);
+        let outcome = run(ProfilerAction::Execute(command))?;
+        let opened_by = self.open.as_ref().map_or(self.dedup.next_number(), |capture| capture.opened_by);
         self.open = (!closes).then_some(Capture { owner: rank, opened_by });
-        self.copies.record(rank, command);
+        self.dedup.record(rank, command, 0);
         Ok(outcome)
     }
 
@@ -78,15 +78,15 @@ impl Ownership {
             return;
         }
         *latest = capture;
-        let start = Order::Obey(&ProfilerCommand::State(true));
+        let start = ProfilerAction::Execute(&ProfilerCommand::State(true));
         let started = match &mut self.open {
             Some(open) if rank > open.owner => return,
             Some(open) => {
                 open.owner = rank;
                 run(start)
             }
-            None => run(Order::Prepare).and_then(|_| run(start)).inspect(|_| {
-                self.open = Some(Capture { owner: rank, opened_by: self.copies.next_number() });
+            None => run(ProfilerAction::Prepare).and_then(|_| run(start)).inspect(|_| {
+                self.open = Some(Capture { owner: rank, opened_by: self.dedup.next_number() });
             }),
         };
         self.failure = started.err();
@@ -100,7 +100,11 @@ impl Ownership {
         // A request that was still queued on the worker must not start the capture again.
         self.followed.insert(rank, capture);
         let stopped = self.open.take_if(|open| open.owner == rank).is_some();
-        let outcome = run(if stopped { Order::Obey(&ProfilerCommand::State(false)) } else { Order::Flush });
+        let outcome = run(if stopped {
+            ProfilerAction::Execute(&ProfilerCommand::State(false))
+        } else {
+            ProfilerAction::Flush
+        });
         self.failure.take().map_or(outcome, Err)
     }
 }
@@ -119,8 +123,9 @@ mod tests {
                 "-" => ProfilerCommand::State(false),
                 file => ProfilerCommand::Config(vec![("filename".to_owned(), file.to_owned())]),
             };
-            let mut run = |order: Order| Ok((order == Order::Obey(&command)).to_string());
-            ownership.obey(step[..1].parse().unwrap(), &command, &mut run).unwrap() == "true"
+            let mut run =
+                |action: ProfilerAction| Ok((action == ProfilerAction::Execute(&command)).to_string());
+            ownership.execute(step[..1].parse().unwrap(), &command, &mut run).unwrap() == "true"
         };
         script.split(' ').filter(is_obeyed).collect::<Vec<_>>().join(" ")
     }
@@ -129,12 +134,12 @@ mod tests {
     /// returns what the profiler did: `n` for a new file, `+` and `-` for start and stop, `f` for flush.
     fn followed(script: &str) -> String {
         let (mut ownership, mut done) = (Ownership::default(), String::new());
-        let mut run = |order: Order| {
-            done.push(match order {
-                Order::Prepare => 'n',
-                Order::Flush => 'f',
-                Order::Obey(ProfilerCommand::State(true)) => '+',
-                Order::Obey(_) => '-',
+        let mut run = |action: ProfilerAction| {
+            done.push(match action {
+                ProfilerAction::Prepare => 'n',
+                ProfilerAction::Flush => 'f',
+                ProfilerAction::Execute(ProfilerCommand::State(true)) => '+',
+                ProfilerAction::Execute(_) => '-',
             });
             Ok(String::new())
         };
@@ -142,7 +147,7 @@ mod tests {
             let (rank, capture) = (step[..1].parse().unwrap(), step[2..].parse().unwrap());
             match &step[1..2] {
                 ">" => ownership.follow(rank, capture, &mut run),
-                _ => drop(ownership.obey(rank, &ProfilerCommand::Unfollow(capture), &mut run).unwrap()),
+                _ => drop(ownership.execute(rank, &ProfilerCommand::Unfollow(capture), &mut run).unwrap()),
             }
         }
         done

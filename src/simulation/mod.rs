@@ -1,12 +1,16 @@
 //! Whole clusters in memory. One seed draws the job, and every split, delay and fault in it.
+//!
+//! Only the streams and the clock are simulated. Handshakes, routing, heartbeats and transfers are the real ones.
 
+mod cluster;
 mod network;
+mod plan;
 mod trainer;
 
 use fastrand::Rng;
 
-use self::network::Cluster;
-use self::trainer::Plan;
+use self::cluster::{Cluster, Fault};
+use self::plan::Plan;
 
 /// How many seeds each test tries. `KVSCOPE_SEEDS` asks for more.
 fn seeds(usual: u64) -> std::ops::Range<u64> {
@@ -18,14 +22,19 @@ fn small_job(random: &mut Rng) -> Plan {
     Plan::draw(random, workers, servers)
 }
 
+/// Returns how many pulls succeeded.
+fn check_pulls(cluster: &Cluster, plan: &Plan, seed: u64) -> usize {
+    let expected = plan.expected();
+    cluster.trainers().map(|trainer| trainer.check(&expected, plan, seed)).sum()
+}
+
 fn run_to_the_end(seed: u64, plan: Plan, random: Rng) {
     let mut cluster = Cluster::start(&plan, random);
     cluster.run(u64::MAX);
     for (node, outcome) in cluster.outcomes() {
         assert_eq!(outcome, Some(Ok(())), "seed {seed}: {node:?} in {plan:?}");
     }
-    let checked: usize = cluster.trainers().map(|trainer| trainer.check(&plan, seed)).sum();
-    assert!(checked >= plan.workers as usize * plan.sizes.len());
+    assert!(check_pulls(&cluster, &plan, seed) >= plan.workers as usize * plan.sizes.len());
 }
 
 #[test]
@@ -37,11 +46,17 @@ fn every_push_counts_once_and_every_pull_sees_a_whole_round() {
 }
 
 #[test]
-fn so_they_do_in_pieces_and_in_shared_memory_on_compute_threads() {
+fn so_they_do_in_chunks_and_in_shared_memory_on_compute_threads() {
     for seed in seeds(12) {
         let mut random = Rng::with_seed(seed);
         let (workers, nearby) = (random.u32(1..=3), [0.0, 0.5, 1.0][seed as usize % 3]);
-        let plan = Plan { sizes: vec![70_001, 3], rounds: 3, nearby, ..Plan::draw(&mut random, workers, 2) };
+        let plan = Plan {
+            sizes: vec![70_002, 4],
+            table: 1,
+            rounds: 3,
+            nearby,
+            ..Plan::draw(&mut random, workers, 2)
+        };
         run_to_the_end(seed, plan, random);
     }
 }
@@ -51,7 +66,7 @@ fn so_they_do_with_256_workers_and_16_servers() {
     for seed in seeds(2) {
         let mut random = Rng::with_seed(seed);
         let plan = Plan {
-            sizes: vec![3, 101, 9],
+            sizes: vec![4, 102, 10],
             rounds: 2,
             synchronous: seed % 2 == 0,
             ..Plan::draw(&mut random, 256, 16)
@@ -61,7 +76,7 @@ fn so_they_do_with_256_workers_and_16_servers() {
 }
 
 #[test]
-fn when_a_node_dies_the_others_end_and_name_it() {
+fn when_a_node_dies_or_freezes_the_others_end_and_name_it() {
     let (mut failures, mut checked) = (0, 0);
     for seed in seeds(300) {
         let mut random = Rng::with_seed(seed);
@@ -69,7 +84,7 @@ fn when_a_node_dies_the_others_end_and_name_it() {
         let events = Cluster::start(&plan, random.clone()).run(u64::MAX);
         let mut cluster = Cluster::start(&plan, random.clone());
         cluster.run(random.u64(..events));
-        let Some(victim) = cluster.kill_one() else { continue };
+        let Some(victim) = cluster.strike([Fault::Kill, Fault::Freeze][seed as usize % 2]) else { continue };
         cluster.run(u64::MAX);
         for (node, outcome) in cluster.outcomes() {
             match outcome.unwrap_or_else(|| panic!("seed {seed}: {node:?} hangs after {victim} died")) {
@@ -83,7 +98,7 @@ fn when_a_node_dies_the_others_end_and_name_it() {
                 }
             }
         }
-        checked += cluster.trainers().map(|trainer| trainer.check(&plan, seed)).sum::<usize>();
+        checked += check_pulls(&cluster, &plan, seed);
     }
     assert!(failures > 300 && checked > 300);
 }

@@ -1,346 +1,193 @@
-//! The nodes of a simulated job, joined by byte streams that are split and delayed at random.
+//! Byte streams in memory, which are split and delayed at random, and the clock that they go by.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::trainer::{BIG_ARRAY_BOUND, Plan, Trainer};
+use crate::base::Result;
+use crate::net::{Network, Stream};
+use crate::protocol::{Address, LinkId};
+use crate::shm::{Arena, End, PeerArena, Rings, Segment, SharedMemory};
 
-use crate::base::settings::{Role, Settings};
-use crate::base::shared::{Arena, Loans, Segment, Sharing};
-use crate::base::{Result, error};
-use crate::cluster::Scheduler;
-use crate::engine::Engine;
-use crate::protocol::{Action, Address, Machine, NodeId, Outbox, Peer};
-use crate::server::{Bare, Job, Server};
-use crate::trace::Unrecorded;
-use crate::wire::{Decoder, Encoder, Header, Hello, Incoming, Placer, SocketType, Values};
-use crate::worker::Worker;
+/// How many bytes a stream holds before its writer must wait.
+const CAPACITY: usize = 300_000;
 
-/// A run with more events than this is going round in circles.
-const EVENT_LIMIT: u64 = 20_000_000;
-
-enum Program {
-    Scheduler(Scheduler),
-    Server(Server<Bare>, Vec<Job>),
-    Worker(Worker, Trainer),
-}
-
-/// A node. Its place in the cluster's list is also its port, and its links' number.
-struct Node {
-    program: Program,
-    id: Option<NodeId>,
-    out: Outbox,
-    /// What a worker lends to the servers that are on its host.
-    arena: Option<Arena>,
-    /// Whether its links are closed, or closing once they are empty.
-    closed: bool,
-    killed: bool,
-}
-
-impl Node {
-    fn machine(&mut self) -> (&mut dyn Machine, &mut Outbox) {
-        let machine: &mut dyn Machine = match &mut self.program {
-            Program::Scheduler(scheduler) => scheduler,
-            Program::Server(server, _) => server,
-            Program::Worker(worker, _) => worker,
-        };
-        (machine, &mut self.out)
-    }
-}
-
-/// One direction of a link.
-struct Stream {
-    encoder: Encoder,
-    decoder: Decoder,
-    extended: bool,
-    scheduled: bool,
-}
-
+/// Streams are numbered in pairs, so that `stream ^ 1` is the other end. A node is known by its port.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    /// Some bytes of the stream from one node reach another.
-    Deliver(usize, usize),
-    /// A node's compute thread finishes a job, or its program takes a step.
-    Work(usize),
+pub enum Event {
+    /// A dial reaches the node at the stream's end.
+    Accept(usize),
+    /// Some of what a stream's end has written reaches the other.
+    Deliver(usize),
+    /// A stream's end has room to write again.
+    Writable(usize),
+    Turn(usize),
     Timer(usize),
+    /// A node's compute thread finishes a task, or its program takes a step.
+    Work(usize),
 }
 
-fn hello(extended: bool) -> Hello {
-    Hello { extended, compact: extended, ..Hello::default() }
+/// One end of a connection, with the bytes that it has written and its peer has not read.
+#[derive(Default)]
+pub struct StreamEnd {
+    pub node: usize,
+    pub link: Option<LinkId>,
+    shared: Option<SharedMemory>,
+    bytes: VecDeque<u8>,
+    /// How many of them have arrived, and whether their end has.
+    arrived: usize,
+    has_end_arrived: bool,
+    is_closed: bool,
+    is_dropped: bool,
+    is_scheduled: bool,
 }
 
-struct Placing<'a>(&'a mut dyn Machine, Peer);
-
-impl Placer for Placing<'_> {
-    fn place(&mut self, header: &Header, len: usize) -> Result<Values> {
-        self.0.place(self.1, header, len)
-    }
+pub struct World {
+    pub random: Rng,
+    /// In microseconds.
+    pub now: u64,
+    pub events: BinaryHeap<Reverse<(u64, Event)>>,
+    pub ends: Vec<StreamEnd>,
+    /// What each worker's end closes when it is dropped, as a real one does.
+    pub fences: BTreeMap<usize, Arc<Rings>>,
+    /// The chance that a worker and a server share memory.
+    pub nearby: f32,
 }
 
-pub struct Cluster<'a> {
-    plan: &'a Plan,
-    random: Rng,
-    nodes: Vec<Node>,
-    places: BTreeMap<NodeId, usize>,
-    streams: BTreeMap<(usize, usize), Stream>,
-    /// In order of their time, in microseconds.
-    events: BinaryHeap<Reverse<(u64, Event)>>,
-    /// When each node's timer is next due.
-    timers: Vec<Option<u64>>,
-    now: u64,
-}
-
-impl<'a> Cluster<'a> {
-    pub fn start(plan: &'a Plan, mut random: Rng) -> Self {
-        let mut roles =
-            [vec![Role::Server; plan.servers as usize], vec![Role::Worker; plan.workers as usize]].concat();
-        random.shuffle(&mut roles);
-        let node = |(place, role): (usize, Role)| {
-            let example = Settings::example(role, plan.workers, plan.servers);
-            let settings = Settings {
-                big_array_bound: BIG_ARRAY_BOUND,
-                deterministic: plan.deterministic,
-                server_threads: Some(2),
-                // Shorter than many a stall, so that healthy jobs are suspected all the time.
-                deadlock_timeout: Some(Duration::from_millis(20)),
-                ..example
-            };
-            let (address, mut out) =
-                (Address { host: "simulated".to_owned(), port: place as u16 }, Outbox::default());
-            let engine = Engine::new();
-            let program = match role {
-                Role::Scheduler => Program::Scheduler(Scheduler::new(&settings, address, 1)),
-                Role::Server => Program::Server(
-                    Server::new(&settings, address, Bare, 2, &Unrecorded, &mut out),
-                    Vec::new(),
-                ),
-                Role::Worker => Program::Worker(
-                    Worker::new(&settings, address, engine.clone(), &Unrecorded, &mut out),
-                    Trainer::new(engine),
-                ),
-            };
-            Node {
-                program,
-                id: (place == 0).then_some(NodeId::SCHEDULER),
-                out,
-                arena: None,
-                closed: false,
-                killed: false,
-            }
-        };
-        let nodes: Vec<Node> = [Role::Scheduler].into_iter().chain(roles).enumerate().map(node).collect();
-        let (places, timers) = ([(NodeId::SCHEDULER, 0)].into(), vec![None; nodes.len()]);
-        let mut cluster = Self {
-            plan,
-            random,
-            nodes,
-            places,
-            streams: BTreeMap::new(),
-            events: BinaryHeap::new(),
-            timers,
-            now: 0,
-        };
-        for place in 1..cluster.nodes.len() {
-            cluster.connect(place, 0, plan.native);
-            cluster.settle(place);
-        }
-        cluster
-    }
-
-    /// Runs until nothing is left to happen, or for `limit` events. Returns how many there were.
-    pub fn run(&mut self, limit: u64) -> u64 {
-        for count in 0..limit {
-            assert!(count < EVENT_LIMIT, "the job never ends: {:?}", self.plan);
-            let Some(Reverse((time, event))) = self.events.pop() else { return count };
-            self.now = time;
-            match event {
-                Event::Deliver(from, to) => self.deliver(from, to),
-                Event::Work(place) => self.work(place),
-                Event::Timer(place) if self.timers[place].take_if(|due| *due == time).is_some() => {
-                    self.settle(place)
-                }
-                Event::Timer(_) => {}
-            }
-        }
-        limit
-    }
-
-    /// Kills a node that has its id, with whatever it had not yet sent.
-    pub fn kill_one(&mut self) -> Option<NodeId> {
-        let place = self.random.usize(..self.nodes.len());
-        let id = self.nodes[place].id.filter(|_| !self.nodes[place].closed)?;
-        self.nodes[place].killed = true;
-        self.close(place);
-        Some(id)
-    }
-
-    /// How each node that was not killed has ended.
-    pub fn outcomes(&mut self) -> Vec<(Option<NodeId>, Option<Result<()>>)> {
-        self.nodes
-            .iter_mut()
-            .filter(|node| !node.killed)
-            .map(|node| (node.id, node.machine().0.outcome()))
-            .collect()
-    }
-
-    pub fn trainers(&self) -> impl Iterator<Item = &Trainer> {
-        self.nodes.iter().filter_map(|node| match &node.program {
-            Program::Worker(_, trainer) if !node.killed => Some(trainer),
-            _ => None,
-        })
-    }
-
+impl World {
     /// Most delays are short, and a few are stalls.
-    fn later(&mut self, event: Event) {
+    pub fn later(&mut self, event: Event) {
         let longest = if self.random.u8(..50) == 0 { 100_000 } else { 200 };
         self.events.push(Reverse((self.now + self.random.u64(..longest), event)));
     }
 
-    fn connect(&mut self, dialler: usize, listener: usize, extended: bool) {
-        for (ends, socket_type) in
-            [((dialler, listener), SocketType::Dealer), ((listener, dialler), SocketType::Router)]
-        {
-            let encoder = Encoder::new(socket_type, hello(extended));
-            self.streams
-                .insert(ends, Stream { encoder, decoder: Decoder::default(), extended, scheduled: false });
-            self.schedule(ends);
+    fn schedule(&mut self, stream: usize) {
+        if !std::mem::replace(&mut self.ends[stream].is_scheduled, true) {
+            self.later(Event::Deliver(stream));
         }
     }
 
-    fn schedule(&mut self, (from, to): (usize, usize)) {
-        let Some(stream) = self.streams.get_mut(&(from, to)) else { return };
-        if (stream.encoder.ready_bytes() > 0 || self.nodes[from].closed)
-            && !std::mem::replace(&mut stream.scheduled, true)
-        {
-            self.later(Event::Deliver(from, to));
-        }
-    }
-
-    fn close(&mut self, place: usize) {
-        self.nodes[place].closed = true;
-        for other in 0..self.nodes.len() {
-            // A half-read message holds on to the array that it was filling.
-            self.streams.entry((other, place)).and_modify(|stream| stream.decoder = Decoder::default());
-            self.streams
-                .entry((place, other))
-                .and_modify(|stream| stream.encoder.open(hello(stream.extended)));
-            self.schedule((place, other));
-        }
-    }
-
-    fn deliver(&mut self, from: usize, to: usize) {
-        let Some(mut stream) = self.streams.remove(&(from, to)) else { return };
-        let peer = Peer { link: from as u64, node: self.nodes[from].id, extended: stream.extended };
-        let Node { killed, closed, .. } = self.nodes[from];
-        let listening = !self.nodes[to].closed;
-        let (machine, out) = self.nodes[to].machine();
-        if killed || (closed && stream.encoder.is_empty()) {
-            drop((stream, self.streams.remove(&(to, from))));
-            if listening {
-                machine.lost(peer, &error!("its connection closed"), out);
-            }
-            return self.settle(to);
-        }
+    /// Lets some more of a stream's bytes arrive. Returns whether its end has.
+    pub fn deliver(&mut self, stream: usize) -> bool {
         let most = [9, 300, 5_000, 1 << 20][self.random.usize(..4)];
-        let piece = stream.encoder.slices().find(|bytes| !bytes.is_empty()).unwrap_or_default();
-        let mut count = piece.len().min(self.random.usize(1..most));
-        if listening {
-            let space = stream.decoder.space().into_iter().find(|space| !space.is_empty()).unwrap();
-            count = count.min(space.len());
-            space[..count].copy_from_slice(&piece[..count]);
-            stream.decoder.advance(count);
+        let count = self.random.usize(1..most);
+        let end = &mut self.ends[stream];
+        end.arrived = end.bytes.len().min(end.arrived + count);
+        end.is_scheduled = false;
+        if end.arrived < end.bytes.len() {
+            self.schedule(stream);
+            return false;
         }
-        stream.encoder.advance(count, &Unrecorded);
-        while let Some(incoming) = stream.decoder.next(&mut Placing(machine, peer), 0).unwrap() {
-            match incoming {
-                Incoming::Message(message) => machine.receive(peer, message, out).unwrap(),
-                Incoming::Proof(_) => unreachable!("no simulated job has a token"),
-                Incoming::Hello(hello) => {
-                    stream.decoder.is_trusted = true;
-                    machine.linked(peer);
-                    self.streams.entry((to, from)).and_modify(|back| back.encoder.open(hello));
-                }
-            }
-        }
-        self.streams.insert((from, to), Stream { scheduled: false, ..stream });
-        self.schedule((from, to));
-        self.schedule((to, from));
-        self.settle(to);
-        self.later(Event::Work(to));
+        end.has_end_arrived = end.is_closed;
+        end.has_end_arrived
     }
 
-    fn work(&mut self, place: usize) {
-        let Node { program, out, closed: false, .. } = &mut self.nodes[place] else { return };
-        let progressed = match program {
-            Program::Worker(worker, trainer) => trainer.step(worker, self.plan, &mut self.random, out),
-            Program::Server(server, jobs) if !jobs.is_empty() => {
-                let mut job = jobs.swap_remove(self.random.usize(..jobs.len()));
-                job.run();
-                server.finish(job, out);
-                true
-            }
-            _ => false,
-        };
-        self.settle(place);
-        if progressed {
-            self.later(Event::Work(place));
+    /// Loses what a node has written and has not arrived yet.
+    pub fn cut(&mut self, node: usize) {
+        self.ends.iter_mut().filter(|end| end.node == node).for_each(|end| end.bytes.truncate(end.arrived));
+    }
+}
+
+pub struct SimulatedStream {
+    pub world: Rc<RefCell<World>>,
+    pub stream: usize,
+}
+
+impl Stream for SimulatedStream {
+    fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let mut world = self.world.borrow_mut();
+        let far = &mut world.ends[self.stream ^ 1];
+        let was_full = far.bytes.len() == CAPACITY;
+        let mut count = 0;
+        for part in parts {
+            let len = part.len().min(far.arrived - count);
+            far.bytes.read_exact(&mut part[..len])?;
+            count += len;
         }
+        far.arrived -= count;
+        if count == 0 && !far.has_end_arrived {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        if was_full {
+            world.later(Event::Writable(self.stream ^ 1));
+        }
+        Ok(count)
     }
 
-    /// Advances a node, and carries out what it asks for.
-    fn settle(&mut self, place: usize) {
-        if self.nodes[place].killed {
-            return;
+    fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        let mut world = self.world.borrow_mut();
+        if world.ends[self.stream ^ 1].is_dropped || world.ends[self.stream].is_closed {
+            return Err(ErrorKind::BrokenPipe.into());
         }
-        let (machine, out) = self.nodes[place].machine();
-        let due = machine.advance(Duration::from_micros(self.now), out).map(|due| due.as_micros() as u64 + 1);
-        let (ended, actions) = (machine.outcome().is_some(), std::mem::take(&mut out.0));
-        if let Some(due) = due.filter(|&due| !ended && self.timers[place].is_none_or(|set| due < set)) {
-            self.timers[place] = Some(due);
-            self.events.push(Reverse((due, Event::Timer(place))));
-        }
-        if let Program::Server(server, jobs) = &mut self.nodes[place].program {
-            jobs.extend(server.take_jobs());
-        }
-        for action in actions {
-            match action {
-                Action::Send(to, message) => {
-                    let ends = (place, self.places[&to]);
-                    self.streams.entry(ends).and_modify(|stream| stream.encoder.push(message));
-                    self.schedule(ends);
-                }
-                Action::Admit(link, id) => self.assign(link as usize, id),
-                Action::Locate(id, address) => self.assign(address.port.into(), id),
-                Action::Dial(id) => {
-                    self.connect(place, self.places[&id], true);
-                    if self.random.f32() < self.plan.nearby {
-                        self.share(place, id);
-                    }
-                }
-                Action::Become(id) => assert_eq!(self.nodes[place].id, Some(id)),
-                Action::Answer(_, message) => panic!("a node was turned away: {message:?}"),
-            }
-        }
-        if ended && !self.nodes[place].closed {
-            self.close(place);
-            self.settle(place);
-        }
+        let bytes = &mut world.ends[self.stream].bytes;
+        let before = bytes.len();
+        parts.iter().for_each(|part| bytes.extend(&part[..part.len().min(CAPACITY - bytes.len())]));
+        let count = bytes.len() - before;
+        world.schedule(self.stream);
+        if count > 0 { Ok(count) } else { Err(ErrorKind::WouldBlock.into()) }
     }
 
-    fn share(&mut self, worker: usize, server: NodeId) {
-        let arena = self.nodes[worker].arena.get_or_insert_with(|| Arena::new().unwrap()).clone();
-        let segment = Segment::received(arena.segment().as_fd().try_clone_to_owned().unwrap()).unwrap();
-        let id = self.nodes[worker].id.unwrap();
-        self.nodes[worker].machine().0.share(server, Sharing::Lending(arena));
-        self.nodes[self.places[&server]].machine().0.share(id, Sharing::Borrowing(Loans::new(segment)));
+    fn close_write(&mut self) -> io::Result<()> {
+        let mut world = self.world.borrow_mut();
+        if !std::mem::replace(&mut world.ends[self.stream].is_closed, true) {
+            world.schedule(self.stream);
+        }
+        Ok(())
     }
 
-    fn assign(&mut self, place: usize, id: NodeId) {
-        self.nodes[place].id = Some(id);
-        self.places.insert(id, place);
+    fn shared_memory(&self) -> Option<SharedMemory> {
+        self.world.borrow_mut().ends[self.stream].shared.take()
+    }
+}
+
+impl Drop for SimulatedStream {
+    fn drop(&mut self) {
+        self.close_write().unwrap();
+        self.world.borrow_mut().ends[self.stream].is_dropped = true;
+        if let Some(rings) = self.world.borrow_mut().fences.remove(&self.stream) {
+            assert!(rings.fence().close());
+        }
+    }
+}
+
+/// One node's view of the world.
+pub struct SimulatedNetwork {
+    pub world: Rc<RefCell<World>>,
+    pub node: usize,
+    /// What a worker lends to the servers that are on its host.
+    pub arena: Option<Arena>,
+}
+
+impl Network for SimulatedNetwork {
+    type Stream = SimulatedStream;
+
+    fn now(&self) -> Duration {
+        Duration::from_micros(self.world.borrow().now)
+    }
+
+    fn dial(&mut self, link: LinkId, address: &Address) -> Result<SimulatedStream> {
+        let mut world = self.world.borrow_mut();
+        let stream = world.ends.len();
+        let mut near = StreamEnd { node: self.node, link: Some(link), ..StreamEnd::default() };
+        let mut far = StreamEnd { node: address.port.into(), ..StreamEnd::default() };
+        if let Some(arena) =
+            self.arena.as_ref().filter(|_| far.node != 0 && world.random.f32() < world.nearby)
+        {
+            let rings = Arc::new(Rings::open(&Rings::segment().unwrap(), End::Server).unwrap());
+            let segment = Segment::received(arena.segment().as_fd().try_clone_to_owned().unwrap()).unwrap();
+            near.shared = Some(SharedMemory::Own(arena.clone()));
+            far.shared = Some(SharedMemory::Peer(PeerArena::new(segment, rings.clone())));
+            world.fences.insert(stream, rings);
+        }
+        world.ends.extend([near, far]);
+        world.later(Event::Accept(stream + 1));
+        Ok(SimulatedStream { world: self.world.clone(), stream })
     }
 }

@@ -1,4 +1,4 @@
-//! What a simulated worker does, and an independent account of what it should see.
+//! What a simulated worker does.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,97 +6,43 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use fastrand::Rng;
 
-use crate::base::Result;
-use crate::cluster::Meeting;
+use super::plan::{NAMES, Plan, WIDTH};
+use crate::base::{Buffer, Result};
 use crate::engine::{Array, Engine};
 use crate::optimizer::Spec;
-use crate::protocol::{Command, Key, Outbox};
-use crate::tensor::{DType, Layout, Shape};
+use crate::protocol::{BarrierKind, Command, Key, OptimizerChange, Outbox, StoreId};
+use crate::tensor::{DType, Layout, Rows, Shape, StorageType};
 use crate::worker::{CallId, Transfer, Worker};
-
-/// Keys with at least this many elements are split over the servers.
-pub const BIG_ARRAY_BOUND: u64 = 50;
-const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
-
-/// A job.
-#[derive(Debug)]
-pub struct Plan {
-    pub workers: u32,
-    pub servers: u32,
-    /// The number of elements of each key.
-    pub sizes: Vec<usize>,
-    pub rounds: u32,
-    pub synchronous: bool,
-    /// Whether the servers add each push to the value, instead of replacing it with the round's sum.
-    pub accumulates: bool,
-    pub deterministic: bool,
-    /// Otherwise the scheduler's links do without the extension, as a stock scheduler's do.
-    pub native: bool,
-    /// Whether the last rank enters a barrier where the others go on to the last round.
-    pub deadlocks: bool,
-    /// The chance that a worker and a server share memory.
-    pub nearby: f32,
-}
-
-impl Plan {
-    pub fn draw(random: &mut Rng, workers: u32, servers: u32) -> Self {
-        let size = |random: &mut Rng| [random.usize(1..50), random.usize(50..1500)][random.usize(..2)];
-        Self {
-            workers,
-            servers,
-            sizes: (0..random.usize(1..=NAMES.len())).map(|_| size(random)).collect(),
-            rounds: random.u32(1..6),
-            synchronous: random.u8(..4) > 0,
-            accumulates: random.bool(),
-            deterministic: random.bool(),
-            native: random.u8(..4) > 0,
-            deadlocks: false,
-            nearby: 0.0,
-        }
-    }
-
-    fn accumulates(&self) -> bool {
-        self.accumulates || !self.synchronous
-    }
-
-    /// An element of a key after `round` rounds. Round 0 is rank 0's first value.
-    fn expected(&self, key: usize, round: u32, element: usize) -> f64 {
-        let workers = f64::from(self.workers);
-        let sum = |round| match round {
-            0 => pushed(0, key, 0, element),
-            // The sum over the ranks of `pushed`.
-            _ => pushed(0, key, round, element) * workers * (workers + 1.0) * (2.0 * workers + 1.0) / 6.0,
-        };
-        if self.accumulates() { (0..=round).map(sum).sum() } else { sum(round) }
-    }
-}
-
-/// A whole number that differs with each argument, so that a lost, doubled or misplaced push shows.
-fn pushed(rank: u32, key: usize, round: u32, element: usize) -> f64 {
-    f64::from(rank + 1).powi(2) * ((1 + element % 97 + 100 * key) * 7usize.pow(round)) as f64
-}
 
 enum Step {
     Join,
-    Call(Command),
+    Open,
+    Call(StoreId, Command),
     Await(CallId),
     Init(usize),
-    Publish(usize),
-    Barrier,
-    AwaitBarrier,
+    Publish(StoreId, usize),
+    Barrier(StoreId, BarrierKind),
+    AwaitBarrier(StoreId),
     /// A key, its round, and whether to push and to pull.
     Transfer(usize, u32, bool, bool),
     Drain,
-    Depart,
+    Leave(StoreId),
     Finish,
+}
+
+/// A pull's key, the round that it must see, its rows if not all, and its output.
+struct Pull {
+    key: usize,
+    round: u32,
+    rows: Option<Vec<i64>>,
+    output: Array,
 }
 
 /// A worker's program.
 pub struct Trainer {
     engine: Arc<Engine>,
     steps: VecDeque<Step>,
-    /// Each pull's key, the round that it must see, and its output.
-    pulls: Vec<(usize, u32, Array)>,
+    pulls: Vec<Pull>,
 }
 
 impl Trainer {
@@ -106,55 +52,79 @@ impl Trainer {
 
     fn write_program(&mut self, plan: &Plan, rank: u32, random: &mut Rng) {
         let steps = &mut self.steps;
-        steps.extend((rank == 0 && plan.synchronous).then_some(Step::Call(Command::Synchronous)));
-        let adder = || Command::SetOptimizer(Spec::new("test", &[]).unwrap().to_pickle());
-        steps.extend(plan.accumulates().then(|| Step::Call(adder())));
+        let stores = 0..plan.stores() as StoreId;
+        let barrier = || Step::Barrier(0, BarrierKind::Barrier);
+        for store in stores.clone() {
+            steps.push_back(Step::Open);
+            steps.extend((store > 0).then_some(Step::Barrier(store, BarrierKind::Create)));
+            steps.extend((rank == 0 && plan.synchronous).then_some(Step::Call(store, Command::Synchronous)));
+            let change = OptimizerChange::Set(Spec::new("test", &[]).unwrap().to_pickle());
+            steps.extend(
+                plan.accumulates()
+                    .then_some(Step::Call(store, Command::Optimizer { keys: None, change, pushes: 0 })),
+            );
+        }
         let mut keys: Vec<usize> = (0..plan.sizes.len()).collect();
         if plan.native {
             random.shuffle(&mut keys);
         }
-        steps.extend(keys.iter().flat_map(|&key| [Step::Init(key), Step::Publish(key), Step::Barrier]));
+        steps.extend(keys.iter().flat_map(|&key| [Step::Init(key), barrier()]));
         for round in 1..=plan.rounds {
-            steps.extend(
-                (plan.deadlocks && round == plan.rounds && rank + 1 == plan.workers).then_some(Step::Barrier),
-            );
+            steps.extend((plan.deadlocks && round == plan.rounds && rank + 1 == plan.workers).then(barrier));
             random.shuffle(&mut keys);
             for &key in &keys {
+                let transfer = |pushes, pulls| Step::Transfer(key, round, pushes, pulls);
                 match random.u8(..3) {
-                    _ if !plan.synchronous => steps.push_back(Step::Transfer(key, round, true, false)),
-                    0 => steps.push_back(Step::Transfer(key, round, true, false)),
-                    1 => steps.push_back(Step::Transfer(key, round, true, true)),
-                    _ => steps.extend([
-                        Step::Transfer(key, round, true, false),
-                        Step::Transfer(key, round, false, true),
-                    ]),
+                    _ if !plan.synchronous => steps.push_back(transfer(true, false)),
+                    0 => steps.push_back(transfer(true, false)),
+                    1 => steps.push_back(transfer(true, true)),
+                    _ => steps.extend([transfer(true, false), transfer(false, true)]),
                 }
             }
             steps.extend(random.bool().then_some(Step::Drain));
         }
-        steps.extend([Step::Drain, Step::Barrier]);
+        steps.extend([Step::Drain, barrier()]);
         steps.extend(keys.iter().map(|&key| Step::Transfer(key, plan.rounds, false, true)));
-        steps.extend([Step::Drain, Step::Depart, Step::Barrier]);
-        steps.extend((rank == 0).then_some(Step::Call(Command::Stop)));
-        steps.push_back(Step::Finish);
+        steps.push_back(Step::Drain);
+        steps.extend(stores.rev().map(Step::Leave));
+        steps.push_back(Step::Barrier(0, BarrierKind::Exit));
+        if !plan.native {
+            steps.extend((rank == 0).then_some(Step::Call(0, Command::Stop)));
+            steps.push_back(Step::Finish);
+        }
     }
 
-    fn array(&self, size: usize, element: impl Fn(usize) -> f64) -> Result<Array> {
-        let array = Array::zeros(&self.engine, Layout::dense(Shape::new(&[size])?, DType::F64))?;
-        cast_slice_mut(&mut array.write()?.write())
-            .iter_mut()
-            .enumerate()
-            .for_each(|(at, slot)| *slot = element(at));
+    /// A rank's push. Some arrays are born shareable, and some are not.
+    fn value(&self, plan: &Plan, rank: u32, key: usize, round: u32, random: &mut Rng) -> Result<Array> {
+        let rows = 0..plan.sizes[key] / WIDTH;
+        let layout = Layout::dense(Shape::new(&[rows.len(), WIDTH])?, DType::F64);
+        let held = rows.filter(|&row| plan.has_row(rank, key, round, row));
+        let elements = held.clone().flat_map(|row| row * WIDTH..(row + 1) * WIDTH);
+        let values: Vec<f64> = elements.map(|at| plan.pushed(rank, key, round, at)).collect();
+        if key == plan.table {
+            let rows = Rows {
+                ids: held.map(|row| row as i64).collect(),
+                values: Buffer::copy_of(cast_slice(&values))?,
+            };
+            return Ok(Array::from_rows(
+                &self.engine,
+                Layout { storage: StorageType::RowSparse, ..layout },
+                rows,
+            ));
+        }
+        self.engine.allocator.set_sharing(plan.nearby > 0.0 && random.bool());
+        let array = Array::zeros(&self.engine, layout)?;
+        cast_slice_mut(&mut array.write()?.write()).copy_from_slice(&values);
         Ok(array)
     }
 
     /// Takes the program's next step. Returns whether it could.
     pub fn step(&mut self, worker: &mut Worker, plan: &Plan, random: &mut Rng, out: &mut Outbox) -> bool {
-        let Some(step) = self.steps.pop_front().filter(|_| worker.check_running().is_ok()) else {
+        let Some(step) = self.steps.pop_front().filter(|_| worker.member.check_running().is_ok()) else {
             return false;
         };
         let taken = self.take(&step, worker, plan, random, out).unwrap();
-        worker.set_blocked(!taken);
+        worker.deadlock.set_blocked(!taken);
         if !taken {
             self.steps.push_front(step);
         }
@@ -169,59 +139,82 @@ impl Trainer {
         random: &mut Rng,
         out: &mut Outbox,
     ) -> Result<bool> {
-        let rank = worker.member().membership().map_or(0, |membership| membership.id.rank());
-        let value = |key: usize, round| self.array(plan.sizes[key], |at| pushed(rank, key, round, at));
+        let rank = worker.member.rank();
+        let locate = |key: usize| ((key % plan.stores()) as StoreId, Key::Name(NAMES[key / plan.stores()]));
         match *step {
             Step::Join if worker.is_ready() => self.write_program(plan, rank, random),
             Step::Join => return Ok(false),
-            Step::Call(ref command) => {
-                self.steps.push_front(Step::Await(worker.call(worker.servers().collect(), command, out)))
+            Step::Open => drop(worker.open_store(!plan.synchronous, out)?),
+            Step::Call(store, ref command) => {
+                self.steps.push_front(Step::Await(worker.call(
+                    store,
+                    &worker.member.servers(),
+                    command,
+                    out,
+                )?));
             }
-            Step::Await(call) => return Ok(worker.take_replies(call).transpose()?.is_some()),
-            Step::Init(key) => worker.init(&[(Key::Name(NAMES[key]), &value(key, 0)?)], out)?,
-            Step::Publish(key) if worker.is_idle(Key::Name(NAMES[key])) => {
-                worker.publish(&[(Key::Name(NAMES[key]), &value(key, 0)?)], out)
+            Step::Await(call) => return Ok(worker.calls.take_replies(call).transpose()?.is_some()),
+            Step::Init(key) => {
+                let (store, name) = locate(key);
+                let values = [(name, &self.value(plan, rank, key, 0, random)?)];
+                let indices = worker.declare(store, &values)?;
+                if rank == 0 {
+                    self.steps.push_front(Step::Publish(store, indices.start));
+                    worker.send_values(store, indices, &values, out)?;
+                }
             }
-            Step::Publish(_) => return Ok(false),
-            Step::Barrier => {
-                worker.member_mut().enter_barrier(Meeting::Barrier, out);
-                self.steps.push_front(Step::AwaitBarrier);
+            Step::Publish(..) | Step::Drain if worker.operations.unfinished() > 0 => return Ok(false),
+            Step::Publish(store, index) => worker.publish(store, index..index + 1, out)?,
+            Step::Drain => {}
+            Step::Barrier(store, kind) => {
+                worker.member.enter_barrier(store, kind, out);
+                self.steps.push_front(Step::AwaitBarrier(store));
             }
-            Step::AwaitBarrier => return Ok(worker.member().passed_barrier().transpose()?.is_some()),
+            Step::AwaitBarrier(store) => return Ok(worker.member.take_release(store).transpose()?.is_some()),
             Step::Transfer(key, round, pushes, pulls) => {
-                let source = value(key, round)?;
-                let target =
-                    if random.bool() { source.clone() } else { self.array(plan.sizes[key], |_| -1.0)? };
-                let (sources, targets) = (&[&source][..pushes.into()], &[&target][..pulls.into()]);
+                let source = self.value(plan, rank, key, round, random)?;
+                let output =
+                    if random.bool() { source.clone() } else { self.value(plan, rank + 1, key, 0, random)? };
+                let all_rows = 0..source.layout().shape.rows() as i64;
+                let rows =
+                    (key == plan.table).then(|| all_rows.filter(|_| random.bool()).collect::<Vec<_>>());
+                let ids = rows.as_ref().map(|rows| {
+                    let layout = Layout::dense(Shape::new(&[rows.len()])?, DType::I64);
+                    Array::over(&self.engine, Buffer::copy_of(cast_slice(rows))?.into(), layout)
+                });
+                let ids = ids.transpose()?;
+                let (store, name) = locate(key);
+                let (sources, targets) = (&[&source][..pushes.into()], &[&output][..pulls.into()]);
                 worker.submit(
-                    Transfer { key: Key::Name(NAMES[key]), sources, targets, rows: None },
+                    store,
+                    Transfer { key: name, sources, targets, rows: ids.as_ref() },
                     random.i32(-2..3),
                     out,
                 )?;
-                self.pulls.extend(pulls.then_some((key, round, target)));
+                self.pulls.extend(pulls.then_some(Pull { key, round, rows, output }));
             }
-            Step::Drain => return Ok(worker.has_finished_before(worker.next_operation())),
-            Step::Depart => worker.member().announce_departure(out),
-            Step::Finish => worker.member_mut().finish(out),
+            Step::Leave(store) => worker.leave_store(store, out)?,
+            Step::Finish => worker.member.finish(out),
         }
         Ok(true)
     }
 
     /// Checks every pull that did not report a failure, and returns how many there were.
-    pub fn check(&self, plan: &Plan, seed: u64) -> usize {
-        let succeeded = self
-            .pulls
-            .iter()
-            .filter_map(|(key, round, array)| Some((*key, *round, array.read().ok()?.read())));
-        let compare = |(key, round, bytes): &(usize, u32, crate::base::Bytes)| {
-            for (at, &value) in cast_slice::<_, f64>(bytes).iter().enumerate() {
-                assert_eq!(
-                    value,
-                    plan.expected(*key, *round, at),
-                    "seed {seed}: key {key}[{at}], round {round}, {plan:?}"
-                );
-            }
-        };
-        succeeded.inspect(compare).count()
+    pub fn check(&self, expected: &[Vec<Vec<f64>>], plan: &Plan, seed: u64) -> usize {
+        let mut checked = 0;
+        for Pull { key, round, rows, output } in &self.pulls {
+            let Ok(output) = output.read() else { continue };
+            let whole = &expected[*key][*round as usize];
+            let is_right = match rows {
+                None => cast_slice::<_, f64>(&output.read()) == whole,
+                Some(ids) => {
+                    let wanted = ids.iter().flat_map(|&id| &whole[id as usize * WIDTH..][..WIDTH]);
+                    output.rows().ids == *ids && cast_slice::<_, f64>(&output.rows().values).iter().eq(wanted)
+                }
+            };
+            assert!(is_right, "seed {seed}: key {key}, round {round}, {plan:?}");
+            checked += 1;
+        }
+        checked
     }
 }

@@ -25,7 +25,8 @@ pub struct Batch<'a>(SmallVec<[Group<'a>; 1]>);
 impl<'a> Batch<'a> {
     /// Pushes the sum of each key's `sources`, and then pulls into all its `targets`.
     pub fn new(sources: Entries<'a>, targets: Entries<'a>) -> Self {
-        let (mut groups, mut places) = (SmallVec::<[Group; 1]>::new(), FxHashMap::default());
+        let mut groups = SmallVec::<[Group; 1]>::new();
+        let mut places = FxHashMap::default();
         let listed =
             sources.iter().map(|entry| (entry, true)).chain(targets.iter().map(|entry| (entry, false)));
         for (&(key, array), is_source) in listed {
@@ -62,6 +63,21 @@ impl<'a> Batch<'a> {
             rows: Some(ids),
         };
         Self(targets.iter().zip(ids).map(group).collect())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Every array, and whether it is written.
+    pub fn arrays(&self) -> impl Iterator<Item = (&Array, bool)> {
+        self.0.iter().flat_map(|Group { sources, targets, rows, .. }| {
+            sources
+                .iter()
+                .chain(rows)
+                .map(|&array| (array, false))
+                .chain(targets.iter().map(|&array| (array, true)))
+        })
     }
 
     pub fn transfers(&self) -> impl Iterator<Item = Transfer<'_>> {

@@ -1,305 +1,396 @@
 //! A worker's store in a distributed job.
 
-use std::path::Path;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use prost::Message;
 
-use super::batch::check_fit;
-use super::checkpoint::Vaults;
-use super::{Batch, Entries, KVStore, Runtime};
-use crate::base::settings::Settings;
-use crate::base::{Error, Result, bail, ensure, error};
-use crate::cluster::Meeting;
-use crate::engine::Engine;
-use crate::net::{Descriptors, Transport};
-use crate::node::WorkerNode;
-use crate::node::observer;
+use super::batch::{Batch, Entries, check_fit};
+use super::checkpoint::CheckpointClient;
+use super::interface::{
+    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
+};
+use super::job::{CurrentJob, Job};
+use crate::base::limits::ensure_memory;
+use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
+use crate::engine::check_not_awaited;
+use crate::node::Controller;
 use crate::optimizer::Spec;
-use crate::profiler::{Config, StatsFormat};
+use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep};
 use crate::protocol::compression::TwoBit;
-use crate::protocol::vault::Slip;
-use crate::protocol::{Command, Group, NodeId, ProfilerCommand};
-use crate::server::Updater;
-use crate::timeline::{self, Input};
+use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreId};
+use crate::server::{RuleChange, Updater};
+use crate::worker::KeyLocation;
+
+/// Rank 0 stores and publishes keys in batches of at most this many, with about this many bytes of names.
+const INIT_KEYS: usize = 4 << 10;
+const INIT_NAME_BYTES: usize = 4 << 20;
 
 pub struct Dist {
     kind: String,
-    rank: u32,
-    workers: u32,
-    /// The servers that are kvscope's, and those that are stock MXNet's.
-    ours: Vec<NodeId>,
-    stock: Vec<NodeId>,
-    engine: Arc<Engine>,
-    node: WorkerNode,
+    job: Arc<Job>,
+    current: Arc<CurrentJob>,
+    id: StoreId,
     /// Held through a barrier, since the protocol has one at a time for each worker.
-    meeting: Mutex<()>,
+    barrier: Exclusive<()>,
     /// Held through a save or a load, of which a server keeps one for each worker.
-    vaults: Mutex<()>,
+    checkpoint: Exclusive<()>,
     barrier_before_exit: AtomicBool,
-    /// A stock server aborts if it is told to dump a profiler that never ran.
-    stock_profiler_started: AtomicBool,
-    /// How many captures this worker has led the servers through, and whether the last is running.
-    led: Mutex<(u32, bool)>,
 }
 
 impl Dist {
-    pub fn join(kind: String, synchronous: bool, settings: &Settings, runtime: &Runtime) -> Result<Self> {
-        let node = WorkerNode::join(settings, &runtime.engine, &runtime.profiler)?;
-        let (rank, (ours, stock)) = node.inspect(|worker| {
-            let rank = worker.member().membership().map_or(0, |membership| membership.id.rank());
-            (rank, worker.servers().partition(|&server| worker.member().is_extended(server) == Some(true)))
-        });
+    /// Completes a store that has been opened in its job.
+    pub fn new(
+        kind: String,
+        is_async: bool,
+        (job, id): (Arc<Job>, StoreId),
+        current: Arc<CurrentJob>,
+    ) -> Result<Self> {
         let store = Self {
             kind,
-            rank,
-            workers: settings.workers,
-            ours,
-            stock,
-            engine: runtime.engine.clone(),
-            node,
-            meeting: Mutex::new(()),
-            vaults: Mutex::new(()),
+            job,
+            current,
+            id,
+            barrier: Exclusive::default(),
+            checkpoint: Exclusive::default(),
             barrier_before_exit: AtomicBool::new(true),
-            stock_profiler_started: AtomicBool::new(false),
-            led: Mutex::default(),
         };
-        store.node.act(|worker, _| worker.is_async = !synchronous);
-        if synchronous && rank == 0 {
-            store.call_all(&Command::Synchronous)?;
+        if !is_async && store.job.rank == 0 {
+            store.job.call_all(id, &Command::Synchronous).inspect_err(|_| drop(store.close()))?;
         }
         Ok(store)
     }
 
-    fn call(&self, servers: Vec<NodeId>, command: &Command) -> Result<Vec<Vec<u8>>> {
-        let call = self
-            .node
-            .act(|worker, out| worker.check_running().map(|()| worker.call(servers, command, out)))?;
-        self.node.wait(|worker| worker.take_replies(call).transpose())
+    fn meet(&self, kind: BarrierKind) -> Result<()> {
+        let met = self.barrier.with(|()| self.job.meet(self.id, kind));
+        met.unwrap_or_else(|| {
+            bail!("a signal handler cannot enter a barrier of a store while its thread waits in one")
+        })
     }
 
-    fn call_all(&self, command: &Command) -> Result<()> {
-        self.call([&self.ours[..], &self.stock[..]].concat(), command).map(drop)
-    }
-
-    fn require_our_servers(&self, purpose: &str) -> Result<()> {
-        self.stock
-            .first()
-            .map_or(Ok(()), |server| bail!("{server} is a stock MXNet server, which cannot {purpose}"))
-    }
-
-    /// Checks what a server would refuse, or abort on, before any server has acted.
-    fn check_profiler_command(&self, command: &ProfilerCommand) -> Result<()> {
-        match command {
-            ProfilerCommand::Config(settings) => {
-                let filename = Config::parse(settings)?.filename.unwrap_or_default();
-                if filename.contains([':', ',']) {
-                    self.require_our_servers("take a filename with a colon or a comma")?;
-                }
-            }
-            ProfilerCommand::Stats(query) => {
-                StatsFormat::new(query.format, query.sort_by, query.ascending)?;
-                self.require_our_servers("report statistics")?;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Stock servers obey every copy of a command, so as on stock only rank 0 sends them one.
-    fn goes_to_stock_servers(&self, command: &ProfilerCommand) -> bool {
-        let started =
-            self.stock_profiler_started.fetch_or(*command == ProfilerCommand::State(true), Ordering::Relaxed);
-        self.rank == 0 && (started || !matches!(command, ProfilerCommand::Dump(_)))
-    }
-
-    fn meet(&self, meeting: Meeting) -> Result<()> {
-        let _alone = self.meeting.lock();
-        self.node.act(|worker, out| {
-            worker.check_running().map(|()| worker.member_mut().enter_barrier(meeting, out))
+    /// Stores rank 0's values of these keys on the servers, and tells the other workers where.
+    fn send_values(&self, indices: Range<usize>, values: Entries) -> Result<()> {
+        let node = &self.job.node;
+        node.act(|worker, out| worker.send_values(self.id, indices.clone(), values, out))?;
+        let mut unfinished = indices.clone().peekable();
+        node.wait(|worker| {
+            let keys = &worker.operations.store(self.id)?.keys;
+            while unfinished.next_if(|&index| keys.get(index).1.last_operation.is_none()).is_some() {}
+            Ok(unfinished.peek().is_none().then_some(()))
         })?;
-        self.node.wait(|worker| worker.member().passed_barrier().transpose())
+        let stored = self.check_initialised(indices.clone());
+        node.act(|worker, out| worker.publish(self.id, indices, out)).and(stored)
+    }
+
+    fn check_initialised(&self, indices: Range<usize>) -> Result<()> {
+        self.job.node.act(|worker, _| worker.operations.store_mut(self.id)?.check_initialised(indices))
+    }
+
+    /// Where the key with this text lies.
+    fn locate(&self, text: &str) -> Result<KeyLocation> {
+        self.job.node.inspect(|worker| {
+            let directory = worker.operations.store(self.id)?;
+            let index = directory.keys.index(directory.keys.parse(text));
+            directory
+                .locate(index.map_err(|_| error!("key {text:?} has not been initialised"))?, &worker.member)
+        })
+    }
+
+    /// The pickle of an optimizer for the whole store, if every server can run it.
+    fn pickle_for_servers(&self, spec: &Spec) -> Result<Vec<u8>> {
+        if !spec.is_stock() {
+            self.job.require_our_servers(&format!("run the optimizer {}", spec.class()))?;
+        }
+        let mut named = spec.clone();
+        // Only in a native job do all the servers know the keys by name.
+        for name in spec.multiplied_keys().filter(|_| !self.job.is_native) {
+            let has_names = self
+                .job
+                .node
+                .inspect(|worker| worker.operations.store(self.id).is_ok_and(|store| store.keys.has_names()));
+            let number = self
+                .locate(name)
+                .ok()
+                .map(|key| key.number)
+                .or_else(|| name.parse().ok().filter(|_| !has_names));
+            let missing = || {
+                error!("in a job with stock nodes, initialise the key {name:?} before giving it a multiplier")
+            };
+            named.name_key(number.ok_or_else(missing)?, name.to_owned());
+        }
+        Ok(named.to_pickle())
+    }
+
+    /// The numbers of these keys, if the `change` suits them all.
+    fn numbers_for(&self, keys: &[&str], change: &RuleChange) -> Result<Vec<u32>> {
+        ensure!(
+            self.job.is_native,
+            "a key can have an optimizer of its own only in a job with no stock MXNet nodes"
+        );
+        let number = |text: &&str| {
+            let key = self.locate(text)?;
+            if let RuleChange::Set(spec) = change {
+                spec.check_layout(&key.layout)
+                    .context(|| format!("cannot set the optimizer of key {text:?}"))?;
+            }
+            Ok(key.number)
+        };
+        keys.iter().map(number).collect()
+    }
+
+    fn ask(&self, server: u32, message: CheckpointMessage) -> Result<CheckpointMessage> {
+        let replies = self.job.call(self.id, &[NodeId::server(server)], &Command::Checkpoint(message))?;
+        CheckpointMessage::decode(replies.first().map_or(&[][..], Vec::as_slice)).map_err(Error::new)
+    }
+
+    /// Waits for this worker's operations, and lets `work` copy the stored values out or in.
+    fn with_client(&self, work: impl FnOnce(CheckpointClient) -> Result<()>) -> Result<()> {
+        self.job.require_our_servers("save or load its values")?;
+        let done = self.checkpoint.with(|()| {
+            self.job.node.drain(self.id)?;
+            let keys = self.job.node.inspect(|worker| {
+                let directory = worker.operations.store(self.id)?;
+                ensure_memory(
+                    directory.keys.len() * 4 * size_of::<KeyLocation>() + directory.keys.name_bytes(),
+                )?;
+                Ok((0..directory.keys.len())
+                    .filter_map(|index| directory.locate(index, &worker.member).ok())
+                    .collect())
+            })?;
+            work(CheckpointClient {
+                keys,
+                servers: self.job.settings.servers,
+                ask: &mut |server, message| self.ask(server, message),
+            })
+        });
+        done.unwrap_or_else(|| {
+            bail!("a signal handler cannot save or load a store while its thread is doing so already")
+        })
     }
 
     fn leave(&self) -> Result<()> {
-        self.node.drain();
-        if let Err(error) = self.lead_servers(false) {
+        let Job { node, open_stores, .. } = &*self.job;
+        let closing = node.act(|worker, _| {
+            worker.operations.store_mut(self.id).map(|directory| directory.is_closing = true)
+        });
+        let drained = closing.and_then(|()| node.drain(self.id));
+        let is_last = open_stores.fetch_sub(1, Ordering::SeqCst) == 1;
+        if is_last && let Err(error) = self.job.lead_servers(false) {
             log::debug!("cannot stop the servers' profilers: {error}");
         }
-        self.node
-            .act(|worker, out| worker.check_running().map(|()| worker.member().announce_departure(out)))?;
-        if !self.barrier_before_exit.load(Ordering::Relaxed) {
-            self.node.act(|worker, _| worker.member_mut().quit());
-            return self.node.wait_for_end();
+        drained.and(node.act(|worker, out| worker.leave_store(self.id, out)))?;
+        // Workers may free their stores in different orders, so only the last waits for the others.
+        let waits = is_last && self.barrier_before_exit.load(Ordering::Relaxed);
+        let met = if waits { self.meet(BarrierKind::Exit) } else { Ok(()) };
+        if self.job.is_native {
+            // The scheduler may have ended the job as soon as every worker had left.
+            return self.job.outcome().unwrap_or(met);
         }
-        self.meet(Meeting::Exit)?;
-        if self.rank == 0 {
-            self.call_all(&Command::Stop)?;
+        met?;
+        if waits && self.job.rank == 0 {
+            self.job.call_all(self.id, &Command::Stop)?;
         }
-        self.node.act(|worker, out| worker.member_mut().finish(out));
-        self.node.wait_for_end()
+        node.act(|worker, out| {
+            if waits {
+                worker.member.finish(out)
+            } else {
+                worker.member.quit()
+            }
+            Ok(())
+        })?;
+        node.wait_for_end()
     }
 }
 
-impl KVStore for Dist {
+impl Store for Dist {
     fn kind(&self) -> &str {
         &self.kind
     }
 
     fn rank(&self) -> u32 {
-        self.rank
+        self.job.rank
     }
 
     fn workers(&self) -> u32 {
-        self.workers
+        self.job.settings.workers
     }
 
+    fn close(&self) -> Result<()> {
+        let left = self.leave();
+        self.current.forget_if_over();
+        // Failures that nothing has reported are reported now, unless they may be another store's.
+        if self.job.open_stores.load(Ordering::SeqCst) == 0 {
+            left.and(self.job.engine.wait_all())
+        } else {
+            left
+        }
+    }
+
+    fn lacks(&self, ability: &str) -> Error {
+        error!("a worker cannot {ability}; DMLC_ROLE must be server or scheduler")
+    }
+
+    fn transfers(&self, _: &str) -> Result<&dyn Transfers> {
+        Ok(self)
+    }
+
+    fn optimizers(&self, _: &str) -> Result<&dyn Optimizers> {
+        Ok(self)
+    }
+
+    fn callbacks(&self, _: &str) -> Result<&dyn Callbacks> {
+        Ok(self)
+    }
+
+    fn checkpoints(&self, _: &str) -> Result<&dyn Checkpoints> {
+        Ok(self)
+    }
+
+    fn coordination(&self, _: &str) -> Result<&dyn Coordination> {
+        Ok(self)
+    }
+
+    fn profilers(&self, _: &str) -> Result<&dyn Profilers> {
+        Ok(&*self.job)
+    }
+}
+
+impl Transfers for Dist {
     fn init(&self, values: Entries) -> Result<()> {
-        self.node.act(|worker, out| worker.init(values, out))?;
-        self.node.wait(|worker| Ok(values.iter().all(|&(key, _)| worker.is_idle(key)).then_some(())))?;
-        let check = || {
-            self.node.act(|worker, _| {
-                values.iter().map(|&(key, _)| worker.check_initialised(key)).fold(Ok(()), Result::and)
-            })
-        };
+        check_not_awaited(values.iter().map(|&(_, array)| (array, false)))?;
+        let indices = self.job.node.act(|worker, _| worker.declare(self.id, values))?;
+        let mut stored = Ok(());
+        let mut done = if self.job.rank == 0 { 0 } else { values.len() };
+        while done < values.len() {
+            let batch = done..done + batch_len(&values[done..]);
+            stored =
+                stored.and(self.send_values(
+                    indices.start + batch.start..indices.start + batch.end,
+                    &values[batch.clone()],
+                ));
+            done = batch.end;
+        }
         // Even a failed call enters the barrier, or the other workers would wait in theirs.
-        let stored = check();
-        self.node.act(|worker, out| worker.publish(values, out));
-        stored.and(self.meet(Meeting::Init)).and_then(|()| check())
+        let stored = stored.and_then(|()| self.check_initialised(indices.clone()));
+        stored.and(self.meet(BarrierKind::Init)).and_then(|()| self.check_initialised(indices))
     }
 
     fn transfer(&self, batch: &Batch, priority: i32) -> Result<()> {
-        self.node.act(|worker, out| {
-            batch.transfers().try_for_each(|transfer| check_fit(transfer, worker.layout(transfer.key)?))?;
-            batch.transfers().try_for_each(|transfer| worker.submit(transfer, priority, out))
+        check_not_awaited(batch.arrays())?;
+        self.job.node.act(|worker, out| {
+            let keys = &worker.operations.store(self.id)?.keys;
+            batch.transfers().try_for_each(|transfer| {
+                check_fit(transfer, &keys.get(keys.index(transfer.key)?).1.layout)
+            })?;
+            worker.operations.make_room(2 * batch.len())?;
+            batch.transfers().try_for_each(|transfer| worker.submit(self.id, transfer, priority, out))
         })
     }
 
-    fn barrier(&self) -> Result<()> {
-        self.meet(Meeting::Barrier)
-    }
-
-    fn command(&self, head: i32, body: &[u8]) -> Result<()> {
-        let command = Command::Control { head, body: body.to_vec() };
-        match Command::parse(&command.header())? {
-            Command::Profiler(command) => self.profile_servers(command).map(drop),
-            Command::Stop => {
-                bail!("command 2 would stop the servers under the other workers; free the store instead")
-            }
-            _ => {
-                if head == 0 {
-                    self.node.drain();
-                }
-                self.call_all(&command)
-            }
+    fn set_compression(&self, compression: TwoBit) -> Result<()> {
+        self.job.node.act(|worker, _| worker.operations.store_mut(self.id)?.set_compression(compression))?;
+        if self.job.rank == 0 {
+            self.job.call_all(self.id, &Command::Compression(compression.body()))
+        } else {
+            Ok(())
         }
     }
+}
 
-    fn set_optimizer(&self, name: &str, settings: &[(String, String)]) -> Result<()> {
-        let mut spec = Spec::new(name, settings)?;
-        if !spec.is_stock() {
-            self.require_our_servers(&format!("run the optimizer {}", spec.class()))?;
-        }
-        // Only in a native job do all the servers know the keys by name.
-        if self
-            .node
-            .inspect(|worker| worker.member().membership().is_some_and(|membership| !membership.native))
-        {
-            for name in spec.multiplied_keys().map(str::to_owned).collect::<Vec<_>>() {
-                let Some(number) = self.node.inspect(|worker| worker.key_number(&name)) else {
-                    bail!(
-                        "in a job with stock nodes, initialise the key {name:?} before giving it a multiplier"
-                    )
-                };
-                spec.name_key(number, name);
+/// How many of these keys make the next batch of an `init`.
+fn batch_len(values: Entries) -> usize {
+    let mut name_bytes = 0;
+    let fits = |(key, _): &&(Key, _)| {
+        name_bytes += key.name_bytes();
+        name_bytes <= INIT_NAME_BYTES
+    };
+    values.iter().take(INIT_KEYS).take_while(fits).count().max(1)
+}
+
+impl Optimizers for Dist {
+    fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
+        let change = call.read(keys.is_some())?;
+        let keys = keys.map(|keys| self.numbers_for(keys, &change)).transpose()?;
+        let is_multi_precision = matches!(&change, RuleChange::Set(spec) if spec.multi_precision());
+        let change = match change {
+            RuleChange::Set(spec) => OptimizerChange::Set(self.pickle_for_servers(&spec)?),
+            RuleChange::Update(settings) => {
+                self.job.require_our_servers("change an optimizer and keep its state")?;
+                OptimizerChange::Update(settings)
             }
-        }
+            RuleChange::PlainSums => self
+                .job
+                .require_our_servers("do without its optimizer")
+                .map(|()| OptimizerChange::PlainSums)?,
+            RuleChange::Inherit => OptimizerChange::Inherit,
+        };
         // Pushes issued before this call belong to the optimizer before it.
-        self.node.drain();
-        self.call_all(&Command::SetOptimizer(spec.to_pickle()))?;
-        self.call(
-            self.stock.iter().copied().filter(|_| spec.multi_precision()).collect(),
-            &Command::MultiPrecision,
-        )
-        .map(drop)
+        self.job.node.drain(self.id)?;
+        let pushes = self
+            .job
+            .node
+            .inspect(|worker| worker.operations.store(self.id).map(|directory| directory.pushes))?;
+        self.job.call_all(self.id, &Command::Optimizer { keys, change, pushes })?;
+        if is_multi_precision {
+            self.job.call(self.id, &self.job.stock, &Command::MultiPrecision)?;
+        }
+        Ok(())
     }
+}
 
-    fn update_optimizer(&self, changes: &[(String, String)]) -> Result<()> {
-        self.require_our_servers("change an optimizer and keep its state")?;
-        self.node.drain();
-        self.call_all(&Command::UpdateOptimizer(changes.to_vec()))
-    }
-
+impl Callbacks for Dist {
     /// Programs set an updater in every role before they branch, so this is no error.
     fn set_updater(&self, _updater: Arc<dyn Updater>) -> Result<()> {
         log::info!("a worker's updater is never called; in a distributed job the servers update");
         Ok(())
     }
 
-    fn set_compression(&self, compression: TwoBit) -> Result<()> {
-        self.node.act(|worker, _| worker.set_compression(compression))?;
-        if self.rank == 0 { self.call_all(&Command::Compression(compression.body())) } else { Ok(()) }
+    fn serve(&self, _: Option<Controller>) -> Result<()> {
+        Err(self.lacks("run a server"))
+    }
+}
+
+impl Checkpoints for Dist {
+    fn save(&self, path: &str) -> Result<()> {
+        self.with_client(|client| client.save(path.as_ref()))
     }
 
-    fn open_vaults(&self, work: &mut dyn FnMut(&mut Vaults) -> Result<()>) -> Result<()> {
-        self.require_our_servers("save or load its values")?;
-        let _alone = self.vaults.lock();
-        self.node.drain();
-        let mut ask = |server, slip| {
-            Slip::decode(&*self.call(vec![NodeId::server(server)], &Command::Vault(slip))?.concat())
-                .map_err(Error::new)
-        };
-        work(&mut Vaults {
-            keys: self.node.act(|worker, _| worker.holdings()),
-            servers: self.ours.len() as u32,
-            ask: &mut ask,
+    fn load(&self, path: &str) -> Result<()> {
+        self.with_client(|client| client.load(path.as_ref()))
+    }
+
+    fn update_count(&self, key: &str) -> Result<u64> {
+        self.job.require_our_servers("save or load its values")?;
+        self.job.node.drain(self.id)?;
+        let KeyLocation { number, placement, .. } = self.locate(key)?;
+        placement.0.iter().try_fold(0, |most, shard| {
+            Ok(self
+                .ask(shard.server, CheckpointMessage::new(CheckpointStep::Count, number))?
+                .rounds
+                .max(most))
         })
     }
+}
 
-    fn profile_servers(&self, command: ProfilerCommand) -> Result<Vec<String>> {
-        self.check_profiler_command(&command)?;
-        if command.flushes() {
-            self.engine.settle();
-        }
-        let stock = if self.goes_to_stock_servers(&command) { &self.stock[..] } else { &[] };
-        let replies = self.call([&self.ours, stock].concat(), &Command::Profiler(command))?;
-        Ok(replies.iter().map(|reply| String::from_utf8_lossy(reply).into_owned()).collect())
+impl Coordination for Dist {
+    fn barrier(&self) -> Result<()> {
+        self.meet(BarrierKind::Barrier)
     }
 
-    fn lead_servers(&self, running: bool) -> Result<()> {
-        let (capture, was_running) = &mut *self.led.lock();
-        if std::mem::replace(was_running, running) == running {
-            return Ok(());
+    fn command(&self, head: i32, body: &[u8]) -> Result<()> {
+        match Command::from_code(head, body.to_vec())? {
+            Command::Profiler(command) => self.job.profile_servers(command).map(drop),
+            Command::Stop => {
+                bail!("command 2 would stop the servers under the other workers; free the store instead")
+            }
+            _ => {
+                if head == 0 {
+                    self.job.node.drain(self.id)?;
+                }
+                self.job.call_all(self.id, &Command::Control { head, body: body.to_vec() })
+            }
         }
-        *capture += u32::from(running);
-        self.node.act(|worker, _| worker.flag_capture(if running { *capture } else { 0 }));
-        if running {
-            self.stock.iter().for_each(|server| {
-                log::warn!("{server} is a stock MXNet server, which profile_servers cannot start")
-            });
-            return Ok(());
-        }
-        self.call(self.ours.clone(), &Command::Profiler(ProfilerCommand::Unfollow(*capture))).map(drop)
-    }
-
-    fn collect_profile(&self, path: &Path) -> Result<()> {
-        self.engine.settle();
-        let (nodes, transport) = self.node.inspect(|worker| {
-            let nodes =
-                worker.member().table().iter().map(|(node, address)| (node.to_string(), address.clone()));
-            worker.check_running().map(|()| (nodes.collect(), Transport::new(worker.member().settings())))
-        })?;
-        let gathered = observer::collect(nodes, &transport, path)?;
-        ensure!(
-            !gathered.files.is_empty() || !gathered.problems.is_empty(),
-            "no node has a profile to collect; start the profiler first"
-        );
-        // A worker that has left takes its trace along, which is no reason to lose the others'.
-        gathered.problems.iter().for_each(|problem| log::warn!("cannot collect the profile of {problem}"));
-        let inputs: Vec<Input> = gathered.files.iter().map(Input::from).collect();
-        timeline::Recording::load(&inputs, &|_| {})?.write(path, &|_| {})
     }
 
     fn set_barrier_before_exit(&self, wait: bool) {
@@ -309,19 +400,6 @@ impl KVStore for Dist {
     fn dead_nodes(&self, among: Group) -> u32 {
         let counts =
             |lost: NodeId| if among.0 < 8 { among.contains(lost) } else { among.0 as u32 == lost.number() };
-        self.node.inspect(|worker| worker.member().lost_node()).is_some_and(counts).into()
-    }
-
-    fn descriptors(&self) -> Descriptors {
-        self.node.descriptors.clone()
-    }
-
-    fn close(&self) -> Result<()> {
-        let left = self.leave();
-        left.and(self.engine.wait_all())
-    }
-
-    fn lacks(&self, ability: &str) -> Error {
-        error!("a worker cannot {ability}; DMLC_ROLE must be server or scheduler")
+        self.job.node.inspect(|worker| worker.member.lost_node()).is_some_and(counts).into()
     }
 }

@@ -1,42 +1,41 @@
 //! A store inside one process. Its operations run on the caller's thread.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use parking_lot::{Mutex, ReentrantMutex, RwLock};
+use parking_lot::{Mutex, RwLock};
 
-use super::batch::check_fit;
-use super::checkpoint::Vaults;
-use super::{Batch, Entries, KVStore};
-use crate::base::{Buffer, Context, Pool, Result, bail, error};
+use super::batch::{Batch, Entries, check_fit};
+use super::checkpoint::CheckpointClient;
+use super::interface::{Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Transfers};
+use crate::base::limits::ensure_memory;
+use crate::base::{Buffer, Context, Exclusive, Pool, Result, bail, error};
 use crate::engine::{Array, Engine};
 use crate::node::Controller;
-use crate::optimizer::{Optimizer, Spec};
 use crate::protocol::compression::{TwoBit, compressed_len};
-use crate::protocol::{Home, Key, KeyTable, Placement};
-use crate::server::{Shelf, Update, Updater, Value, Vault};
+use crate::protocol::{Home, Key, KeyTable, OwnedKey, Placement};
+use crate::server::{CheckpointSession, Rule, StoredValues, Update, Updater, Value};
 use crate::tensor::{DType, Elements, Layout, Sum, View};
-use crate::trace::{Operation, Request, Side, recorder};
-use crate::worker::{Holding, Transfer};
+use crate::trace::{Name, Operation, Request, Side, recorder};
+use crate::worker::{KeyLocation, Transfer};
 
 struct Entry {
-    text: String,
     layout: Layout,
-    /// Reentrant, so that an updater which uses its own key gets an error instead of a deadlock.
-    stored: ReentrantMutex<RefCell<Stored>>,
+    stored: Exclusive<Stored>,
 }
 
 struct Stored {
     value: Value,
     pushes: u64,
+    /// Unknown until it is first recorded.
+    trace_name: Name,
     /// What compression has rounded away, for each position in a push's list of values.
     residuals: Vec<Buffer>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Policy {
-    update: Update,
+    rule: Rule,
     compression: Option<TwoBit>,
 }
 
@@ -49,60 +48,80 @@ pub struct Local {
 
 impl Local {
     pub fn new(kind: String, engine: Arc<Engine>) -> Self {
-        let policy = Mutex::new(Policy { update: Update::Replace, compression: None });
-        Self { kind, engine, keys: RwLock::default(), policy }
+        Self { kind, engine, keys: RwLock::default(), policy: Mutex::default() }
     }
 
     fn entry(&self, key: Key) -> Result<Arc<Entry>> {
         let keys = self.keys.read();
-        Ok(keys.get(keys.index(key)?).clone())
+        Ok(keys.get(keys.index(key)?).1.clone())
     }
 
-    fn run(&self, transfer: Transfer, entry: &Entry, policy: &Policy) -> Result<()> {
-        let (key, start, pool) = (transfer.key, recorder::now(), self.engine.pool());
-        let lock = entry.stored.lock();
-        let stored = &mut *lock
-            .try_borrow_mut()
-            .map_err(|_| error!("an updater cannot push or pull {key}, which it is updating"))?;
-        let operation = match (transfer.sources, transfer.targets) {
-            ([], _) => Operation::Pull,
-            (_, []) => Operation::Push,
-            _ => Operation::PushPull,
+    /// The position of the key with this text.
+    fn position(&self, text: &str) -> Result<u32> {
+        let keys = self.keys.read();
+        keys.index(keys.parse(text))
+            .map(|index| index as u32)
+            .map_err(|_| error!("key {text:?} has not been initialised"))
+    }
+
+    fn with_client(&self, work: impl FnOnce(CheckpointClient) -> Result<()>) -> Result<()> {
+        let table = self.keys.read();
+        ensure_memory(table.len() * 2 * size_of::<KeyLocation>() + table.name_bytes())?;
+        let locate = |position: usize| {
+            let (key, entry) = table.get(position);
+            let placement = Placement::new(Home::Whole(0), &entry.layout, 1, false, true);
+            KeyLocation { text: key.text(), number: position as u32, layout: entry.layout.clone(), placement }
         };
-        let mut record = Request::begun(Side::Local, operation, stored.value.trace_name(), start);
-        if let Some(sum) =
-            stored.sum(transfer.sources, policy, pool).context(|| format!("cannot push {key}"))?
-        {
-            record.sum = [start, recorder::now()];
-            stored.value.apply(sum, &policy.update, policy.multi_precision(), pool)?;
-            record.update = [record.sum[1], recorder::now()];
-            stored.pushes += 1;
-        }
-        let ids = transfer.rows.map(|ids| ids.read()?.row_ids(entry.layout.shape.rows())).transpose();
-        let ids = ids.context(|| format!("cannot pull rows of {key}"))?;
-        let rows = ids.map(|ids| stored.value.rows(ids, pool).map(Arc::new)).transpose()?;
-        for target in transfer.targets {
-            match &rows {
-                Some(rows) => target.write()?.set_rows(rows.clone()),
-                None => target.write()?.set_dense(&stored.value.bytes(), pool)?,
-            }
-        }
-        let bytes = rows.map_or(entry.layout.bytes(), |rows| rows.values.len()) as u64;
-        recorder::record_request(&Request { round: stored.pushes, bytes, end: recorder::now(), ..record });
-        Ok(())
-    }
-}
-
-impl Policy {
-    fn multi_precision(&self) -> bool {
-        matches!(&self.update, Update::Optimizer(optimizer) if optimizer.multi_precision())
+        let keys = (0..table.len()).map(locate).collect();
+        drop(table);
+        let mut session = CheckpointSession::default();
+        work(CheckpointClient { keys, servers: 1, ask: &mut |_, message| session.step(message, &mut &*self) })
     }
 }
 
 impl Stored {
+    fn run(
+        &mut self,
+        Transfer { key, sources, targets, rows }: Transfer,
+        policy: &Policy,
+        pool: &Pool,
+    ) -> Result<()> {
+        let start = recorder::now();
+        let operation = match (sources, targets) {
+            ([], _) => Operation::Pull,
+            (_, []) => Operation::Push,
+            _ => Operation::PushPull,
+        };
+        if start != 0 && self.trace_name == Name::UNKNOWN {
+            self.trace_name = Name::of_key(&key.text());
+        }
+        let mut record = Request::begun(Side::Local, operation, self.trace_name, start);
+        if let Some(sum) = self.sum(sources, policy, pool).context(|| format!("cannot push {key}"))? {
+            record.sum = [start, recorder::now()];
+            self.value.apply(sum, &policy.rule, pool)?;
+            record.update = [record.sum[1], recorder::now()];
+            self.pushes += 1;
+        }
+        let layout = self.value.layout();
+        let ids = rows.map(|ids| ids.read()?.row_ids(layout.shape.rows())).transpose();
+        let ids = ids.context(|| format!("cannot pull rows of {key}"))?;
+        let rows = ids.map(|ids| self.value.rows(ids, pool).map(Arc::new)).transpose()?;
+        for target in targets {
+            match &rows {
+                Some(rows) => target.write()?.set_rows(rows.clone()),
+                None => target.write()?.set_dense(&self.value.bytes(), pool)?,
+            }
+        }
+        let bytes = rows.map_or(layout.bytes(), |rows| rows.values.len()) as u64;
+        recorder::record_request(&Request { round: self.pushes, bytes, end: recorder::now(), ..record });
+        Ok(())
+    }
+
     /// The sum of a push's values, if it has any.
     fn sum(&mut self, sources: &[&Array], policy: &Policy, pool: &Pool) -> Result<Option<Sum>> {
-        let (dtype, mut sum) = (self.value.layout().dtype, None::<Sum>);
+        let dtype = self.value.layout().dtype;
+        let is_widened = dtype.is_half() && self.value.rule(&policy.rule).multi_precision;
+        let mut sum = None::<Sum>;
         for (position, source) in sources.iter().enumerate() {
             source.read()?.view(|term| {
                 let rounded = match (term, policy.compression) {
@@ -116,10 +135,7 @@ impl Stored {
                     return sum.add(dtype, term, pool);
                 }
                 let first = sum.insert(Sum::copy_of(dtype, term, pool)?);
-                first.convert(
-                    if dtype.is_half() && policy.multi_precision() { DType::F32 } else { dtype },
-                    pool,
-                )
+                first.convert(if is_widened { DType::F32 } else { dtype }, pool)
             })?;
         }
         Ok(sum)
@@ -148,33 +164,56 @@ impl Stored {
     }
 }
 
-/// A local store's keys are known to its vault by their positions.
-impl Shelf for &Local {
+/// A local store's keys are known here by their positions.
+impl StoredValues for &Local {
+    fn holds(&self, _: u32) -> bool {
+        true
+    }
+
     fn with_value<T>(&mut self, key: u32, work: impl FnOnce(&mut Value) -> Result<T>) -> Result<T> {
-        let entry = self.keys.read().get(key as usize).clone();
-        let lock = entry.stored.lock();
-        work(
-            &mut lock
-                .try_borrow_mut()
-                .map_err(|_| error!("an updater cannot save or load its own store"))?
-                .value,
-        )
+        let entry = self.keys.read().get(key as usize).1.clone();
+        let outcome = entry.stored.with(|stored| work(&mut stored.value));
+        outcome.unwrap_or_else(|| {
+            bail!("an updater cannot save or load its own store, or change the key that it is updating")
+        })
     }
 
-    fn optimizer(&self) -> Option<Arc<Optimizer>> {
-        self.policy.lock().update.optimizer()
+    fn rule(&self) -> Rule {
+        self.policy.lock().rule.clone()
     }
 
-    fn install(&mut self, optimizer: Arc<Optimizer>) {
-        self.policy.lock().update = Update::Optimizer(optimizer);
+    fn set_rule(&mut self, rule: Rule) {
+        self.policy.lock().rule = rule;
     }
 }
 
-impl KVStore for Local {
+impl Store for Local {
     fn kind(&self) -> &str {
         &self.kind
     }
 
+    fn transfers(&self, _: &str) -> Result<&dyn Transfers> {
+        Ok(self)
+    }
+
+    fn optimizers(&self, _: &str) -> Result<&dyn Optimizers> {
+        Ok(self)
+    }
+
+    fn callbacks(&self, _: &str) -> Result<&dyn Callbacks> {
+        Ok(self)
+    }
+
+    fn checkpoints(&self, _: &str) -> Result<&dyn Checkpoints> {
+        Ok(self)
+    }
+
+    fn coordination(&self, _: &str) -> Result<&dyn Coordination> {
+        Ok(self)
+    }
+}
+
+impl Transfers for Local {
     fn init(&self, values: Entries) -> Result<()> {
         let copy = |&(key, value): &(Key, &Array)| {
             let (layout, pool) = (value.layout(), self.engine.pool());
@@ -190,23 +229,15 @@ impl KVStore for Local {
         };
         let copies: Vec<Buffer> = values.iter().map(copy).collect::<Result<_>>()?;
         let mut keys = self.keys.write();
-        keys.check_new(values.iter().map(|&(key, _)| key))?;
+        keys.reserve(values.iter().map(|&(key, _)| key))?;
+        ensure_memory(values.len() * 2 * size_of::<Entry>())?;
         for (&(key, value), data) in values.iter().zip(copies) {
             let number = if let Key::Number(number) = key { number as u32 } else { keys.len() as u32 };
+            let key = OwnedKey::from(key);
             let layout = value.layout().clone();
-            let stored = Stored {
-                value: Value::new(key, number, 0, layout.clone(), data),
-                pushes: 0,
-                residuals: Vec::new(),
-            };
-            keys.insert(
-                key,
-                Arc::new(Entry {
-                    text: key.text(),
-                    layout,
-                    stored: ReentrantMutex::new(RefCell::new(stored)),
-                }),
-            );
+            let value = Value::new(key.clone(), number, 0, layout.clone(), data);
+            let stored = Stored { value, pushes: 0, trace_name: Name::UNKNOWN, residuals: Vec::new() };
+            keys.insert(key, Arc::new(Entry { layout, stored: Exclusive::new(stored) }));
         }
         Ok(())
     }
@@ -214,55 +245,15 @@ impl KVStore for Local {
     fn transfer(&self, batch: &Batch, _priority: i32) -> Result<()> {
         let policy = self.policy.lock().clone();
         batch.transfers().try_for_each(|transfer| check_fit(transfer, &self.entry(transfer.key)?.layout))?;
-        batch.transfers().try_for_each(|transfer| self.run(transfer, &*self.entry(transfer.key)?, &policy))
-    }
-
-    // With one worker and no server, these three have nothing to do.
-
-    fn barrier(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn command(&self, _head: i32, _body: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn serve(&self, _controller: Option<Controller>) -> Result<()> {
-        Ok(())
-    }
-
-    fn set_optimizer(&self, name: &str, settings: &[(String, String)]) -> Result<()> {
-        self.policy.lock().update = Update::Optimizer(Arc::new(Optimizer::new(Spec::new(name, settings)?)));
-        Ok(())
-    }
-
-    fn update_optimizer(&self, changes: &[(String, String)]) -> Result<()> {
-        let Update::Optimizer(current) = &mut self.policy.lock().update else {
-            bail!("there is no optimizer to change; set one first")
-        };
-        *current = Arc::new(current.with_settings(changes)?);
-        Ok(())
-    }
-
-    fn set_updater(&self, updater: Arc<dyn Updater>) -> Result<()> {
-        self.policy.lock().update = Update::Callback(updater);
-        Ok(())
-    }
-
-    fn open_vaults(&self, work: &mut dyn FnMut(&mut Vaults) -> Result<()>) -> Result<()> {
-        let table = self.keys.read();
-        let holding = |position: usize| {
-            let Entry { text, layout, .. } = &**table.get(position);
-            Holding {
-                text: text.clone(),
-                number: position as u32,
-                layout: layout.clone(),
-                placement: Placement::new(Home::Whole(0), layout, 1, false, true),
-            }
-        };
-        let (keys, mut vault) = ((0..table.len()).map(holding).collect(), Vault::default());
-        drop(table);
-        work(&mut Vaults { keys, servers: 1, ask: &mut |_, slip| vault.obey(slip, &mut &*self) })
+        batch.transfers().try_for_each(|transfer| {
+            let outcome = self
+                .entry(transfer.key)?
+                .stored
+                .with(|stored| stored.run(transfer, &policy, self.engine.pool()));
+            outcome.unwrap_or_else(|| {
+                bail!("an updater cannot push or pull {}, which it is updating", transfer.key)
+            })
+        })
     }
 
     fn set_compression(&self, compression: TwoBit) -> Result<()> {
@@ -270,3 +261,41 @@ impl KVStore for Local {
         Ok(())
     }
 }
+
+impl Optimizers for Local {
+    fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
+        let change = call.read(keys.is_some())?;
+        let keys = keys
+            .map(|keys| keys.iter().map(|text| self.position(text)).collect::<Result<Vec<_>>>())
+            .transpose()?;
+        change.apply(&mut &*self, keys.as_deref())
+    }
+}
+
+impl Callbacks for Local {
+    fn set_updater(&self, updater: Arc<dyn Updater>) -> Result<()> {
+        self.policy.lock().rule = Rule { update: Update::Callback(updater), multi_precision: false };
+        Ok(())
+    }
+
+    /// There is no server to run.
+    fn serve(&self, _: Option<Controller>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Checkpoints for Local {
+    fn save(&self, path: &str) -> Result<()> {
+        self.with_client(|client| client.save(path.as_ref()))
+    }
+
+    fn load(&self, path: &str) -> Result<()> {
+        self.with_client(|client| client.load(path.as_ref()))
+    }
+
+    fn update_count(&self, key: &str) -> Result<u64> {
+        (&mut &*self).with_value(self.position(key)?, |value| Ok(value.rounds()))
+    }
+}
+
+impl Coordination for Local {}

@@ -1,15 +1,14 @@
 //! What the stores of one process share.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::KVStore;
 use super::backend::Registry;
+use super::job::CurrentJob;
+use crate::base::Result;
 use crate::base::settings::Environment;
-use crate::base::{Result, ensure};
 use crate::engine::Engine;
-use crate::net::Descriptors;
 use crate::profiler::{Config, Profiler};
 use crate::protocol::ProfilerCommand;
 
@@ -19,9 +18,7 @@ pub struct Runtime {
     pub profiler: Arc<Profiler>,
     pub backends: Registry,
     environment: Mutex<Environment>,
-    /// Held while a distributed store is being made.
-    joining: Mutex<()>,
-    job: Mutex<Option<Weak<dyn KVStore>>>,
+    pub job: Arc<CurrentJob>,
 }
 
 impl Runtime {
@@ -35,13 +32,14 @@ impl Runtime {
         if let Err(error) = profiler.autostart(&environment) {
             log::warn!("cannot start the profiler: {error}");
         }
+        let engine = Engine::new();
+        engine.allocator.set_sharing(expects_to_share(&environment));
         Self {
-            engine: Engine::new(),
+            engine,
             profiler,
             backends: Registry::default(),
             environment: Mutex::new(environment),
-            joining: Mutex::new(()),
-            job: Mutex::new(None),
+            job: Arc::default(),
         }
     }
 
@@ -51,14 +49,7 @@ impl Runtime {
 
     /// Whether a job or the profiler has ever started a thread. It takes no lock that could be held.
     pub fn has_had_threads(&self) -> bool {
-        self.joining.is_locked()
-            || self.job.try_lock().is_none_or(|job| job.is_some())
-            || self.profiler.has_thread()
-    }
-
-    /// The sockets of this process's job. It takes no lock that could be held.
-    pub fn descriptors(&self) -> Option<Descriptors> {
-        Some(self.job.try_lock()?.as_ref()?.upgrade()?.descriptors())
+        self.job.has_had_thread() || self.profiler.has_thread()
     }
 
     /// Overrides environment variables, for this library only.
@@ -66,6 +57,9 @@ impl Runtime {
         let mut environment = self.environment.lock();
         variables.iter().for_each(|(name, value)| environment.set(name, value));
         self.profiler.locate(&environment);
+        if !self.job.has_had_thread() {
+            self.engine.allocator.set_sharing(expects_to_share(&environment));
+        }
     }
 
     /// Carries out a command for this process's own profiler, and returns the text of its reply.
@@ -83,23 +77,14 @@ impl Runtime {
         self.profiler.configure(config).and_then(|()| self.lead_servers())
     }
 
-    fn lead_servers(&self) -> Result<()> {
-        let store = self.job.lock().as_ref().and_then(Weak::upgrade);
-        store.map_or(Ok(()), |store| store.lead_servers(self.profiler.leads_servers()))
+    /// Has the servers' profilers follow this process's, if that is configured so.
+    pub(super) fn lead_servers(&self) -> Result<()> {
+        self.job.active().map_or(Ok(()), |job| job.lead_servers(self.profiler.leads_servers()))
     }
+}
 
-    /// Has `join` make this process's one distributed store.
-    pub(super) fn enter_job(
-        &self,
-        join: impl FnOnce() -> Result<Arc<dyn KVStore>>,
-    ) -> Result<Arc<dyn KVStore>> {
-        let turn = self
-            .joining
-            .try_lock()
-            .filter(|_| self.job.lock().as_ref().is_none_or(|store| store.strong_count() == 0));
-        ensure!(turn.is_some(), "this process already has a distributed store, and can have only one");
-        let store = join()?;
-        *self.job.lock() = Some(Arc::downgrade(&store));
-        self.lead_servers().map(|()| store)
-    }
+/// Whether this process is to be a worker whose arrays a server on its host may use.
+fn expects_to_share(environment: &Environment) -> bool {
+    environment.text("DMLC_ROLE").is_some_and(|role| role == "worker")
+        && environment.shares_memory() == Ok(true)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::KVStore;
+use super::interface::{Callbacks, Store};
 use crate::base::settings::Settings;
 use crate::base::{Error, Result, ensure, error};
 use crate::node::{self, Controller, ServerHooks};
@@ -24,7 +24,7 @@ impl Serving {
     }
 }
 
-impl KVStore for Serving {
+impl Store for Serving {
     fn kind(&self) -> &str {
         &self.kind
     }
@@ -37,6 +37,16 @@ impl KVStore for Serving {
         self.settings.workers
     }
 
+    fn lacks(&self, ability: &str) -> Error {
+        error!("only a worker can {ability}, and DMLC_ROLE is {}", self.settings.role)
+    }
+
+    fn callbacks(&self, _: &str) -> Result<&dyn Callbacks> {
+        Ok(self)
+    }
+}
+
+impl Callbacks for Serving {
     fn set_updater(&self, updater: Arc<dyn Updater>) -> Result<()> {
         self.hooks.set_updater(updater);
         Ok(())
@@ -49,9 +59,5 @@ impl KVStore for Serving {
             self.settings.role
         );
         node::serve(&self.settings, &self.profiler, &self.hooks, controller)
-    }
-
-    fn lacks(&self, ability: &str) -> Error {
-        error!("only a worker can {ability}, and DMLC_ROLE is {}", self.settings.role)
     }
 }

@@ -11,25 +11,31 @@ const CAPACITY: usize = 256;
 
 /// A request that a server got, or that a worker sent.
 #[derive(Clone, Copy)]
-pub struct Entry {
+pub struct Entry<K = Name> {
     pub operation: Operation,
-    pub key: Name,
+    pub key: K,
     pub round: u64,
     /// The worker that asked, as a server sees it.
     pub worker: Option<u32>,
 }
 
 /// The latest entries. It reads no clock: each gets the time of the event loop's next turn.
-#[derive(Default)]
-pub struct Flight {
-    recent: VecDeque<(Entry, Duration)>,
+/// A key can be any `K` until the entries are read, so that no name is needed before.
+pub struct Flight<K = Name> {
+    recent: VecDeque<(Entry<K>, Duration)>,
     unstamped: usize,
     /// Each worker's last push, however long ago that was.
-    last_pushes: Vec<Option<Entry>>,
+    last_pushes: Vec<Option<Entry<K>>>,
 }
 
-impl Flight {
-    pub fn record(&mut self, entry: Entry) {
+impl<K> Default for Flight<K> {
+    fn default() -> Self {
+        Self { recent: VecDeque::new(), unstamped: 0, last_pushes: Vec::new() }
+    }
+}
+
+impl<K: Copy> Flight<K> {
+    pub fn record(&mut self, entry: Entry<K>) {
         if self.recent.len() == CAPACITY {
             self.recent.pop_front();
         }
@@ -46,6 +52,19 @@ impl Flight {
         self.recent.iter_mut().rev().take(std::mem::take(&mut self.unstamped)).for_each(|(_, at)| *at = now);
     }
 
+    /// A copy in which each key has its name.
+    pub fn named(&self, name: impl Fn(K) -> Name) -> Flight {
+        let named =
+            |Entry { operation, key, round, worker }| Entry { operation, key: name(key), round, worker };
+        Flight {
+            recent: self.recent.iter().map(|&(entry, at)| (named(entry), at)).collect(),
+            unstamped: self.unstamped,
+            last_pushes: self.last_pushes.iter().map(|entry| entry.map(named)).collect(),
+        }
+    }
+}
+
+impl Flight {
     pub fn recent(&self) -> impl Iterator<Item = &(Entry, Duration)> {
         self.recent.iter()
     }

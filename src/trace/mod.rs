@@ -22,6 +22,8 @@ pub trait Probe: Send + Sync {
     fn now(&self) -> Ticks;
     /// Records a finished request.
     fn record(&self, request: &Request);
+    /// What a key with this label is called in records.
+    fn name(&self, key: &str) -> Name;
 }
 
 /// The probe that feeds this process's recorder.
@@ -35,6 +37,10 @@ impl Probe for Recorded {
     fn record(&self, request: &Request) {
         recorder::record_request(request);
     }
+
+    fn name(&self, key: &str) -> Name {
+        Name::of_key(key)
+    }
 }
 
 /// A probe for work that is never recorded.
@@ -46,6 +52,10 @@ impl Probe for Unrecorded {
     }
 
     fn record(&self, _: &Request) {}
+
+    fn name(&self, _: &str) -> Name {
+        Name::UNKNOWN
+    }
 }
 
 /// The category of a node's own gauges.

@@ -3,30 +3,54 @@
 //! Small frames are parsed from a staging buffer. For the values frame the decoder asks a
 //! [`Placer`] where they go, and then has the socket read straight into that place.
 
+use std::ops::Range;
+
 use byteorder::{ByteOrder, LittleEndian};
 use prost::Message as _;
 
 use super::compact::{self, Compact};
-use super::zmtp::{self, COMMAND, GREETING_LEN, MORE};
-use super::{Data, Header, Hello, Keys, Message, Proof, Values};
+use super::data::locate;
+use super::header::Header;
+use super::numbering::{Addressing, Signature};
+use super::packet::{Frames, Keys, Packet};
+use super::translate::to_message;
+use super::zmtp::{self, COMMAND, GREETING_LEN, Hello, MORE, Proof};
 use crate::base::clock::Ticks;
+use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, bail, ensure, error};
+use crate::protocol::{MAX_MESSAGE_BYTES, Message};
+use crate::transfer::{Landing, MAX_SHARD_BYTES};
 
 /// A link starts with a small staging buffer, which doubles while reads keep filling it.
 const FIRST_STAGING: usize = 1 << 10;
 const USUAL_STAGING: usize = 64 << 10;
+/// One that a huge frame has made larger than this is given back afterwards.
+const KEPT_STAGING: usize = 16 << 20;
 /// How far to read past large values. More would only copy the next values twice.
 const LOOKAHEAD: usize = 4 << 10;
 const MAX_COMMAND: usize = 64 << 10;
-const MAX_HEADER: usize = 64 << 20;
 const MAX_INDEX: usize = 1 << 30;
-/// The most bytes of values in one message: one server's share of one key.
-pub const MAX_VALUES: usize = 32 << 30;
+
+/// What some arriving values belong to.
+pub enum Destination {
+    Request,
+    /// This range of the `total` bytes that answer the request `id`.
+    Reply {
+        id: i32,
+        range: Range<usize>,
+        total: usize,
+    },
+}
 
 /// Decides where incoming values go.
 pub trait Placer {
-    /// Writable space for exactly `len` bytes of the message that has this header.
-    fn place(&mut self, header: &Header, len: usize) -> Result<Values>;
+    /// Space for exactly `len` bytes. Only a stock node's messages have a `signature`.
+    fn place(
+        &mut self,
+        destination: Destination,
+        len: usize,
+        signature: Option<Signature>,
+    ) -> Result<Landing>;
 }
 
 /// Something that has arrived whole.
@@ -34,7 +58,7 @@ pub trait Placer {
 pub enum Incoming {
     Hello(Hello),
     Proof(Proof),
-    Message(Message),
+    Message(Message, Option<Signature>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,67 +84,89 @@ pub struct Decoder {
     had_large_values: bool,
     /// Whether the peer belongs to the job. A stranger may send only small headers.
     pub is_trusted: bool,
-    message: Message,
+    addressing: Addressing,
+    /// The message that is arriving, the place of its values, and when it began.
+    packet: Packet,
+    landing: Landing,
+    began: Ticks,
 }
 
-impl Default for Decoder {
-    fn default() -> Self {
+fn unfilled(landing: &mut Landing, expecting: Expecting) -> &mut [u8] {
+    let Expecting::RestOfValues { filled, .. } = expecting else { return &mut [] };
+    &mut landing.bytes_mut()[filled..]
+}
+
+#[inline]
+fn place(header: &Header, len: usize, extended: bool, placer: &mut impl Placer) -> Result<Landing> {
+    let destination = match header.request {
+        _ if len == 0 => return Ok(Landing::default()),
+        true => Destination::Request,
+        false => locate(header, len).map(|(range, total)| Destination::Reply {
+            id: header.id.unwrap_or(0),
+            range,
+            total,
+        })?,
+    };
+    placer.place(destination, len, if extended { None } else { Signature::of(header) })
+}
+
+#[inline]
+fn expand(Compact { header, data }: Compact, placer: &mut impl Placer) -> Result<Packet> {
+    let Some((key, bytes)) = data else { return Ok(header.into()) };
+    let mut landing = place(&header, bytes.len(), true, placer)?;
+    landing.bytes_mut().copy_from_slice(bytes);
+    let frames = Frames { keys: Keys::from_buf_and_len([key, 0], 1), values: landing.filled(), lens: None };
+    Ok(Packet { header, frames: Some(frames) })
+}
+
+impl Decoder {
+    /// The decoder of an end that speaks the extension if `extended`.
+    pub fn new(extended: bool, addressing: Addressing) -> Self {
         Self {
             staging: vec![0; FIRST_STAGING],
             start: 0,
             end: 0,
             expecting: Expecting::Greeting,
-            extended: false,
+            extended,
             had_large_values: false,
             is_trusted: false,
-            message: Message::default(),
+            addressing,
+            packet: Packet::default(),
+            landing: Landing::default(),
+            began: 0,
         }
     }
-}
 
-fn unfilled(message: &mut Message, expecting: Expecting) -> &mut [u8] {
-    let Expecting::RestOfValues { filled, .. } = expecting else { return &mut [] };
-    let values = message.data.as_mut().and_then(|data| data.values.writable());
-    values.map_or(&mut [], |values| &mut values[filled..])
-}
-
-fn expand(Compact { header, data }: Compact, placer: &mut impl Placer, now: Ticks) -> Result<Message> {
-    let mut message = Message { header, data: None, arrived: now, completed: now, record: None };
-    if let Some((key, bytes)) = data {
-        let mut values =
-            if bytes.is_empty() { Values::default() } else { placer.place(&message.header, bytes.len())? };
-        values.writable().unwrap_or_default().copy_from_slice(bytes);
-        message.data = Some(Data { keys: Keys::from_buf_and_len([key, 0], 1), values, lens: None });
-    }
-    Ok(message)
-}
-
-impl Decoder {
     /// Where the next bytes go: fill the first slice, which may be empty, before the second.
-    pub fn space(&mut self) -> [&mut [u8]; 2] {
+    pub fn space(&mut self) -> Result<[&mut [u8]; 2]> {
         let was_full = self.end == self.staging.len();
         if self.start > 0 {
             self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
+        if self.end == 0 && self.staging.len() > KEPT_STAGING {
+            self.staging = vec![0; USUAL_STAGING];
+        }
         // Growth follows the bytes that arrive, never a length that a peer merely declares.
         if self.end == self.staging.len() || (was_full && self.staging.len() < USUAL_STAGING) {
+            // What a frame is parsed into is about as large again.
+            ensure_memory(4 * self.staging.len())?;
             self.staging.resize(2 * self.staging.len(), 0);
         }
-        let values = unfilled(&mut self.message, self.expecting);
+        let values = unfilled(&mut self.landing, self.expecting);
         let staging = &mut self.staging[self.end..];
         let len = if self.had_large_values && self.end < LOOKAHEAD {
             staging.len().min(LOOKAHEAD)
         } else {
             staging.len()
         };
-        [values, &mut staging[..len]]
+        Ok([values, &mut staging[..len]])
     }
 
     /// Notes that `count` bytes were written to [`space`](Self::space). Follow it with calls to
     /// [`next`](Self::next) until that has nothing more.
     pub fn advance(&mut self, count: usize) {
-        let direct = count.min(unfilled(&mut self.message, self.expecting).len());
+        let direct = count.min(unfilled(&mut self.landing, self.expecting).len());
         if let Expecting::RestOfValues { filled, .. } = &mut self.expecting {
             *filled += direct;
         }
@@ -147,21 +193,18 @@ impl Decoder {
                     let Some(prefix) = zmtp::read_prefix(staged)? else { return Ok(None) };
                     ensure!(prefix.flags & COMMAND == 0, "a ZMTP command interrupts a message");
                     ensure!(
-                        prefix.len <= MAX_VALUES,
-                        "values of {} bytes are over the limit of {MAX_VALUES}",
+                        prefix.len <= MAX_SHARD_BYTES,
+                        "values of {} bytes are over the limit of {MAX_SHARD_BYTES}",
                         prefix.len
                     );
-                    let data = self.message.data.get_or_insert_default();
-                    if prefix.len > 0 {
-                        data.values = placer.place(&self.message.header, prefix.len)?;
-                    }
+                    self.landing = place(&self.packet.header, prefix.len, self.extended, placer)?;
                     self.had_large_values = prefix.len >= USUAL_STAGING;
                     self.start += prefix.size;
                     self.expecting = Expecting::RestOfValues { filled: 0, more: prefix.flags & MORE != 0 };
                     continue;
                 }
                 Expecting::RestOfValues { filled, more } => {
-                    let values = unfilled(&mut self.message, self.expecting);
+                    let values = unfilled(&mut self.landing, self.expecting);
                     let count = values.len().min(staged.len());
                     values[..count].copy_from_slice(&staged[..count]);
                     self.start += count;
@@ -169,6 +212,8 @@ impl Decoder {
                         self.expecting = Expecting::RestOfValues { filled: filled + count, more };
                         return Ok(None);
                     }
+                    self.packet.frames.get_or_insert_default().values =
+                        std::mem::take(&mut self.landing).filled();
                     self.expecting = Expecting::Lens;
                     more
                 }
@@ -177,8 +222,14 @@ impl Decoder {
                     if self.expecting == Expecting::Ready {
                         ensure!(flags & COMMAND != 0, "a message came before the READY command");
                         let hello = Hello::parse(&self.staging[frame])?;
-                        (self.extended, self.expecting) = (hello.extended, Expecting::Header);
-                        return Ok(Some(Incoming::Hello(hello)));
+                        self.extended &= hello.extended;
+                        self.expecting = Expecting::Header;
+                        let compact = self.extended && hello.compact;
+                        return Ok(Some(Incoming::Hello(Hello {
+                            extended: self.extended,
+                            compact,
+                            ..hello
+                        })));
                     }
                     if flags & COMMAND != 0 {
                         ensure!(self.expecting == Expecting::Header, "a ZMTP command interrupts a message");
@@ -187,8 +238,8 @@ impl Decoder {
                         {
                             ensure!(self.is_trusted, "the sender is not a member of this job");
                             self.had_large_values = false;
-                            return expand(compact, placer, now)
-                                .map(|message| Some(Incoming::Message(message)));
+                            let message = to_message(expand(compact, placer)?, [now; 2], self.addressing)?;
+                            return Ok(Some(Incoming::Message(message, None)));
                         }
                         match zmtp::parse_proof(&self.staging[frame]) {
                             Some(proof) => return Ok(Some(Incoming::Proof(proof))),
@@ -200,8 +251,11 @@ impl Decoder {
                 }
             };
             if !more {
-                (self.expecting, self.message.completed) = (Expecting::Header, now);
-                return Ok(Some(Incoming::Message(std::mem::take(&mut self.message))));
+                self.expecting = Expecting::Header;
+                let packet = std::mem::take(&mut self.packet);
+                let signature = Signature::of(&packet.header).filter(|_| !self.extended);
+                let message = to_message(packet, [self.began, now], self.addressing)?;
+                return Ok(Some(Incoming::Message(message, signature)));
             }
         }
     }
@@ -210,7 +264,7 @@ impl Decoder {
     pub fn skim(&mut self, bytes: &[u8]) -> Option<Hello> {
         struct Nowhere;
         impl Placer for Nowhere {
-            fn place(&mut self, _: &Header, _: usize) -> Result<Values> {
+            fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<Landing> {
                 bail!("the link is closing")
             }
         }
@@ -223,13 +277,13 @@ impl Decoder {
     }
 
     /// Takes the flags and the place in staging of the next frame, once all of it is there.
-    fn take_frame(&mut self) -> Result<Option<(u8, std::ops::Range<usize>)>> {
+    fn take_frame(&mut self) -> Result<Option<(u8, Range<usize>)>> {
         let Some(prefix) = zmtp::read_prefix(&self.staging[self.start..self.end])? else { return Ok(None) };
         let (what, limit) = match self.expecting {
             Expecting::Ready => ("READY command", MAX_COMMAND),
             Expecting::Header if !self.is_trusted => ("header from outside the job", MAX_COMMAND),
             _ if !self.is_trusted => bail!("the sender is not a member of this job"),
-            Expecting::Header => ("header", MAX_HEADER),
+            Expecting::Header => ("header", MAX_MESSAGE_BYTES),
             _ => ("list of keys or lengths", MAX_INDEX),
         };
         ensure!(prefix.len <= limit, "a {what} of {} bytes is over the limit of {limit}", prefix.len);
@@ -241,32 +295,30 @@ impl Decoder {
         Ok(Some((prefix.flags, frame)))
     }
 
-    fn parse_frame(&mut self, frame: std::ops::Range<usize>, more: bool, now: Ticks) -> Result<()> {
+    fn parse_frame(&mut self, frame: Range<usize>, more: bool, now: Ticks) -> Result<()> {
         let frame = &self.staging[frame];
         let ragged = |what| error!("a {what} frame of {} bytes ends inside a number", frame.len());
         match self.expecting {
             Expecting::Header => {
                 self.had_large_values &= more;
-                self.message.header.merge(frame).context(|| "malformed header")?;
+                self.packet.header.merge(frame).context(|| "malformed header")?;
                 if !self.extended {
-                    self.message.header.strip();
+                    self.packet.header.strip();
                 }
-                self.message.arrived = now;
+                self.began = now;
                 self.expecting = Expecting::Keys;
             }
             Expecting::Keys if !more => bail!("a message has keys but no values frame"),
             Expecting::Keys if !frame.len().is_multiple_of(8) => return Err(ragged("keys")),
             Expecting::Keys => {
                 let keys = frame.chunks_exact(8).map(LittleEndian::read_u64).collect();
-                self.message.data = Some(Data { keys, ..Data::default() });
+                self.packet.frames = Some(Frames { keys, ..Frames::default() });
                 self.expecting = Expecting::Values;
             }
             _ if more => bail!("a message has more than three data frames"),
             _ if !frame.len().is_multiple_of(4) => return Err(ragged("lengths")),
-            _ => {
-                let lens = frame.chunks_exact(4).map(LittleEndian::read_i32).collect();
-                self.message.data.get_or_insert_default().lens = Some(lens);
-            }
+            // The sizes of the other frames say all that the lengths do.
+            _ => {}
         }
         Ok(())
     }

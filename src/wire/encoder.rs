@@ -11,18 +11,25 @@ use prost::Message as _;
 use slab::Slab;
 
 use super::compact;
-use super::zmtp::{self, MORE};
-use super::{Hello, Message, Proof, SocketType, Values};
+use super::header::{ControlKind, EMPTY};
+use super::numbering::Addressing;
+use super::packet::Packet;
+use super::translate::to_packets;
+use super::zmtp::{self, Hello, MORE, Proof, SocketType};
+use crate::protocol::Message;
 use crate::trace::{Probe, Request};
+use crate::transfer::Source;
 
 /// Values up to this size cost less to copy than to describe to the kernel.
 const COPY_LIMIT: usize = 4 << 10;
 /// How many bytes to keep encoded ahead of the socket.
 const WINDOW: usize = 128 << 10;
+/// A queue that has grown past this many messages gives its memory back when it is empty.
+const KEPT_MESSAGES: usize = 16 << 10;
 
 enum Segment {
     Packed(Vec<u8>),
-    InPlace(Values),
+    InPlace(Source),
 }
 
 impl Segment {
@@ -34,16 +41,12 @@ impl Segment {
     }
 }
 
-fn weight(Message { header, data, .. }: &Message) -> usize {
-    size_of::<Message>()
-        + header.body.len()
-        + data.as_ref().map_or(0, |data| 8 * data.keys.len() + data.values.len())
-}
-
 /// The sending half of a link.
 pub struct Encoder {
     /// What the peer can read. Messages wait until it has told us.
     peer: Option<Hello>,
+    addressing: Addressing,
+    next_control_id: i32,
     waiting: Slab<Message>,
     /// Priority, arrival number and place in `waiting`.
     order: BinaryHeap<(i32, Reverse<u64>, usize)>,
@@ -64,11 +67,13 @@ pub struct Encoder {
 
 impl Encoder {
     /// A link that opens with `hello`.
-    pub fn new(socket_type: SocketType, hello: Hello) -> Self {
+    pub fn new(socket_type: SocketType, hello: Hello, addressing: Addressing) -> Self {
         let mut packing = Vec::new();
         hello.write(socket_type, &mut packing);
         Self {
             peer: None,
+            addressing,
+            next_control_id: 0,
             waiting: Slab::new(),
             order: BinaryHeap::new(),
             arrivals: 0,
@@ -105,8 +110,8 @@ impl Encoder {
             return self.encode(message);
         }
         self.arrivals += 1;
-        self.waiting_bytes += weight(&message);
-        self.order.push((message.header.priority, Reverse(self.arrivals), self.waiting.insert(message)));
+        self.waiting_bytes += size_of::<Message>() + message.weight();
+        self.order.push((message.priority(), Reverse(self.arrivals), self.waiting.insert(message)));
     }
 
     /// How many bytes are ready to be written.
@@ -157,8 +162,12 @@ impl Encoder {
         while self.has_room() {
             let Some((_, _, place)) = self.order.pop() else { break };
             let message = self.waiting.remove(place);
-            self.waiting_bytes -= weight(&message);
+            self.waiting_bytes -= size_of::<Message>() + message.weight();
             self.encode(message);
+        }
+        if self.order.is_empty() && self.order.capacity() > KEPT_MESSAGES {
+            self.order = BinaryHeap::new();
+            self.waiting = Slab::new();
         }
     }
 
@@ -166,18 +175,27 @@ impl Encoder {
         if self.packing.len() >= WINDOW {
             self.seal();
         }
-        let (record, peer) = (message.record.take(), self.peer.unwrap_or_default());
-        if !(peer.compact && self.pack(|out| compact::write(&message, COPY_LIMIT, out))) {
-            self.encode_frames(message, peer.extended);
-        }
+        let peer = self.peer.unwrap_or_default();
+        let record = if let Message::Reply(reply) = &mut message { reply.record.take() } else { None };
+        to_packets(message, peer.extended, self.addressing, |packet| {
+            if !(peer.compact && self.pack(|out| compact::write(&packet, COPY_LIMIT, out))) {
+                self.encode_frames(packet, peer.extended);
+            }
+        });
         if let Some(record) = record {
             self.records.push_back((self.encoded, record));
         }
     }
 
-    fn encode_frames(&mut self, Message { mut header, data, .. }: Message, extended: bool) {
+    fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, extended: bool) {
         if !extended {
             header.strip();
+            // Under `PS_RESEND` a stock node tells messages apart by their ids.
+            let is_ack = header.control.as_ref().is_some_and(|control| control.kind() == ControlKind::Ack);
+            if header.id.is_none() && !is_ack {
+                header.id = Some(self.next_control_id);
+                self.next_control_id = (self.next_control_id + 1) % EMPTY;
+            }
         }
         self.pack(|out| {
             zmtp::write_prefix(out, if data.is_some() { MORE } else { 0 }, header.encoded_len());

@@ -26,6 +26,7 @@ pub struct Header {
     /// The sender's number for a request, which the reply echoes.
     #[prost(int32, optional, tag = "8")]
     pub id: Option<i32>,
+    /// Which of the worker's stores it is about.
     #[prost(int32, tag = "10")]
     pub customer: i32,
     #[prost(bool, tag = "12")]
@@ -40,12 +41,12 @@ pub struct Header {
     /// Among messages waiting for one link, higher goes first. A reply has its request's.
     #[prost(sint32, tag = "102")]
     pub priority: i32,
-    /// The size of the server's share of the value, if the values frame holds only a piece or nothing.
+    /// The size of the shard, if the values frame holds only a chunk of it or nothing.
     #[prost(uint64, tag = "103")]
-    pub share: u64,
-    /// Where a piece starts in the share.
+    pub total: u64,
+    /// Where a chunk starts in the shard.
     #[prost(uint64, tag = "104")]
-    pub at: u64,
+    pub offset: u64,
     /// Where the pushed values lie in the worker's shared memory, or 0.
     #[prost(uint64, tag = "105")]
     pub source: u64,
@@ -127,6 +128,7 @@ pub struct Extension {
     #[prost(fixed64, repeated, tag = "10")]
     pub times: Vec<u64>,
     /// In an inquiry: where to read from. In talk of being stuck: the number of the question.
+    /// In an optimizer command: how many pushes its sender has made.
     #[prost(uint64, tag = "11")]
     pub offset: u64,
     /// With the last piece of a trace's body: the text that completes it.
@@ -137,10 +139,23 @@ pub struct Extension {
     pub rank: Option<u32>,
     /// In a registration: how long the node will wait for the others.
     #[prost(uint64, optional, tag = "14")]
-    pub patience_ms: Option<u64>,
+    pub timeout_ms: Option<u64>,
     /// In a barrier: the call that entered it.
     #[prost(uint32, tag = "15")]
-    pub meeting: u32,
+    pub barrier_kind: u32,
+    /// With a reply's error: its kind.
+    #[prost(uint32, tag = "16")]
+    pub error_kind: u32,
+    /// In an optimizer command: the keys that it is for, if not the store.
+    #[prost(message, optional, tag = "17")]
+    pub key_list: Option<KeyList>,
+}
+
+/// The numbers of some keys.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct KeyList {
+    #[prost(uint32, repeated, tag = "1")]
+    pub numbers: Vec<u32>,
 }
 
 /// A setting's name and value.
@@ -160,7 +175,7 @@ pub enum Purpose {
     Plain = 0,
     /// The job has failed.
     Abort = 1,
-    /// The worker will make no more requests.
+    /// The worker will make no more requests in a store.
     Leave = 2,
     /// Rank 0 has stored these keys or, with an error, will store no more.
     Publish = 3,
@@ -176,8 +191,16 @@ pub enum Purpose {
     Stuck = 8,
     /// A command that the server answers once it has dealt with all that came before.
     Probe = 9,
-    /// A command that saves or loads; the body is its slip.
-    Vault = 10,
+    /// A command that saves or loads; the body is a `CheckpointMessage`.
+    Checkpoint = 10,
+    /// The worker has created another store.
+    Open = 11,
+    /// No worker has a store any more, and the job is over.
+    End = 12,
+    /// A command to do without an optimizer.
+    PlainSums = 13,
+    /// A command that some keys use the store's optimizer again.
+    InheritOptimizer = 14,
 }
 
 /// A key: its name, its layout and where it lives.
@@ -223,22 +246,7 @@ impl Header {
     /// Removes what only kvscope nodes understand.
     pub fn strip(&mut self) {
         (self.extension, self.capture, self.priority) = (None, 0, 0);
-        (self.share, self.at, self.source, self.target) = (0, 0, 0, 0);
-    }
-
-    /// The header of a successful reply to this request.
-    pub fn reply(&self) -> Self {
-        Self {
-            head: self.head,
-            push: self.push,
-            pull: self.pull,
-            command: self.command,
-            app: Some(0),
-            id: self.id,
-            customer: self.customer,
-            priority: self.priority,
-            ..Self::default()
-        }
+        (self.total, self.offset, self.source, self.target) = (0, 0, 0, 0);
     }
 
     /// The extension's purpose. One from a later version reads as [`Purpose::Plain`].

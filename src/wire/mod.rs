@@ -1,22 +1,23 @@
-//! The bytes on a link: ZMTP 3.0 framing around ps-lite's protobuf header. No sockets here.
+//! The ps-lite adapter: it turns a `protocol::Message` into a link's bytes, and back. No sockets here.
 //!
-//! `docs/protocol.md` describes the extension that kvscope nodes use between themselves.
+//! The bytes are ZMTP 3.0 frames around ps-lite's protobuf header. Nothing outside this module sees that
+//! header. `docs/protocol.md` describes what kvscope nodes add to it.
 
+mod command;
 mod compact;
+mod control;
+mod data;
 mod decoder;
 mod encoder;
 mod header;
-mod message;
-mod pieces;
+mod numbering;
+mod packet;
+mod translate;
 mod zmtp;
 
-pub use decoder::{Decoder, Incoming, MAX_VALUES, Placer};
+pub use decoder::{Decoder, Destination, Incoming, Placer};
 pub use encoder::Encoder;
-pub use header::{
-    Control, ControlKind, EMPTY, Extension, Header, KeyEntry, NodeEntry, Purpose, SettingEntry,
-};
-pub use message::{Data, Keys, Lens, Message, Values};
-pub use pieces::PIECE_BYTES;
+pub use numbering::{Addressing, Signature};
 pub use zmtp::{Hello, Proof, SocketType};
 
 #[cfg(test)]

@@ -2,25 +2,54 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::base::{Buffer, Result, ensure};
-use crate::trace::Recorded;
+use crate::base::{Buffer, Result, ensure, error};
+use crate::protocol::{
+    Address, BarrierKind, CallTag, Command, Control, Envelope, Failure, Group, Message, NodeId,
+    OptimizerChange, ProfilerCommand, Reply, Request, StatsQuery,
+};
+use crate::tensor::DType;
+use crate::trace::{Operation, Recorded};
+use crate::transfer::{Chunk, Landing, Source};
 
 const OURS: Hello = Hello { identity: Some(9), extended: true, compact: true, nonce: None };
+const SERVERS: u32 = 3;
 
 struct Fresh;
 
 impl Placer for Fresh {
-    fn place(&mut self, _: &Header, len: usize) -> Result<Values> {
+    fn place(&mut self, _: Destination, len: usize, _: Option<Signature>) -> Result<Landing> {
         ensure!(len <= 1 << 20, "too large");
-        Buffer::zeroed(len).map(Values::Owned)
+        Buffer::zeroed(len).map(Landing::Buffer)
     }
 }
 
+fn envelope(id: i32) -> Envelope {
+    Envelope {
+        id,
+        store: 0,
+        key: id as u32,
+        server: 2,
+        operation: Operation::Push,
+        dtype: DType::F16,
+        priority: 0,
+    }
+}
+
+fn request(envelope: Envelope, capture: u32, values: &[u8]) -> Message {
+    Message::Request(Request::dense(
+        envelope,
+        capture,
+        Chunk::whole(Source::Owned(Buffer::copy_of(values).unwrap())),
+    ))
+}
+
 fn push(id: i32, values: &[u8]) -> Message {
-    let values = Values::Owned(Buffer::copy_of(values).unwrap());
-    let data =
-        Data { keys: [id as u64].into_iter().collect(), lens: Some([7].into_iter().collect()), values };
-    Message { header: Header { id: Some(id), ..Header::default() }, data: Some(data), ..Message::default() }
+    request(envelope(id), 0, values)
+}
+
+fn as_request(message: &Message) -> &Request {
+    let Message::Request(request) = message else { panic!("{message:?}") };
+    request
 }
 
 /// Everything the encoder writes, when the socket takes `step` bytes at a time.
@@ -37,17 +66,19 @@ fn drain(encoder: &mut Encoder, step: usize) -> Vec<u8> {
 }
 
 fn encode(hello: Hello, peer_extended: bool, messages: Vec<Message>, step: usize) -> Vec<u8> {
-    let mut encoder = Encoder::new(SocketType::Dealer, hello);
+    let mut encoder = Encoder::new(SocketType::Dealer, hello, Addressing::new(SERVERS));
     messages.into_iter().for_each(|message| encoder.push(message));
     encoder.open(Hello { extended: peer_extended, compact: peer_extended && hello.extended, ..OURS });
     drain(&mut encoder, step)
 }
 
 fn decode(mut stream: &[u8], step: usize) -> Result<(Option<Hello>, Vec<Message>)> {
-    let (mut decoder, mut hello, mut messages) = (Decoder::default(), None, Vec::new());
+    let mut decoder = Decoder::new(true, Addressing::new(SERVERS));
+    let mut hello = None;
+    let mut messages = Vec::new();
     while !stream.is_empty() {
         let mut count = 0;
-        for space in decoder.space() {
+        for space in decoder.space()? {
             let len = space.len().min(stream.len()).min(step - count);
             space[..len].copy_from_slice(stream.split_off(..len).unwrap());
             count += len;
@@ -57,7 +88,7 @@ fn decode(mut stream: &[u8], step: usize) -> Result<(Option<Hello>, Vec<Message>
             match incoming {
                 Incoming::Hello(said) => (hello, decoder.is_trusted) = (Some(said), true),
                 Incoming::Proof(_) => {}
-                Incoming::Message(message) => messages.push(message),
+                Incoming::Message(message, _) => messages.push(message),
             }
         }
     }
@@ -79,10 +110,8 @@ proptest! {
         prop_assert_eq!(hello, Some(OURS));
         prop_assert_eq!(received.len(), payloads.len());
         for (id, (message, payload)) in received.iter().zip(&payloads).enumerate() {
-            let data = message.data.as_ref().unwrap();
-            prop_assert_eq!((message.header.id, &data.keys[..]), (Some(id as i32), &[id as u64][..]));
-            prop_assert!(*data.values == payload[..]);
-            prop_assert_eq!(data.lens.as_deref(), Some(&[7][..]));
+            prop_assert_eq!(as_request(message).envelope, envelope(id as i32));
+            prop_assert!(*as_request(message).values.bytes == payload[..]);
         }
     }
 
@@ -92,7 +121,7 @@ proptest! {
         let mut stream = encode(OURS, true, vec![push(1, &[1; 9]), push(2, &[2; 20])], usize::MAX);
         stream[intact + at] = byte;
         match decode(&stream, 1) {
-            Ok((_, messages)) => prop_assert_eq!(&*messages[0].data.as_ref().unwrap().values, &[1; 9]),
+            Ok((_, messages)) => prop_assert_eq!(&*as_request(&messages[0]).values.bytes, &[1; 9]),
             Err(error) => prop_assert!(!error.to_string().is_empty()),
         }
     }
@@ -100,47 +129,106 @@ proptest! {
 
 #[test]
 fn a_compact_frame_is_shorter_and_says_the_same() {
-    let header = Header {
-        head: 5,
-        pull: true,
-        app: Some(0),
-        id: Some(1 << 30),
-        priority: -7,
-        capture: u32::MAX,
-        ..Header::default()
-    };
-    let message = || {
-        let data =
-            Data { keys: [u64::MAX - 1].into_iter().collect(), lens: None, ..push(0, b"four").data.unwrap() };
-        vec![Message { data: Some(data), ..header.clone().into() }, header.clone().into()]
-    };
-    let stream = encode(OURS, true, message(), 100);
-    assert_eq!(stream.len() - encode(OURS, true, Vec::new(), 100).len(), 2 * (2 + 24) + 4);
-    let (_, received) = decode(&stream, 3).unwrap();
-    let [full, bare] = &received[..] else { panic!("{received:?}") };
-    let data = full.data.as_ref().unwrap();
-    assert_eq!((&data.keys[..], &*data.values), (&[u64::MAX - 1][..], &b"four"[..]));
-    assert_eq!((&full.header, &bare.header, bare.data.is_none()), (&header, &header, true));
+    for (store, store_bytes) in [(0, 0), (70_000, 4)] {
+        let sent = Envelope { store, priority: -7, ..envelope(1 << 30) };
+        let messages =
+            vec![request(sent, u32::MAX, b"four"), Message::Reply(Reply::new(sent, Chunk::default()))];
+        let stream = encode(OURS, true, messages, 100);
+        assert_eq!(stream.len() - encode(OURS, true, Vec::new(), 100).len(), 2 * (2 + 24 + store_bytes) + 4);
+        let (_, received) = decode(&stream, 3).unwrap();
+        let [Message::Request(full), Message::Reply(bare)] = &received[..] else { panic!("{received:?}") };
+        assert_eq!((full.envelope, full.capture, &*full.values.bytes), (sent, u32::MAX, &b"four"[..]));
+        assert_eq!((bare.envelope.id, bare.values.total), (sent.id, 0));
+    }
 }
 
 #[test]
 fn waiting_messages_leave_by_priority_then_in_order() {
-    let messages = [0, 5, -1, 5].into_iter().zip(0..).map(|(priority, id)| {
-        let mut message = push(id, &[]);
-        message.header.priority = priority;
-        message
-    });
+    let messages = [0, 5, -1, 5]
+        .into_iter()
+        .zip(0..)
+        .map(|(priority, id)| request(Envelope { priority, ..envelope(id) }, 0, &[]));
     let (_, received) = decode(&encode(OURS, true, messages.collect(), 100), 100).unwrap();
-    assert_eq!(received.iter().map(|message| message.header.id.unwrap()).collect::<Vec<_>>(), [1, 3, 0, 2]);
+    assert_eq!(
+        received.iter().map(|message| as_request(message).envelope.id).collect::<Vec<_>>(),
+        [1, 3, 0, 2]
+    );
 }
 
 #[test]
 fn the_extension_crosses_only_links_where_both_ends_announced_it() {
     for (sender, receiver) in [(true, true), (true, false), (false, true)] {
-        let message = Header::extended(Purpose::Leave, Extension::default()).into();
-        let stream = encode(Hello { extended: sender, ..OURS }, receiver, vec![message], 100);
+        let stream =
+            encode(Hello { extended: sender, ..OURS }, receiver, vec![Control::Leave(0).into()], 100);
         let (_, received) = decode(&stream, 100).unwrap();
-        assert_eq!(received[0].header.extension.is_some(), sender && receiver);
+        assert_eq!(
+            matches!(&received[0], Message::Control(control) if **control == Control::Leave(0)),
+            sender && receiver
+        );
+    }
+}
+
+/// What `message` reads as at the other end.
+fn round_trip(message: Message) -> Message {
+    decode(&encode(OURS, true, vec![message], 100), 100).unwrap().1.remove(0)
+}
+
+#[test]
+fn commands_survive_their_header() {
+    let pairs = |name: &str, value: &str| vec![(name.to_owned(), value.to_owned())];
+    for command in [
+        Command::Control { head: 77, body: vec![0xff, 0] },
+        Command::Optimizer { keys: None, change: OptimizerChange::Set(b"N.".to_vec()), pushes: 0 },
+        Command::Optimizer {
+            keys: Some(vec![]),
+            change: OptimizerChange::Update(pairs("wd", "1")),
+            pushes: 9,
+        },
+        Command::Optimizer { keys: Some(vec![0, 7]), change: OptimizerChange::PlainSums, pushes: 1 },
+        Command::Stop,
+        Command::Compression("1,0.500000".to_owned()),
+        Command::Profiler(ProfilerCommand::Config(pairs("filename", "a,b:c.json"))),
+        Command::Profiler(ProfilerCommand::Pause(true)),
+        Command::Profiler(ProfilerCommand::Unfollow(15)),
+        Command::Profiler(ProfilerCommand::Unfollow(u32::MAX)),
+        Command::Profiler(ProfilerCommand::Stats(StatsQuery {
+            reset: true,
+            format: 1,
+            sort_by: 4,
+            ascending: false,
+        })),
+    ] {
+        let tag = CallTag {
+            id: 4,
+            store: 2,
+            priority: -1,
+            is_for_profiler: matches!(command, Command::Profiler(_)),
+        };
+        let received = round_trip(Message::Command(tag, Box::new(command.clone())));
+        assert!(
+            matches!(&received, Message::Command(got, same) if (*got, &**same) == (tag, &command)),
+            "{received:?}"
+        );
+    }
+}
+
+#[test]
+fn so_do_control_messages() {
+    let nodes = [NodeId::server(0), NodeId::worker(0), NodeId::SCHEDULER]
+        .map(|id| (id, Address { host: "h".into(), port: 7 }));
+    for control in [
+        Control::Table { nodes: nodes.into(), native: true, job: 5 },
+        Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::Create) },
+        Control::Release { store: 3, outcome: Err(error!("no")) },
+        Control::Abort(Failure::loss(NodeId::worker(1), &error!("gone"))),
+        Control::Open(1),
+        Control::End,
+        Control::Stuck { question: 2, waiting_for: Some("a key".into()) },
+        Control::Heartbeat,
+        Control::Pong { sent: 1, answered: 2 },
+    ] {
+        let received = round_trip(control.clone().into());
+        assert!(matches!(&received, Message::Control(same) if **same == control), "{received:?}");
     }
 }
 

@@ -1,45 +1,45 @@
-//! A worker's keys: their layouts, their numbers on the wire and their servers.
+//! The keys of one of a worker's stores: their layouts, their numbers on the wire and their servers.
 //!
 //! In a mixed job every worker works these out for itself, as stock does. In a native job rank 0
 //! decides, and the others look each key up by name in what it has published.
 
-use std::collections::VecDeque;
-use std::ops::{Index, IndexMut, Range};
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::operation::Op;
+use super::ledger::Ledger;
+use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Error, Result, bail, ensure, error};
 use crate::cluster::Member;
 use crate::engine::{Array, Fault};
 use crate::protocol::compression::TwoBit;
-use crate::protocol::{Balancer, Home, Key, KeyTable, NodeId, Placement};
-use crate::tensor::{DType, Layout, Shape, StorageType};
+use crate::protocol::{Balancer, Home, Key, KeyInfo, KeyTable, MAX_MESSAGE_BYTES, NodeId, Placement};
+use crate::tensor::{DType, Layout};
 use crate::trace::Name;
-use crate::wire::{Extension, Header, KeyEntry, Purpose};
+use crate::transfer::MAX_SHARD_BYTES;
+
+/// A name must fit in a message, with room for the rest of the key's description.
+const MAX_NAME_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 10);
 
 /// Where a key's requests go.
+#[derive(Clone, Copy)]
 pub struct Route {
     pub number: u32,
     pub home: Home,
-    pub placement: Placement,
-}
-
-/// What a key's operations read and change as they start.
-pub struct KeyState {
-    pub layout: Layout,
-    pub trace_name: Name,
-    pub compression: Option<TwoBit>,
-    /// What compression has rounded away so far.
-    pub residual: Option<Buffer>,
-    pub pushes: u64,
 }
 
 pub struct Entry {
-    pub state: KeyState,
+    pub layout: Layout,
     /// Unknown until rank 0 has published it.
     pub route: Option<Result<Route>>,
-    pub queue: VecDeque<Op>,
+    pub compression: Option<TwoBit>,
+    /// What compression has rounded away so far.
+    pub residual: Option<Box<Buffer>>,
+    pub pushes: u64,
+    /// Unknown until it is first recorded.
+    pub trace_name: Name,
+    /// The slot of its latest operation, if that has not finished.
+    pub last_operation: Option<u32>,
     /// The failure of a push, for the next pull to report.
     pub fault: Option<Fault>,
 }
@@ -47,20 +47,48 @@ pub struct Entry {
 impl Entry {
     /// Whether its values travel as they lie in a dense array.
     pub fn is_plain(&self) -> bool {
-        self.state.compression.is_none() && !self.state.layout.is_sparse()
+        self.compression.is_none() && !self.layout.is_sparse()
     }
 
-    pub fn can_start(&self) -> bool {
-        self.route.is_some() && self.queue.front().is_some_and(Op::is_ready)
+    #[inline]
+    pub fn placement(&self, home: Home, member: &Member) -> Placement {
+        Placement::new(
+            home,
+            &self.layout,
+            member.settings().servers,
+            self.compression.is_some(),
+            member.is_native(),
+        )
+    }
+
+    /// The description that goes to its servers and to the other workers.
+    pub fn describe(&self, key: Key, Route { number, home }: Route) -> KeyInfo {
+        let name = identity(key).0;
+        KeyInfo { number, name, layout: self.layout.clone(), home, is_compressed: self.compression.is_some() }
     }
 }
 
+/// A key, and where its value lies.
+pub struct KeyLocation {
+    pub text: String,
+    /// Its number on the wire.
+    pub number: u32,
+    pub layout: Layout,
+    pub placement: Placement,
+}
+
 pub struct Directory {
-    table: KeyTable<Entry>,
+    pub keys: KeyTable<Entry>,
+    pub ledger: Ledger,
+    pub is_async: bool,
+    /// Whether it is being freed, and takes no more operations.
+    pub is_closing: bool,
+    /// How many pushes have been issued, of any key.
+    pub pushes: u64,
     balancer: Balancer,
     compression: Option<TwoBit>,
-    /// Keys that rank 0 has published and this worker has not yet declared, by name and number.
-    published: FxHashMap<(Option<String>, u32), KeyEntry>,
+    /// Keys that rank 0 has published and this worker has not yet declared. Their names have moved out.
+    published: FxHashMap<(Option<String>, u32), KeyInfo>,
     /// Why rank 0 will publish no more.
     closed: Option<String>,
 }
@@ -72,132 +100,129 @@ fn identity(key: Key) -> (Option<String>, u32) {
     }
 }
 
-/// The description of a key that goes to its servers and to the other workers.
-pub fn describe(key: Key, KeyState { layout, compression, .. }: &KeyState, route: &Route) -> KeyEntry {
-    KeyEntry {
-        number: route.number,
-        name: identity(key).0,
-        shape: layout.shape.extents().iter().map(|&extent| extent as u64).collect(),
-        dtype: layout.dtype.code(),
-        row_sparse: layout.is_sparse(),
-        server: if let Home::Whole(server) = route.home { Some(server) } else { None },
-        compressed: compression.is_some(),
-    }
-}
-
 impl Directory {
-    pub fn new(servers: u32) -> Self {
-        let (table, published) = Default::default();
-        Self { table, balancer: Balancer::new(servers), compression: None, published, closed: None }
-    }
-
-    pub fn index(&self, key: Key) -> Result<usize> {
-        self.table.index(key)
-    }
-
-    pub fn get_mut(&mut self, index: usize) -> (Key<'_>, &mut Entry) {
-        self.table.get_mut(index)
-    }
-
-    pub fn layout(&self, key: Key) -> Result<&Layout> {
-        Ok(&self[self.index(key)?].state.layout)
-    }
-
-    pub fn number(&self, text: &str) -> Option<u32> {
-        match self.index(Key::Name(text)) {
-            Ok(index) => Some(self[index].route.as_ref()?.as_ref().ok()?.number),
-            Err(_) => text.parse().ok().filter(|_| !self.table.has_names()),
+    pub fn new(servers: u32, is_async: bool) -> Self {
+        Self {
+            keys: KeyTable::default(),
+            ledger: Ledger::default(),
+            is_async,
+            is_closing: false,
+            pushes: 0,
+            balancer: Balancer::new(servers),
+            compression: None,
+            published: FxHashMap::default(),
+            closed: None,
         }
     }
 
+    /// Where a key that has been initialised lies.
+    pub fn locate(&self, index: usize, member: &Member) -> Result<KeyLocation> {
+        let (key, entry) = self.keys.get(index);
+        let Route { number, home } =
+            entry.route.clone().unwrap_or_else(|| bail!("{key} has not been initialised by rank 0"))?;
+        Ok(KeyLocation {
+            text: key.text(),
+            number,
+            layout: entry.layout.clone(),
+            placement: entry.placement(home, member),
+        })
+    }
+
+    /// Compresses the pushes of all dense `f32` keys.
     pub fn set_compression(&mut self, compression: TwoBit) -> Result<()> {
-        ensure!(
-            self.table.is_empty(),
-            "gradient compression must be set before the first key is initialised"
-        );
+        ensure!(self.keys.is_empty(), "gradient compression must be set before the first key is initialised");
         self.compression = Some(compression);
         Ok(())
     }
 
     /// Adds all these keys, or none, and returns their indices.
     pub fn declare(&mut self, keys: &[(Key, &Array)], member: &Member) -> Result<Range<usize>> {
-        self.table.check_new(keys.iter().map(|&(key, _)| key))?;
-        let (settings, first) = (member.settings(), self.table.len());
-        let membership = member.membership().ok_or_else(|| error!("the job has not begun"))?;
-        let mut entries = Vec::new();
+        let first = self.keys.len();
         for (index, &(key, value)) in (first..).zip(keys) {
-            let layout = value.layout().clone();
-            let compression = self.compression.filter(|_| layout.dtype == DType::F32 && !layout.is_sparse());
-            let state = KeyState {
-                layout,
-                trace_name: Name::of_key(&key.text()),
-                compression,
-                residual: None,
-                pushes: 0,
-            };
-            let number = if let Key::Number(number) = key { number as u32 } else { index as u32 };
-            let route = if !membership.native {
-                let home = Home::stock(number, &state.layout, settings.servers, settings.big_array_bound);
-                Some(Ok(check_stock_limits(key, &state.layout, route(number, home, &state, member), member)?))
-            } else if membership.id.rank() == 0 {
-                Some(Ok(route(
-                    number,
-                    self.balancer.place(&state.layout, settings.big_array_bound),
-                    &state,
-                    member,
-                )))
-            } else {
-                let published =
-                    self.published.remove(&identity(key)).map(|entry| follow(key, &entry, &state, member));
-                published.or_else(|| self.closed.as_ref().map(|why| Err(never_published(key, why))))
-            };
-            entries.push((key, Entry { state, route, queue: VecDeque::new(), fault: None }));
+            check_limits(key, value.layout(), member.settings().servers)?;
+            if !member.is_native() {
+                let entry = self.entry_for(value.layout());
+                check_stock_limits(key, &entry, stock_route(key, index, &entry.layout, member), member)?;
+            }
         }
-        entries.into_iter().for_each(|(key, entry)| self.table.insert(key, entry));
-        Ok(first..self.table.len())
+        self.keys.reserve(keys.iter().map(|&(key, _)| key))?;
+        for (index, &(key, value)) in (first..).zip(keys) {
+            let mut entry = self.entry_for(value.layout());
+            entry.route = match stock_route(key, index, &entry.layout, member) {
+                route if !member.is_native() => Some(Ok(route)),
+                route if member.rank() == 0 => Some(Ok(Route {
+                    home: self.balancer.place(&entry.layout, member.settings().big_array_bound),
+                    ..route
+                })),
+                _ => {
+                    let published =
+                        self.published.remove(&identity(key)).map(|info| follow(key, &info, &entry));
+                    published.or_else(|| self.closed.as_ref().map(|why| Err(never_published(key, why))))
+                }
+            };
+            self.keys.insert(key.into(), entry);
+        }
+        if self.published.is_empty() {
+            self.published = FxHashMap::default();
+        }
+        Ok(first..self.keys.len())
     }
 
-    pub fn check_initialised(&mut self, key: Key) -> Result<()> {
-        let index = self.index(key)?;
-        let entry = &mut self[index];
-        if let Some(error) = entry.fault.take().and_then(|fault| fault.report()) {
-            entry.route = Some(Err(error));
+    fn entry_for(&self, layout: &Layout) -> Entry {
+        Entry {
+            layout: layout.clone(),
+            route: None,
+            compression: self.compression.filter(|_| layout.dtype == DType::F32 && !layout.is_sparse()),
+            residual: None,
+            pushes: 0,
+            trace_name: Name::UNKNOWN,
+            last_operation: None,
+            fault: None,
         }
-        if let Some(Err(error)) = &entry.route { Err(error.clone()) } else { Ok(()) }
     }
 
-    /// Rank 0's announcement of these keys.
-    pub fn publication<'a>(&self, keys: impl Iterator<Item = Key<'a>>) -> Header {
-        let described = keys.filter_map(|key| {
-            let Entry { state, route, .. } = &self[self.index(key).ok()?];
-            Some(describe(key, state, route.as_ref()?.as_ref().ok()?))
-        });
-        Header::extended(Purpose::Publish, Extension { keys: described.collect(), ..Extension::default() })
+    /// Fails if the initialisation of any of these keys is known to have.
+    pub fn check_initialised(&mut self, indices: Range<usize>) -> Result<()> {
+        let check = |index| {
+            let (_, entry) = self.keys.get_mut(index);
+            if let Some(error) = entry.fault.take().and_then(|fault| fault.report()) {
+                entry.route = Some(Err(error));
+            }
+            entry.route.clone().transpose().map(drop)
+        };
+        indices.map(check).fold(Ok(()), Result::and)
+    }
+
+    /// What rank 0 announces of those of these keys that it has stored.
+    pub fn publication(&self, indices: Range<usize>) -> Vec<KeyInfo> {
+        let describe = |(key, entry): (Key, &Entry)| Some(entry.describe(key, entry.route.clone()?.ok()?));
+        indices.map(|index| self.keys.get(index)).filter_map(describe).collect()
     }
 
     /// Takes in one of rank 0's announcements.
-    pub fn learn(&mut self, publication: &Header, member: &Member) -> Result<()> {
-        for published in publication.extension.iter().flat_map(|extension| &extension.keys) {
-            let servers = member.settings().servers;
+    pub fn learn(&mut self, keys: Vec<KeyInfo>, closed: Option<String>, servers: u32) -> Result<()> {
+        for mut info in keys {
             ensure!(
-                published.server.is_none_or(|server| server < servers),
+                !matches!(info.home, Home::Whole(server) if server >= servers),
                 "it placed a key on a server that the job lacks"
             );
-            let key = published.name.as_deref().map_or(Key::Number(published.number as i32), Key::Name);
-            match self.index(key) {
-                Ok(index) => {
-                    let Entry { state, route, .. } = &mut self[index];
-                    route.get_or_insert_with(|| follow(key, published, state, member));
-                }
-                Err(_) => drop(self.published.insert(identity(key), published.clone())),
+            if let Ok(index) = self.keys.index(info.key()) {
+                let (key, entry) = self.keys.get_mut(index);
+                entry.route = entry.route.take().or_else(|| Some(follow(key, &info, entry)));
+                continue;
             }
+            let growth =
+                if self.published.len() == self.published.capacity() { 3 * self.published.len() } else { 1 };
+            ensure_memory(growth * 2 * size_of::<KeyInfo>())?;
+            let number = if info.name.is_some() { 0 } else { info.number };
+            self.published.insert((info.name.take(), number), info);
         }
-        if let Some(why) = publication.error() {
-            for index in 0..self.table.len() {
-                let (key, entry) = self.table.get_mut(index);
+        if let Some(why) = &closed {
+            for index in 0..self.keys.len() {
+                let (key, entry) = self.keys.get_mut(index);
                 entry.route.get_or_insert_with(|| Err(never_published(key, why)));
             }
-            self.closed = Some(why.to_owned());
+            self.closed = closed;
         }
         Ok(())
     }
@@ -207,34 +232,51 @@ fn never_published(key: Key, why: &str) -> Error {
     error!("{key} was never initialised by rank 0, and {why}")
 }
 
-fn route(number: u32, home: Home, state: &KeyState, member: &Member) -> Route {
-    let native = member.membership().is_some_and(|membership| membership.native);
-    let placement =
-        Placement::new(home, &state.layout, member.settings().servers, state.compression.is_some(), native);
-    Route { number, home, placement }
+/// The route that stock MXNet gives the key at this index.
+fn stock_route(key: Key, index: usize, layout: &Layout, member: &Member) -> Route {
+    let number = if let Key::Number(number) = key { number as u32 } else { index as u32 };
+    Route {
+        number,
+        home: Home::stock(number, layout, member.settings().servers, member.settings().big_array_bound),
+    }
 }
 
 /// The route that rank 0 chose, if it initialised the key as this worker did.
-fn follow(key: Key, published: &KeyEntry, state: &KeyState, member: &Member) -> Result<Route> {
-    let storage = if published.row_sparse { StorageType::RowSparse } else { StorageType::Dense };
-    let theirs =
-        Layout { shape: Shape::new(&published.shape)?, dtype: DType::from_code(published.dtype)?, storage };
+fn follow(key: Key, published: &KeyInfo, entry: &Entry) -> Result<Route> {
+    let (ours, theirs) = (&entry.layout, &published.layout);
+    ensure!(ours == theirs, "{key} was initialised as {ours} here, but as {theirs} by worker0");
     ensure!(
-        theirs == state.layout,
-        "{key} was initialised as {} here, but as {theirs} by worker0",
-        state.layout
-    );
-    ensure!(
-        published.compressed == state.compression.is_some(),
+        published.is_compressed == entry.compression.is_some(),
         "this worker and worker0 disagree on the compression of {key}"
     );
-    Ok(route(published.number, published.server.map_or(Home::Split, Home::Whole), state, member))
+    Ok(Route { number: published.number, home: published.home })
+}
+
+fn check_limits(key: Key, layout: &Layout, servers: u32) -> Result<()> {
+    match key {
+        Key::Number(..0) => bail!("cannot initialise {key}: a distributed store's keys must not be negative"),
+        Key::Name(name) if name.len() > MAX_NAME_BYTES => {
+            bail!(
+                "cannot initialise a key whose name has {} bytes: the limit is {MAX_NAME_BYTES}",
+                name.len()
+            )
+        }
+        _ => {}
+    }
+    ensure!(
+        layout.bytes() / servers as usize <= MAX_SHARD_BYTES,
+        "cannot initialise {key}: a server's share of a key is at most {} GiB",
+        MAX_SHARD_BYTES >> 30
+    );
+    Ok(())
 }
 
 /// Refuses what would make a stock server abort.
-fn check_stock_limits(key: Key, layout: &Layout, route: Route, member: &Member) -> Result<Route> {
-    for shard in &route.placement.0 {
-        let (server, bytes) = (NodeId::server(shard.server), shard.elements.len() * layout.dtype.size());
+fn check_stock_limits(key: Key, entry: &Entry, route: Route, member: &Member) -> Result<()> {
+    let layout = &entry.layout;
+    for shard in &entry.placement(route.home, member).0 {
+        let server = NodeId::server(shard.server);
+        let bytes = shard.bytes(layout.dtype).len();
         let last_row =
             u64::from(route.number) + (shard.elements.len() / layout.shape.row_width().max(1)) as u64;
         let limit = match layout.dtype {
@@ -247,19 +289,5 @@ fn check_stock_limits(key: Key, layout: &Layout, route: Route, member: &Member) 
         };
         bail!("cannot initialise {key}: {server} is a stock MXNet server, which cannot hold {limit}");
     }
-    Ok(route)
-}
-
-impl Index<usize> for Directory {
-    type Output = Entry;
-
-    fn index(&self, index: usize) -> &Entry {
-        self.table.get(index)
-    }
-}
-
-impl IndexMut<usize> for Directory {
-    fn index_mut(&mut self, index: usize) -> &mut Entry {
-        self.table.get_mut(index).1
-    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Which operations have finished, so that a wait can cover exactly those issued before it.
+//! Which of a store's operations have finished, so that a wait can cover exactly those issued before it.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,6 @@ pub struct Ledger {
     oldest: u64,
     /// Whether each operation from `oldest` on has finished.
     finished: VecDeque<bool>,
-    settled: u64,
 }
 
 impl Ledger {
@@ -24,19 +23,13 @@ impl Ledger {
 
     pub fn close(&mut self, number: u64) {
         self.finished[(number - self.oldest) as usize] = true;
-        self.settled += 1;
         while self.finished.front() == Some(&true) {
             self.finished.pop_front();
             self.oldest += 1;
         }
     }
 
-    pub fn is_settled_before(&self, number: u64) -> bool {
+    pub fn has_finished_before(&self, number: u64) -> bool {
         self.oldest >= number
-    }
-
-    /// How many operations have finished.
-    pub fn settled(&self) -> u64 {
-        self.settled
     }
 }

@@ -1,50 +1,154 @@
-//! What a worker does with all that arrives, and with the passing of time.
+//! What a worker does for its program, with all that arrives, and with the passing of time.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Worker;
-use super::directory::Entry;
-use crate::base::settings::Role;
-use crate::base::shared::Sharing;
-use crate::base::{Error, Result, bail, ensure, error};
-use crate::protocol::{Machine, NodeId, Outbox, Peer, Status};
+use super::calls::{CallId, Calls};
+use super::deadlock::DeadlockWatch;
+use super::directory::Directory;
+use super::operation::Transfer;
+use super::operations::Operations;
+use crate::base::settings::{Role, Settings};
+use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
+use crate::cluster::{MAX_OPEN_STORES, Member};
+use crate::engine::{Array, Engine};
+use crate::protocol::{
+    Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
+};
+use crate::trace::Probe;
 use crate::trace::flight::{Flight, OpenRound};
-use crate::wire::{Header, Message, Purpose, Values};
+
+/// A worker.
+pub struct Worker {
+    pub member: Member,
+    pub operations: Operations,
+    pub calls: Calls,
+    pub deadlock: DeadlockWatch,
+    next_store: StoreId,
+    /// Why a server may still write this worker's arrays, although the job is over.
+    pub hazard: Option<Error>,
+}
 
 impl Worker {
-    fn take_reply(&mut self, from: NodeId, message: Message, out: &mut Outbox) -> Result<()> {
-        let id = message.header.id.unwrap_or(0);
-        if message.header.command {
-            return self.calls.answer(id, from, message.header);
+    /// A worker that listens at `address`.
+    pub fn new(
+        settings: &Settings,
+        address: Address,
+        engine: Arc<Engine>,
+        probe: &'static dyn Probe,
+        out: &mut Outbox,
+    ) -> Self {
+        Self {
+            member: Member::new(settings, address, out),
+            operations: Operations::new(engine, probe),
+            calls: Calls::default(),
+            deadlock: DeadlockWatch::default(),
+            next_store: 0,
+            hazard: None,
         }
-        let Some(&index) = self.in_flight.get(&id) else {
-            bail!("it answered request {id}, which is not open")
-        };
-        let (key, entry) = self.directory.get_mut(index);
-        let op = entry.queue.front_mut().ok_or_else(|| error!("request {id} has no operation"))?;
-        if op.answer(key, from, message, self.engine.pool(), self.probe)? {
-            self.in_flight.remove(&id);
-            self.complete(index);
-            if !self.directory[index].queue.is_empty() {
-                self.start(index, out);
-            }
+    }
+
+    /// Whether the job has begun and every server has shaken hands.
+    pub fn is_ready(&self) -> bool {
+        self.member.has_joined()
+            && self.member.servers().iter().all(|&server| self.member.is_extended(server).is_some())
+    }
+
+    /// Whether it has no store, and is not waiting to be rid of its last.
+    pub fn is_idle(&self) -> bool {
+        self.operations.stores().len() == 0 && self.member.open_barrier().is_none()
+    }
+
+    /// Adds a store. The first is part of joining; before using a later one, meet in its barrier.
+    pub fn open_store(&mut self, is_async: bool, out: &mut Outbox) -> Result<StoreId> {
+        let store = self.next_store;
+        if store > 0 {
+            self.member.check_running()?;
+            ensure!(
+                self.member.is_native(),
+                "this process already has a distributed store, and in a job with stock MXNet nodes can have only one"
+            );
+            ensure!(
+                self.operations.stores().len() < MAX_OPEN_STORES,
+                "a process can have at most {MAX_OPEN_STORES} distributed stores at once"
+            );
+            self.member.announce(Control::Open(store), out);
+        }
+        self.next_store += 1;
+        self.operations.add_store(store, Directory::new(self.member.settings().servers, is_async));
+        Ok(store)
+    }
+
+    /// Tells the job that a store whose operations have finished will ask for nothing more, and forgets it.
+    pub fn leave_store(&mut self, store: StoreId, out: &mut Outbox) -> Result<()> {
+        self.operations.remove_store(store);
+        self.member.check_running().map(|()| self.member.announce(Control::Leave(store), out))
+    }
+
+    /// Adds keys to a store, and returns their indices. Rank 0 must then [`send_values`](Self::send_values).
+    pub fn declare(&mut self, store: StoreId, keys: &[(Key, &Array)]) -> Result<Range<usize>> {
+        self.member.check_running()?;
+        self.operations.store(store)?;
+        self.operations.store_mut(store)?.declare(keys, &self.member)
+    }
+
+    /// Sends the first values of these keys. Once they have arrived, [`publish`](Self::publish) them.
+    pub fn send_values(
+        &mut self,
+        store: StoreId,
+        indices: Range<usize>,
+        values: &[(Key, &Array)],
+        out: &mut Outbox,
+    ) -> Result<()> {
+        self.operations.store(store)?;
+        self.operations.initialise(store, indices, values, &self.member, out)
+    }
+
+    /// Tells the other workers of a native job where rank 0 has put these keys.
+    pub fn publish(&self, store: StoreId, indices: Range<usize>, out: &mut Outbox) -> Result<()> {
+        let keys = self.operations.store(store)?.publication(indices);
+        if self.member.is_native() {
+            out.send(NodeId::SCHEDULER, Control::Publish { store, keys, closed: None });
         }
         Ok(())
     }
 
-    /// Gives up on everything that waits for a server.
-    fn abandon(&mut self, error: &Error) {
-        self.calls.fail_all(error);
-        for (_, index) in std::mem::take(&mut self.in_flight) {
-            let (key, Entry { queue, state, .. }) = self.directory.get_mut(index);
-            if let Some(op) = queue.front_mut() {
-                let waiting_for = op.awaited().map(|server| server.to_string()).collect();
-                self.abandoned.push(OpenRound { key: key.text(), round: state.pushes, waiting_for });
-                op.abandon(error.clone());
-            }
-            self.complete(index);
-            self.stalled.push(index);
+    /// Queues a transfer behind the key's earlier ones.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        store: StoreId,
+        transfer: Transfer,
+        priority: i32,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        self.member.check_running()?;
+        self.operations.submit(store, transfer, priority, &self.member, out)
+    }
+
+    /// Sends a command about a store to these servers.
+    pub fn call(
+        &mut self,
+        store: StoreId,
+        servers: &[NodeId],
+        command: &Command,
+        out: &mut Outbox,
+    ) -> Result<CallId> {
+        self.member.check_running()?;
+        self.calls.begin(self.operations.fresh_id(), store, servers, command, out)
+    }
+
+    fn take_control(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
+        match control {
+            Control::Publish { store, keys, closed } => match self.operations.store_mut(store) {
+                Ok(directory) => directory.learn(keys, closed, self.member.settings().servers)?,
+                Err(freed) => log::debug!("rank 0 has published keys, but {freed}"),
+            },
+            Control::Stuck { question, .. } => self.deadlock.hear_question(question),
+            control => self.member.receive(from, control, out)?,
         }
+        Ok(())
     }
 }
 
@@ -53,85 +157,73 @@ impl Machine for Worker {
         self.member.linked(peer);
     }
 
-    fn share(&mut self, node: NodeId, sharing: Sharing) {
-        if let (Role::Server, Some(slot), Sharing::Lending(arena)) =
-            (node.role(), self.arenas.get_mut(node.rank() as usize), sharing)
-        {
-            *slot = Some(arena);
-        }
+    fn pool(&self) -> Option<&Pool> {
+        Some(self.operations.engine.pool())
     }
 
-    fn place(&mut self, from: Peer, header: &Header, len: usize) -> Result<Values> {
-        let (from, id) = (self.member.identify(from)?, header.id.unwrap_or(0));
-        let op = self.in_flight.get(&id).and_then(|&index| self.directory[index].queue.front());
-        let op = op.filter(|_| from.role() == Role::Server && !header.command);
-        op.ok_or_else(|| error!("it sent values for request {id}, which is not open"))?.place(
-            from,
-            header,
-            len,
-            self.engine.pool(),
-        )
-    }
-
+    #[inline]
     fn receive(&mut self, peer: Peer, message: Message, out: &mut Outbox) -> Result<()> {
         let from = self.member.identify(peer)?;
-        if message.header.purpose() == Purpose::Publish {
-            return self.directory.learn(&message.header, &self.member);
-        }
-        if let Some(extension) =
-            message.header.extension.as_ref().filter(|_| message.header.purpose() == Purpose::Stuck)
-        {
-            self.hear_question(extension.offset);
-            return Ok(());
-        }
-        if self.member.receive(from, &message.header, out)? {
-            return Ok(());
-        }
-        ensure!(from.role() == Role::Server && !message.header.request, "it sent a message that is no reply");
-        self.take_reply(from, message, out)
+        let (id, answer) = match (message, from.role()) {
+            (Message::Control(control), _) => return self.take_control(from, *control, out),
+            (Message::Reply(reply), Role::Server) => {
+                (reply.envelope.id, Ok((reply.values.total, reply.arrived)))
+            }
+            (Message::Refusal(Refused::Request { id, .. }, error), Role::Server) => (id, Err(error)),
+            (Message::Done(tag, body), _) => return self.calls.answer(tag.id, from, Ok(body)),
+            (Message::Refusal(Refused::Command(tag), error), _) => {
+                return self.calls.answer(tag.id, from, Err(error));
+            }
+            _ => bail!("it sent a message that is no reply"),
+        };
+        self.operations.answer(id, from, answer, &self.member, out)
     }
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
         self.member.lost(peer, cause, out);
     }
 
+    fn abort(&mut self, reason: &Error, out: &mut Outbox) {
+        self.member.abort(reason, out);
+    }
+
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         let next = self.member.advance(now, out);
-        if let Err(error) = self.check_running() {
-            self.abandon(&error);
-        }
-        // An operation that ends here without a request may free an array for one tried before it.
-        while !self.stalled.is_empty() {
-            let settled = self.ledger.settled();
-            std::mem::take(&mut self.stalled).into_iter().for_each(|index| self.start(index, out));
-            if self.ledger.settled() == settled && !self.can_advance() {
-                break;
-            }
-        }
-        self.flight.stamp(now);
-
-        next.into_iter().chain(self.watch_for_deadlock(now, out)).min()
+        self.operations.advance(&self.member, out);
+        self.operations.stamp(now);
+        next.into_iter()
+            .chain(self.deadlock.advance(now, &self.member, &mut self.operations, &mut self.calls, out))
+            .min()
     }
 
     fn can_advance(&self) -> bool {
-        self.stalled.iter().any(|&index| self.directory[index].can_start())
+        self.operations.can_advance(&self.member)
+    }
+
+    fn outcome(&self) -> Option<Result<()>> {
+        self.member.outcome()
+    }
+
+    fn disconnected(&mut self, hazard: Option<Error>) {
+        let Err(mut error) = self.member.check_running() else { return };
+        if let Some(hazard) = &hazard {
+            error = error!("{error}; {hazard}").with_kind(ErrorKind::JobFailed);
+        }
+        self.hazard = hazard;
+        self.calls.fail_all(&error);
+        self.operations.abandon(&error, &self.member);
     }
 
     fn status(&self) -> Status {
-        let unfinished = self.ledger.next_number() - self.ledger.settled();
         Status {
-            keys: self.keys,
-            unfinished,
+            keys: self.operations.stores().map(|directory| directory.keys.len() as u64).sum(),
+            unfinished: self.operations.unfinished(),
             lost: self.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }
     }
 
-    fn flight(&self) -> Option<(&Flight, Vec<OpenRound>)> {
-        Some((&self.flight, self.abandoned.clone()))
-    }
-
-    fn outcome(&self) -> Option<Result<()>> {
-        self.member.outcome()
+    fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {
+        Some(self.operations.flight())
     }
 }

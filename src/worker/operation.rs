@@ -1,299 +1,283 @@
-//! One operation on one key: from its claims, to a request per shard, to its outputs.
+//! One operation on one key: from its claims, to a request for each shard, to its outputs.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Transfer;
-use super::directory::{KeyState, Route, describe};
-use super::part::{Part, Reach};
+use super::directory::{Entry, Route};
 use super::payload::Payload;
 use crate::base::clock::Ticks;
-use crate::base::shared::{Arena, LEAST_SHARED};
-use crate::base::{Context, Error, Pool, Result, error};
+use crate::base::{Context, Error, Pool, Result, SplitBuffer, error};
 use crate::cluster::Member;
-use crate::engine::{Claim, Claims, Engine, Fault};
-use crate::protocol::{Addressing, Encoding, Head, Key, NodeId, Outbox, Shard};
+use crate::engine::{Array, Claim, Claims, Engine, Fault, StorageId};
+use crate::protocol::{Envelope, Key, Message, NodeId, Outbox, Request, StoreId};
 use crate::tensor::Rows;
-use crate::trace::{self, Name, Operation, Probe, Side};
-use crate::wire::{Extension, Header, Message, PIECE_BYTES, Values};
+use crate::trace::{self, Operation, Probe};
+use crate::transfer::{Chunk, Sink};
+
+/// One key's part of a push, a pull or both. The arrays must fit the key's layout.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    pub key: Key<'a>,
+    /// Summed, and pushed.
+    pub sources: &'a [&'a Array],
+    /// Each filled with the pulled value.
+    pub targets: &'a [&'a Array],
+    /// The rows to pull, if not all.
+    pub rows: Option<&'a Array>,
+}
+
+/// Where an operation stands among the others.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub store: StoreId,
+    /// Its key's index in the store's directory.
+    pub key: u32,
+    /// Its number in the store's ledger, and among the operations of all stores.
+    pub in_ledger: u64,
+    pub in_worker: u64,
+}
 
 /// What an operation needs in order to start.
 pub struct Launch<'a> {
     pub id: i32,
     pub capture: u32,
-    pub is_async: bool,
     pub key: Key<'a>,
-    pub route: &'a Route,
-    pub state: &'a mut KeyState,
+    pub entry: &'a mut Entry,
+    pub route: Route,
     pub member: &'a Member,
-    /// The memory that each server can reach, by rank.
-    pub arenas: &'a [Option<Arena>],
     pub pool: &'a Pool,
-    pub probe: &'a dyn Probe,
 }
 
-#[derive(Clone, Copy)]
-struct Label {
-    key: Name,
-    id: u32,
-    is_async: bool,
-    round: u64,
-    ready: Ticks,
+/// The request to one shard's server.
+struct ShardRequest {
+    server: u32,
+    is_answered: bool,
+    pushed: usize,
+    pulled: usize,
+}
+
+/// Pulled values that cannot go straight into a target, and their rows if they are not all.
+struct Indirect {
+    values: SplitBuffer,
+    rows: Option<Vec<i64>>,
 }
 
 pub struct Op {
     pub operation: Operation,
-    /// Its number in the worker's ledger.
-    pub number: u64,
+    pub position: Position,
+    /// The slot of the key's next operation.
+    pub next: Option<u32>,
     priority: i32,
-    issued: Ticks,
+    pub issued: Ticks,
     /// The sources, or the row ids of a pull.
-    inputs: Claims,
-    targets: Claims,
-    /// The rows being pulled, if not all.
-    rows: Option<Vec<i64>>,
-    parts: SmallVec<[Part; 2]>,
-    /// What its requests are recorded with, if they are.
-    label: Option<Label>,
+    pub inputs: Claims,
+    pub targets: Claims,
+    requests: SmallVec<[ShardRequest; 2]>,
+    indirect: Option<Box<Indirect>>,
+    /// What the records of its requests have in common, if they are recorded.
+    pub record: Option<Box<trace::Request>>,
     error: Option<Error>,
-    inherited: Option<Fault>,
+    /// The failure of an earlier push, for the outputs to report.
+    pub inherited: Option<Fault>,
 }
 
 impl Op {
     /// Takes the operation's place in the queue for each of its arrays.
+    #[inline]
     pub fn issue(
         engine: &Engine,
         operation: Operation,
         transfer: Transfer,
         priority: i32,
-        number: u64,
+        position: Position,
         issued: Ticks,
     ) -> Self {
         let inputs = transfer.sources.iter().copied().chain(transfer.rows);
         let (inputs, targets) = engine.issuer().claim(inputs, transfer.targets.iter().copied());
-        let (rows, parts, label, error, inherited) = Default::default();
-        Self { operation, number, priority, issued, inputs, targets, rows, parts, label, error, inherited }
+        Self {
+            operation,
+            position,
+            next: None,
+            priority,
+            issued,
+            inputs,
+            targets,
+            requests: SmallVec::new(),
+            indirect: None,
+            record: None,
+            error: None,
+            inherited: None,
+        }
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
+        self.inputs.iter().chain(&self.targets)
+    }
+
+    /// A storage at which an earlier operation has yet to have its turn.
+    pub fn awaited_storage(&self) -> Option<StorageId> {
+        self.claims().find(|claim| !claim.has_turn()).map(|claim| claim.array().storage_id())
     }
 
     pub fn is_ready(&self) -> bool {
-        self.inputs.iter().chain(&self.targets).all(Claim::is_ready)
+        self.claims().all(Claim::is_ready)
     }
 
     pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
     }
 
-    /// Fails while servers still have its requests.
-    pub fn abandon(&mut self, error: Error) {
-        self.fail(error);
-        if let Some(target) = self.landing().filter(|_| self.parts.iter().any(Part::has_lent_target)) {
-            target.reclaim();
-        }
-    }
-
-    /// Makes the outputs report the failure of an earlier push.
-    pub fn inherit(&mut self, fault: Fault) {
-        self.inherited = Some(fault);
-    }
-
     /// Sends a request to each of the key's servers, or on an error to none.
-    pub fn launch(&mut self, mut launch: Launch, out: &mut Outbox) -> Result<()> {
+    #[inline]
+    pub fn launch(&mut self, launch: Launch, out: &mut Outbox) -> Result<()> {
         let (key, verb) = (launch.key, self.operation.name());
-        let payload = self.read_inputs(&mut launch).context(|| format!("cannot {verb} {key}"))?;
-        let Launch { id, capture, is_async, route, state, member, arenas, probe, .. } = launch;
-        state.pushes += u64::from(self.operation.pushes() && self.operation != Operation::Init);
-        let (key_name, round) = (state.trace_name, state.pushes);
-        self.label = (self.issued != 0).then(|| Label {
-            key: key_name,
-            id: id as u32,
-            is_async,
-            round,
-            ready: probe.now(),
-        });
-        let encoding = payload.encoding(self.rows.is_some());
-        let mut header = Header {
-            head: Head { encoding, dtype: state.layout.dtype }.code(),
-            request: true,
-            push: self.operation.pushes(),
-            pull: self.operation.pulls(),
-            app: Some(0),
-            id: Some(id),
-            capture,
-            priority: self.priority,
-            ..Header::default()
-        };
-        if self.operation == Operation::Init {
-            header =
-                header.with(Extension { keys: vec![describe(key, state, route)], ..Extension::default() });
-        }
-        let is_plain = encoding == Encoding::Dense && self.operation != Operation::Init;
-        let arena_of = |shard: &Shard| {
-            arenas[shard.server as usize]
-                .as_ref()
-                .filter(|_| is_plain && state.layout.bytes() >= LEAST_SHARED)
-        };
-        let values = if let Payload::Dense(values) = &payload { &**values } else { &[] };
-        let arena = route.placement.0.iter().find_map(arena_of);
-        let reaches = arena.map_or([Reach::None; 2], |arena| self.share(values, arena));
-        // Unless a server reads them in place, only the windows being written hold the sources from here on.
-        if !matches!(reaches[0], Reach::InPlace(_)) {
-            self.inputs.clear();
-        }
-        let is_native = member.membership().is_some_and(|membership| membership.native);
-        for shard in &route.placement.0 {
-            let (server, mut header) = (NodeId::server(shard.server), header.clone());
-            let addressing = Addressing::new(shard.server, member.settings().servers);
-            let (mut data, pulled) =
-                payload.cut(self.rows.as_deref(), shard, &state.layout, addressing, route.number);
-            let pulled = if self.operation.pulls() { pulled } else { 0..0 };
-            let mut part = Part::new(shard.server, pulled, data.values.len());
-            let bytes = shard.bytes(state.layout.dtype);
-            let arena = arena_of(shard).filter(|_| !bytes.is_empty() && reaches != [Reach::None; 2]);
-            if arena.is_some_and(|arena| part.lend(arena, bytes, values, reaches, &mut header)) {
-                data.values = Values::default();
-            }
-            self.parts.push(part);
-            match data.values {
-                Values::Shared(values) if is_plain && is_native && values.len() > PIECE_BYTES => {
-                    Message::pieces(header, data.keys[0], values).for_each(|piece| out.send(server, piece));
-                }
-                _ => {
-                    data.lens.take_if(|_| is_native);
-                    out.send(server, Message { header, data: Some(data), ..Message::default() });
+        self.send_requests(launch, out).context(|| format!("cannot {verb} {key}"))
+    }
+
+    #[inline]
+    fn send_requests(&mut self, launch: Launch, out: &mut Outbox) -> Result<()> {
+        let Launch { id, capture, key, entry, route, member, pool } = launch;
+        let operation = self.operation;
+        let placement = entry.placement(route.home, member);
+        let payload = match (operation, self.inputs.first()) {
+            (Operation::Pull, None) => Payload::Nothing,
+            (Operation::Pull, Some(ids)) => Payload::RowIds(ids.row_ids(entry.layout.shape.rows())?),
+            _ => {
+                let sum = Payload::sum(&self.inputs, &self.targets, pool)?;
+                sum.check(&entry.layout, &placement.0, member.is_native())?;
+                if operation == Operation::Init {
+                    sum.into_first_value(&entry.layout)?
+                } else {
+                    sum.into_gradient(entry, pool)?
                 }
             }
+        };
+        let layout = &entry.layout;
+        // Values go straight into the first target if they can. Other targets get a copy of it.
+        let mut indirect = match (&payload, self.targets.first()) {
+            (Payload::RowIds(ids), _) => Some(ids.len() * layout.row_bytes()),
+            (_, Some(target)) if target.array().layout().is_sparse() => Some(layout.bytes()),
+            _ => None,
         }
+        .map(|len| pool.take(len).map(SplitBuffer::new))
+        .transpose()?;
+        entry.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
+        for shard in &placement.0 {
+            let (encoding, source, pulled) = payload.cut(shard, layout);
+            let pulled = if operation.pulls() { pulled } else { 0..0 };
+            self.requests.push(ShardRequest {
+                server: shard.server,
+                is_answered: false,
+                pushed: source.len(),
+                pulled: pulled.len(),
+            });
+            let sink = match (&mut indirect, self.targets.first()) {
+                (Some(values), _) => Sink::Memory(values.split_off(pulled.len())),
+                (None, Some(target)) => Sink::Memory(target.bytes_mut(pulled)),
+                (None, None) => Sink::Inline,
+            };
+            let envelope = Envelope {
+                id,
+                store: self.position.store,
+                key: route.number,
+                server: shard.server,
+                operation,
+                dtype: layout.dtype,
+                priority: self.priority,
+            };
+            let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, route)));
+            let values = Chunk::whole(source);
+            let request = Request {
+                envelope,
+                capture,
+                encoding,
+                declaration,
+                values,
+                sink,
+                lent: None,
+                arrived: [0; 2],
+            };
+            out.send(NodeId::server(shard.server), Message::Request(request));
+        }
+        let rows = if let Payload::RowIds(ids) = payload { Some(ids) } else { None };
+        self.indirect = indirect.map(|values| Box::new(Indirect { values, rows }));
         Ok(())
     }
 
-    /// How a server gets at the pushed `values`, and at the target.
-    fn share(&self, values: &[u8], arena: &Arena) -> [Reach; 2] {
-        let is_pushed = |claim: &Claim| std::ptr::eq(values, claim.array().memory().as_ptr());
-        let reach = |claim: &Claim| claim.share(arena).map_or(Reach::Copied, Reach::InPlace);
-        let source = match self.inputs.first() {
-            _ if values.is_empty() => Reach::None,
-            Some(source) if is_pushed(source) => reach(source),
-            _ => Reach::Copied,
-        };
-        [
-            source,
-            self.landing()
-                .map_or(Reach::None, |target| if is_pushed(target) { source } else { reach(target) }),
-        ]
-    }
-
-    fn read_inputs(&mut self, launch: &mut Launch) -> Result<Payload> {
-        if self.operation.pushes() {
-            return Payload::read(&self.inputs, &self.targets, self.operation == Operation::Init, launch);
-        }
-        self.rows =
-            self.inputs.first().map(|ids| ids.row_ids(launch.state.layout.shape.rows())).transpose()?;
-        Ok(Payload::Nothing)
-    }
-
-    fn open_part(&self, from: NodeId) -> Result<usize> {
-        let at = self.parts.binary_search_by_key(&from.rank(), |part| part.server).ok();
-        at.filter(|&at| !self.parts[at].answered)
-            .ok_or_else(|| error!("it answered a request that was not waiting for it"))
-    }
-
-    fn landing(&self) -> Option<&Claim> {
-        landing(&self.targets, &self.rows)
-    }
-
-    /// Where the values in a server's reply go.
-    pub fn place(&self, from: NodeId, header: &Header, len: usize, pool: &Pool) -> Result<Values> {
-        self.parts[self.open_part(from)?].place(header, len, self.landing(), pool)
-    }
-
     /// The servers that have not answered.
-    pub fn awaited(&self) -> impl Iterator<Item = NodeId> {
-        self.parts.iter().filter(|part| !part.answered).map(|part| NodeId::server(part.server))
+    pub fn awaited_servers(&self) -> impl Iterator<Item = NodeId> {
+        self.requests
+            .iter()
+            .filter(|request| !request.is_answered)
+            .map(|request| NodeId::server(request.server))
     }
 
-    /// Takes one message of a server's reply. Returns whether it was the last from every server.
+    /// Takes a server's answer: how many bytes it has put in its sink, and when they began to arrive.
+    /// Returns whether it was the last.
+    #[inline]
     pub fn answer(
         &mut self,
         key: Key,
         from: NodeId,
-        reply: Message,
-        pool: &Pool,
+        answer: Result<(usize, Ticks)>,
         probe: &dyn Probe,
     ) -> Result<bool> {
-        let at = self.open_part(from)?;
-        let (part, values) = (&mut self.parts[at], reply.data.map(|data| data.values).unwrap_or_default());
-        // The reply to a pushpull overlaps its push, so a trace shows only its last piece as the reply.
-        if reply.header.at == 0 || self.operation.pushes() {
-            part.reply_began = reply.arrived;
-        }
-        let Some(sent) = part.receive(&reply.header, values, landing(&self.targets, &self.rows), pool)?
-        else {
-            return Ok(false);
-        };
-        if let Some(Label { key, id, is_async, round, ready }) = self.label {
-            let (peer, bytes, reply) =
-                (part.server, part.pushed.max(part.pulled.len()) as u64, part.reply_began);
-            let begun = trace::Request::begun(Side::Worker, self.operation, key, self.issued);
+        let at = self.requests.binary_search_by_key(&from.rank(), |request| request.server).ok();
+        let request = at.map(|at| &mut self.requests[at]).filter(|request| !request.is_answered);
+        let request = request.ok_or_else(|| error!("it answered a request that was not waiting for it"))?;
+        request.is_answered = true;
+        let expected = request.pulled;
+        if let Some(record) = &self.record {
+            let end = probe.now();
+            let reply = answer.as_ref().map_or(end, |&(_, began)| began);
             probe.record(&trace::Request {
-                id,
-                is_async,
-                round,
-                ready,
-                peer,
-                bytes,
+                peer: request.server,
+                bytes: request.pushed.max(expected) as u64,
                 reply,
-                end: probe.now(),
-                ..begun
+                end,
+                ..**record
             });
         }
-        let expected = part.pulled.len();
-        if let Some(cause) = reply.header.error() {
-            self.fail(error!("{from}: {cause}"));
-        } else if sent != expected {
-            let size = self.targets.first().map_or(1, |target| target.array().layout().dtype.size());
-            let (sent, expected) = (sent / size, expected / size);
-            self.fail(error!(
-                "{from} holds {sent} elements of {key}, but this worker initialised it with {expected}"
-            ));
+        match answer {
+            Err(cause) => self.fail(cause.prefixed(from)),
+            Ok((sent, _)) if sent != expected => {
+                let size = self.targets.first().map_or(1, |target| target.array().layout().dtype.size());
+                let [sent, expected] = [sent, expected].map(|bytes| bytes / size);
+                self.fail(error!(
+                    "{from} holds {sent} elements of {key}, but this worker initialised it with {expected}"
+                ));
+            }
+            Ok(_) => {}
         }
-        Ok(self.parts.iter().all(|part| part.answered))
+        Ok(self.requests.iter().all(|request| request.is_answered))
     }
 
     /// Fills the outputs, or attaches the failure to them and returns it.
+    #[inline]
     pub fn conclude(&mut self, engine: &Engine) -> Option<Fault> {
-        let launched = !self.parts.is_empty();
-        let error = self.error.take().or_else(|| launched.then(|| self.deliver(engine.pool()).err())?);
+        let was_launched = !self.requests.is_empty();
+        let error = self.error.take().or_else(|| was_launched.then(|| self.deliver(engine.pool()).err())?);
         let fault = error.map(|error| engine.fail(error)).or(self.inherited.take());
         self.targets.iter().for_each(|target| target.conclude(fault.as_ref()));
         fault
     }
 
+    #[inline]
     fn deliver(&mut self, pool: &Pool) -> Result<()> {
-        if let Some(landing) = self.landing() {
-            return self.targets[1..].iter().try_for_each(|target| target.copy_from(landing, pool));
-        }
-        let values = match &mut self.parts[..] {
-            _ if self.targets.is_empty() => return Ok(()),
-            [only] => only.held.take().unwrap_or_default(),
-            parts => {
-                let mut all = pool.take(parts.last().map_or(0, |last| last.pulled.end))?;
-                for (part, held) in parts.iter().filter_map(|part| Some((part, part.held.as_ref()?))) {
-                    all[part.pulled.clone()].copy_from_slice(held);
-                }
-                all
-            }
+        let Some(indirect) = self.indirect.take() else {
+            let Some((first, others)) = self.targets.split_first() else { return Ok(()) };
+            return others.iter().try_for_each(|target| target.copy_from(first, pool));
         };
-        let Some(ids) = self.rows.take() else {
+        let values = indirect
+            .values
+            .join()
+            .ok_or_else(|| error!("a server answered before it had sent everything"))?;
+        let Some(ids) = indirect.rows else {
             return self.targets.iter().try_for_each(|target| target.set_dense(&values, pool));
         };
         let rows = Arc::new(Rows { ids, values });
         self.targets.iter().for_each(|target| target.set_rows(rows.clone()));
         Ok(())
     }
-}
-
-/// The target that values go straight into. Other targets get a copy of it.
-fn landing<'a>(targets: &'a Claims, rows: &Option<Vec<i64>>) -> Option<&'a Claim> {
-    targets.first().filter(|target| rows.is_none() && !target.array().layout().is_sparse())
 }

@@ -1,121 +1,121 @@
-//! What a push sends, and each server's frames of it.
+//! What an operation sends, and each shard's part of it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::operation::Launch;
+use super::directory::Entry;
+use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Bytes, Pool, Result, ensure};
 use crate::engine::Claim;
 use crate::protocol::compression::compressed_len;
-use crate::protocol::{Addressing, Encoding, Shard};
+use crate::protocol::{Encoding, Shard};
 use crate::tensor::{Elements, Layout, Rows};
-use crate::wire::{Data, Keys, Lens, Values};
+use crate::transfer::Source;
 
-/// The values of a push, ready to be cut into shards.
+/// The values of a push, or the rows of a pull, ready to be cut into shards.
 pub enum Payload {
+    /// A pull of everything.
     Nothing,
+    RowIds(Vec<i64>),
     Dense(Bytes),
     Compressed(Bytes),
     Rows(Arc<Rows>),
 }
 
 impl Payload {
-    /// The sum of the `sources`, in the form that the key is pushed in.
-    pub fn read(sources: &[Claim], targets: &[Claim], is_init: bool, launch: &mut Launch) -> Result<Self> {
-        let Launch { route, state, member, pool, .. } = launch;
-        let layout = &state.layout;
-        let overwritten =
+    /// The sum of the `sources`. A lone one is used where it lies, unless a target would overwrite it unread.
+    #[inline]
+    pub fn sum(sources: &[Claim], targets: &[Claim], pool: &Pool) -> Result<Self> {
+        let is_overwritten =
             |source: &Claim| targets.iter().any(|target| target.array().partly_overlaps(source.array()));
-        let payload = match sources {
+        Ok(match sources {
             [source] if source.array().layout().is_sparse() => Payload::Rows(source.checked_rows()?),
-            [source] if !overwritten(source) => Payload::Dense(source.read()),
+            [source] if !is_overwritten(source) => Payload::Dense(source.read()),
             sources => match Claim::sum(sources.iter(), pool)?.elements {
                 Elements::Dense(sum) => Payload::Dense(sum.into()),
                 Elements::Rows(sum) => Payload::Rows(Arc::new(sum)),
             },
-        };
-        let native = member.membership().is_some_and(|membership| membership.native);
-        let alike = matches!(payload, Payload::Rows(_)) == layout.is_sparse();
-        ensure!(alike || native, "in a job with stock nodes, a push must have the key's storage type");
-        Ok(match (payload, state.compression) {
-            // Servers take a table's size from its first value, so that must have every row.
-            (Payload::Rows(rows), _) if is_init && rows.ids.len() < layout.shape.rows() => {
-                let ids = (0..layout.shape.rows() as i64).collect();
-                Payload::Rows(Arc::new(Rows {
-                    ids,
-                    values: rows.to_dense(layout.bytes(), &Pool::default())?,
-                }))
-            }
-            (Payload::Rows(rows), _) => {
-                let aligned = route.placement.keeps_rows_whole(layout.shape.row_width());
-                ensure!(aligned, "its rows are split between servers; initialise it as row-sparse");
-                Payload::Rows(rows)
-            }
-            (Payload::Dense(gradient), Some(compression)) if !is_init => {
-                let mut packed = pool.take(compressed_len(layout.shape.elements()))?;
-                let residual = state.residual.take().map_or_else(|| Buffer::zeroed(gradient.len()), Ok)?;
-                compression.compress(
-                    cast_slice(&gradient),
-                    cast_slice_mut(state.residual.insert(residual)),
-                    &mut packed,
-                );
-                Payload::Compressed(packed.into())
-            }
-            (payload, _) => payload,
         })
     }
 
-    pub fn encoding(&self, pulls_rows: bool) -> Encoding {
-        match self {
-            Payload::Rows(_) => Encoding::Rows,
-            Payload::Nothing if pulls_rows => Encoding::Rows,
-            Payload::Compressed(_) => Encoding::TwoBit,
-            _ => Encoding::Dense,
-        }
+    /// As a key's first value. Servers take a table's size from that, so it must have every row.
+    pub fn into_first_value(self, layout: &Layout) -> Result<Self> {
+        Ok(match self {
+            Payload::Rows(rows) if rows.ids.len() < layout.shape.rows() => {
+                let values = rows.to_dense(layout.bytes(), &Pool::default())?;
+                ensure_memory(24 * layout.shape.rows())?;
+                Payload::Rows(Arc::new(Rows { ids: (0..layout.shape.rows() as i64).collect(), values }))
+            }
+            whole => whole,
+        })
     }
 
-    /// The data frames for one shard, and where the values of a pull belong. `rows` are those pulled, if not all.
-    pub fn cut(
-        &self,
-        rows: Option<&[i64]>,
-        shard: &Shard,
-        layout: &Layout,
-        addressing: Addressing,
-        number: u32,
-    ) -> (Data, Range<usize>) {
-        let (key, bytes, row_bytes) =
-            (addressing.encode(number.into()), shard.bytes(layout.dtype), layout.row_bytes());
-        let length = |len: usize| i32::try_from(len).unwrap_or(i32::MAX);
-        // The keys that name this shard's rows among `ids`, and where their values lie.
-        let row_keys = |ids: &[i64]| -> (Keys, Range<usize>) {
+    /// In the form that the key is pushed in.
+    #[inline]
+    pub fn into_gradient(self, entry: &mut Entry, pool: &Pool) -> Result<Self> {
+        let (Payload::Dense(gradient), Some(compression)) = (&self, entry.compression) else {
+            return Ok(self);
+        };
+        let mut packed = pool.take(compressed_len(entry.layout.shape.elements()))?;
+        let residual =
+            entry.residual.take().map_or_else(|| Buffer::zeroed(gradient.len()).map(Box::new), Ok)?;
+        compression.compress(
+            cast_slice(gradient),
+            cast_slice_mut(entry.residual.insert(residual)),
+            &mut packed,
+        );
+        Ok(Payload::Compressed(packed.into()))
+    }
+
+    /// Checks that servers can take it for a key of this layout, in these shards.
+    #[inline]
+    pub fn check(&self, layout: &Layout, shards: &[Shard], is_native: bool) -> Result<()> {
+        let has_rows = matches!(self, Payload::Rows(_));
+        ensure!(
+            has_rows == layout.is_sparse() || is_native,
+            "in a job with stock nodes, a push must have the key's storage type"
+        );
+        let is_aligned = |shard: &Shard| shard.elements.start.is_multiple_of(layout.shape.row_width());
+        ensure!(
+            !has_rows || shards.iter().all(is_aligned),
+            "its rows are split between servers; initialise it as row-sparse"
+        );
+        Ok(())
+    }
+
+    /// One shard's encoding and values, and which bytes of all that is pulled come from it.
+    #[inline]
+    pub fn cut(&self, shard: &Shard, layout: &Layout) -> (Encoding, Source, Range<usize>) {
+        let bytes = shard.bytes(layout.dtype);
+        // This shard's rows among `ids`, counted within it, and where their values lie.
+        let rows_among = |ids: &[i64]| {
+            let row_bytes = layout.row_bytes();
             let [first, end] = [bytes.start, bytes.end].map(|at| (at / row_bytes.max(1)) as i64);
             let [from, to] = [first, end].map(|row| ids.partition_point(|&id| id < row));
-            let rows = ids[from..to].iter().map(|id| key.wrapping_add((id - first) as u64));
-            ([key].into_iter().chain(rows).collect(), from * row_bytes..to * row_bytes)
+            (
+                Encoding::Rows(ids[from..to].iter().map(|id| id - first).collect()),
+                from * row_bytes..to * row_bytes,
+            )
         };
-        let (keys, values, lens): (Keys, _, Lens) = match self {
-            Payload::Nothing => {
-                let (keys, pulled) = rows.map_or_else(|| (Keys::from_slice(&[key]), bytes.clone()), row_keys);
-                return (Data { keys, ..Data::default() }, pulled);
+        match self {
+            Payload::Nothing => (Encoding::Dense, Source::default(), bytes),
+            Payload::RowIds(ids) => {
+                let (encoding, pulled) = rows_among(ids);
+                (encoding, Source::default(), pulled)
             }
-            Payload::Dense(all) => (
-                Keys::from_slice(&[key]),
-                all.clone().slice(bytes.clone()),
-                Lens::from_slice(&[length(bytes.len())]),
-            ),
+            Payload::Dense(all) => {
+                (Encoding::Dense, Source::Borrowed(all.clone().slice(bytes.clone())), bytes)
+            }
             Payload::Compressed(all) => {
                 let packed = compressed_len(shard.elements.start)..compressed_len(shard.elements.end);
-                let keys = [addressing.encode(shard.elements.len() as u64), key];
-                (keys.into(), all.clone().slice(packed.clone()), [0, length(packed.len())].into())
+                (Encoding::TwoBit(shard.elements.len()), Source::Borrowed(all.clone().slice(packed)), bytes)
             }
             Payload::Rows(rows) => {
-                let (keys, range) = row_keys(&rows.ids);
-                let lens = (0..keys.len()).map(|at| if at == 0 { 0 } else { length(row_bytes) }).collect();
-                (keys, Bytes::within(rows.clone(), |rows| &rows.values[range]), lens)
+                let (encoding, range) = rows_among(&rows.ids);
+                (encoding, Source::Borrowed(Bytes::within(rows.clone(), |rows| &rows.values[range])), bytes)
             }
-        };
-        (Data { keys, values: Values::Shared(values), lens: Some(lens) }, bytes)
+        }
     }
 }

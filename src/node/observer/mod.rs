@@ -1,10 +1,10 @@
 //! Looks at a running job from outside: its status, and its nodes' traces.
 
-mod line;
+mod client;
 mod status;
 mod traces;
 
-use self::line::Line;
+use self::client::NodeClient;
 pub use self::status::{JobStatus, NodeStatus};
 pub use self::traces::{Gathered, collect};
 use crate::base::settings::Environment;
@@ -14,7 +14,7 @@ use crate::protocol::{Address, Registration, Status};
 
 /// A connection to a job's scheduler.
 pub struct Observer {
-    scheduler: Line,
+    scheduler: NodeClient,
     address: Address,
     transport: Transport,
 }
@@ -29,9 +29,9 @@ impl Observer {
         let env = Environment::default();
         let transport =
             Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
-        let line =
-            Line::open(&address, &transport).context(|| format!("cannot reach a scheduler at {address}"))?;
-        let scheduler = line.ok_or_else(|| {
+        let client = NodeClient::open(&address, &transport)
+            .context(|| format!("cannot reach a scheduler at {address}"))?;
+        let scheduler = client.ok_or_else(|| {
             error!("the node at {address} is stock MXNet's; this needs kvscope's scheduler")
         })?;
         Ok(Self { scheduler, address, transport })

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::line::Line;
+use super::client::NodeClient;
 use super::{Observer, at_once};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
@@ -57,7 +57,7 @@ impl Observer {
         let nodes = at_once(nodes, |Registration { node, address, stock }| {
             let asked = (!stock).then(|| {
                 measure(
-                    Line::open(&address, transport)?.ok_or_else(|| error!("it is a stock node"))?,
+                    NodeClient::open(&address, transport)?.ok_or_else(|| error!("it is a stock node"))?,
                     interval,
                 )
             });
@@ -74,10 +74,10 @@ impl Observer {
     }
 }
 
-fn measure(mut line: Line, interval: Duration) -> Result<Activity> {
-    let (before, started) = (line.status()?.traffic, Instant::now());
+fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
+    let (before, started) = (client.status()?.traffic, Instant::now());
     std::thread::sleep(interval);
-    let Status { traffic, keys, bytes, open_rounds, unfinished, .. } = line.status()?;
+    let Status { traffic, keys, bytes, open_rounds, unfinished, .. } = client.status()?;
     let rate =
         |now: u64, before: u64| (now.saturating_sub(before) as f64 / started.elapsed().as_secs_f64()).round();
     Ok(Activity {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use super::line::Line;
+use super::client::NodeClient;
 use super::{Observer, at_once};
 use crate::base::{Context, Error, Result, ensure};
 use crate::net::Transport;
@@ -28,7 +28,7 @@ pub struct Gathered {
 
 /// One node's trace, as far as it has arrived. The file is complete after each fetch.
 struct Download {
-    line: Line,
+    client: NodeClient,
     path: PathBuf,
     file: Option<File>,
     body_len: u64,
@@ -37,8 +37,8 @@ struct Download {
 impl Download {
     fn fetch(&mut self) -> Result<()> {
         loop {
-            let reply = self.line.ask(Inquiry::Read(self.body_len))?;
-            let ending = reply.extension.and_then(|extension| extension.ending);
+            let reply = self.client.ask(Inquiry::Read(self.body_len))?;
+            let ending = reply.ending;
             let text = [&reply.body[..], ending.as_deref().unwrap_or_default()].concat();
             if text.is_empty() {
                 return Ok(());
@@ -74,9 +74,9 @@ fn gather(
     let directory = directory.context(|| format!("cannot write {}", output.display()))?;
     let path = |at: usize| directory.path().join(format!("{at}.json"));
     let outcomes = at_once(nodes.iter().enumerate(), |(at, (name, address))| {
-        let download = |line| work(&mut Download { line, path: path(at), file: None, body_len: 0 });
-        Line::open(address, transport)
-            .and_then(|line| line.map_or(Ok(()), download))
+        let download = |client| work(&mut Download { client, path: path(at), file: None, body_len: 0 });
+        NodeClient::open(address, transport)
+            .and_then(|client| client.map_or(Ok(()), download))
             .context(|| format!("{name} at {address}"))
     });
     let files = (0..nodes.len()).map(path).filter(|path| path.exists()).collect();
@@ -90,7 +90,7 @@ fn gather(
 /// Fetches the captures that these nodes' own programs have made.
 pub fn collect(nodes: Vec<(String, Address)>, transport: &Transport, output: &Path) -> Result<Gathered> {
     gather(nodes, transport, output, |download| {
-        download.line.ask(Inquiry::Attach).and_then(|_| download.fetch())
+        download.client.ask(Inquiry::Attach).and_then(|_| download.fetch())
     })
 }
 
@@ -109,13 +109,13 @@ impl Observer {
             .filter(|node| !node.stock)
             .map(|Registration { node, address, .. }| (node, address));
         gather(ours.collect(), &self.transport, output, |download| {
-            download.line.ask(Inquiry::Tap)?;
+            download.client.ask(Inquiry::Tap)?;
             let started = Instant::now();
             while started.elapsed() < duration && !stop.load(Ordering::Relaxed) {
                 download.fetch()?;
                 std::thread::sleep(READ_PERIOD.min(duration.saturating_sub(started.elapsed())));
             }
-            download.line.ask(Inquiry::Untap).and_then(|_| download.fetch())
+            download.client.ask(Inquiry::Untap).and_then(|_| download.fetch())
         })
     }
 }

@@ -6,12 +6,15 @@ use std::os::unix::fs::FileExt;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
+use crate::base::limits::{ensure_file_size, ensure_memory};
 use crate::base::{Context, Error, Result, bail, ensure, error};
-use crate::protocol::vault::CHUNK_BYTES;
+use crate::protocol::checkpoint::BLOCK_BYTES;
 use crate::tensor::DType;
 
-/// The version of the checkpoints that this build writes.
-const VERSION: u32 = 1;
+/// The latest version of the format.
+const VERSION: u32 = 2;
+/// About how many bytes of memory a byte of the header takes, as it is built or parsed.
+const HEADER_EXPANSION: usize = 24;
 /// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const CHECKSUM: &str = "crc32";
@@ -54,16 +57,18 @@ impl<'a> Checkpoint<'a> {
     /// Lays out a new file. Its tensors are zero until written, and [`seal`](Self::seal) completes it.
     pub fn create(
         file: &'a File,
+        version: u32,
         mut notes: BTreeMap<String, String>,
         mut tensors: Vec<(String, DType, Vec<usize>)>,
     ) -> Result<Self> {
         notes.extend([
             ("format".to_owned(), "kvscope".to_owned()),
-            ("version".to_owned(), VERSION.to_string()),
+            ("version".to_owned(), version.to_string()),
         ]);
         // With the widest types first, every tensor is aligned.
         tensors.sort_by(|a, b| b.1.size().cmp(&a.1.size()).then_with(|| a.0.cmp(&b.0)));
-        let (mut checkpoint, mut end) = (Self { file, notes, tensors: BTreeMap::new(), data_start: 0 }, 0);
+        let mut checkpoint = Self { file, notes, tensors: BTreeMap::new(), data_start: 0 };
+        let mut end = 0;
         for (name, dtype, shape) in tensors {
             let tensor = Tensor { dtype, shape, start: end };
             end += tensor.len();
@@ -74,7 +79,8 @@ impl<'a> Checkpoint<'a> {
             checkpoint.data_start <= MAX_HEADER_BYTES,
             "the store has too many keys for one safetensors header"
         );
-        file.set_len(checkpoint.data_start + end as u64).map_err(Error::new)?;
+        let size = checkpoint.data_start + end as u64;
+        ensure_file_size(size).and_then(|()| file.set_len(size)).map_err(Error::new)?;
         Ok(checkpoint)
     }
 
@@ -94,6 +100,7 @@ impl<'a> Checkpoint<'a> {
             header_len <= MAX_HEADER_BYTES.min(size - 8),
             "it is not a safetensors file, or is cut short inside its header"
         );
+        ensure_memory(HEADER_EXPANSION * header_len as usize)?;
         let mut header = vec![0; header_len as usize];
         file.read_exact_at(&mut header, 8).map_err(Error::new)?;
         let metadata: Metadata = serde_json::from_slice(&header).context(|| "its header is damaged")?;
@@ -130,6 +137,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     pub fn read(&self, name: &str, offset: usize, len: usize) -> Result<Vec<u8>> {
+        ensure_memory(len)?;
         let mut bytes = vec![0; len];
         self.file.read_exact_at(&mut bytes, self.position(name, offset, len)?).map_err(Error::new)?;
         Ok(bytes)
@@ -137,6 +145,16 @@ impl<'a> Checkpoint<'a> {
 
     pub fn write(&self, name: &str, offset: usize, bytes: &[u8]) -> Result<()> {
         self.file.write_all_at(bytes, self.position(name, offset, bytes.len())?).map_err(Error::new)
+    }
+
+    /// All of a tensor of 64-bit integers.
+    pub fn read_words(&self, name: &str) -> Result<Vec<u64>> {
+        let bytes = self.read(name, 0, self.tensors.get(name).map_or(0, Tensor::len))?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
+    }
+
+    pub fn write_words(&self, name: &str, words: impl Iterator<Item = u64>) -> Result<()> {
+        self.write(name, 0, &words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
     }
 
     fn position(&self, name: &str, offset: usize, len: usize) -> Result<u64> {
@@ -148,6 +166,9 @@ impl<'a> Checkpoint<'a> {
 
     /// The length and the JSON, padded to a multiple of 8 bytes.
     fn header(&self, checksum: u32) -> Result<Vec<u8>> {
+        let entries =
+            self.tensors.keys().map(|name| name.len() + 64).chain(self.notes.values().map(String::len));
+        ensure_memory(HEADER_EXPANSION * entries.sum::<usize>())?;
         let notes: HashMap<_, _> = self
             .notes
             .clone()
@@ -182,8 +203,8 @@ impl<'a> Checkpoint<'a> {
         for (name, tensor) in &self.tensors {
             let extents: String = tensor.shape.iter().map(|extent| format!(" {extent}")).collect();
             crc.update(format!("{name}\n{}{extents}\n", tensor.dtype.code()).as_bytes());
-            for offset in (0..tensor.len()).step_by(CHUNK_BYTES) {
-                crc.update(&self.read(name, offset, CHUNK_BYTES.min(tensor.len() - offset))?);
+            for offset in (0..tensor.len()).step_by(BLOCK_BYTES) {
+                crc.update(&self.read(name, offset, BLOCK_BYTES.min(tensor.len() - offset))?);
             }
         }
         Ok(crc.finalize())

@@ -1,110 +1,155 @@
 //! Copies every key from the servers into a new file, which takes the old one's place only when whole.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
-use super::draft::Draft;
+use super::atomic_file::AtomicFile;
+use super::client::{Ask, CheckpointClient};
 use super::file::Checkpoint;
-use super::{Vaults, counts_name, part_name, part_shape, share};
-use crate::base::{Context, Error, Result, ensure};
-use crate::protocol::vault::{Errand, Part, Slip};
+use super::names::{
+    Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, shard_bytes, shards_name, tensor_name, tensor_shape,
+};
+use crate::base::limits::ensure_memory;
+use crate::base::{Context, Error, Result, bail, ensure};
+use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep, TensorForm};
 use crate::tensor::DType;
-use crate::worker::Holding;
+use crate::worker::KeyLocation;
 
 /// In an asynchronous store, a key can get its first optimizer state in the middle of a save.
 const ATTEMPTS: usize = 3;
 
-/// The count that stands for "the optimizer has not updated this key".
-const NO_UPDATES: i64 = -1;
+/// What a file has room for, of one key.
+#[derive(Default)]
+struct Plan {
+    forms: Vec<TensorForm>,
+    has_shards: bool,
+}
 
-pub fn save(vaults: &mut Vaults, path: &Path) -> Result<()> {
-    let saved = vaults.tidily(|vaults| {
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
-        ensure!(path.metadata().ok().is_none_or(|file| file.is_file()), "it is not a regular file");
-        path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::new)?;
-        for _ in 0..ATTEMPTS {
-            let draft = Draft::new(&path).map_err(Error::new)?;
-            if write(vaults, &draft.file)? {
-                return draft.publish().map_err(Error::new);
+/// Whether the key's highest counts would not say it all.
+fn needs_shards(counts: &[Counts]) -> bool {
+    counts.iter().any(|shard| *shard != counts[0] || shard.carried.is_some())
+}
+
+impl CheckpointClient<'_> {
+    pub fn save(self, path: &Path) -> Result<()> {
+        let saved = self.then_discard(|client| {
+            let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
+            ensure!(path.metadata().ok().is_none_or(|file| file.is_file()), "it is not a regular file");
+            path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::new)?;
+            for attempt in 0..ATTEMPTS {
+                let new = AtomicFile::new(&path).map_err(Error::new)?;
+                if client.write(&new.file, attempt > 0)? {
+                    return new.publish().map_err(Error::new);
+                }
+            }
+            bail!("the optimizer's state kept changing its form")
+        });
+        saved.context(|| format!("cannot save the checkpoint {}", path.display()))
+    }
+
+    /// Returns whether the keys still fitted the file that was laid out for them. A store that `is_changing`
+    /// gets room for the counts of every shard.
+    fn write(&mut self, file: &File, is_changing: bool) -> Result<bool> {
+        let mut notes = self.optimizer_notes()?;
+        let mut own_optimizers = BTreeMap::<Vec<u8>, Vec<String>>::new();
+        let mut tensors = Vec::new();
+        let mut plans = Vec::new();
+        ensure_memory(self.keys.iter().map(|key| 2048 + 8 * key.text.len()).sum())?;
+        for key in &self.keys {
+            let describe =
+                |server| (self.ask)(server, CheckpointMessage::new(CheckpointStep::Describe, key.number));
+            let mut shards =
+                key.placement.0.iter().map(|shard| shard.server).map(describe).collect::<Result<Vec<_>>>()?;
+            let counts: Vec<Counts> = shards.iter().map(Counts::of).collect();
+            if let Some(pickle) = shards.iter_mut().find_map(|shard| shard.own_optimizer.take()) {
+                own_optimizers.entry(pickle).or_default().push(key.text.clone());
+            }
+            // A server whose shard has had no update yet has no state, which is the same as zeros.
+            let forms =
+                shards.into_iter().map(|shard| shard.tensors).max_by_key(Vec::len).unwrap_or_default();
+            for (index, &form) in forms.iter().enumerate() {
+                tensors.push((
+                    tensor_name(key, index),
+                    DType::from_code(form.dtype)?,
+                    tensor_shape(key, form),
+                ));
+            }
+            tensors.push((counts_name(key), DType::I64, vec![2]));
+            let has_shards = is_changing || needs_shards(&counts);
+            tensors.extend(has_shards.then(|| (shards_name(key), DType::I64, vec![counts.len(), 4])));
+            plans.push(Plan { forms, has_shards });
+        }
+        // A file that needs nothing of version 2 can be read by every release.
+        let version =
+            if own_optimizers.is_empty() && !plans.iter().any(|plan| plan.has_shards) { 1 } else { 2 };
+        if !own_optimizers.is_empty() {
+            let listed = |(pickle, keys): (Vec<u8>, _)| OwnOptimizer {
+                optimizer: (!pickle.is_empty()).then(|| String::from_utf8_lossy(&pickle).into_owned()),
+                keys,
+            };
+            let list: Vec<_> = own_optimizers.into_iter().map(listed).collect();
+            notes.insert(KEY_OPTIMIZERS.to_owned(), serde_json::to_string(&list).map_err(Error::new)?);
+        }
+        let checkpoint = Checkpoint::create(file, version, notes, tensors)?;
+        for (key, plan) in self.keys.iter().zip(plans) {
+            if !copy_key(self.ask, key, &plan, &checkpoint)? {
+                return Ok(false);
             }
         }
-        Err(Error::new("the optimizer's state kept changing its form"))
-    });
-    saved.context(|| format!("cannot save the checkpoint {}", path.display()))
-}
-
-/// Returns whether the keys kept the parts that the file was laid out for.
-fn write(vaults: &mut Vaults, file: &std::fs::File) -> Result<bool> {
-    let (notes, mut tensors, mut all_parts) = (optimizer_notes(vaults)?, Vec::new(), Vec::new());
-    for key in &vaults.keys {
-        // A server whose share has had no update yet has no state, which is the same as zeros.
-        let mut parts: Vec<Part> = Vec::new();
-        for shard in &key.placement.0 {
-            let described = (vaults.ask)(shard.server, Slip::new(Errand::Describe, key.number))?.parts;
-            parts = std::cmp::max_by_key(parts, described, Vec::len);
-        }
-        for (at, &part) in parts.iter().enumerate() {
-            tensors.push((part_name(key, at), DType::from_code(part.dtype)?, part_shape(key, part)));
-        }
-        tensors.push((counts_name(key), DType::I64, vec![2]));
-        all_parts.push(parts);
+        checkpoint.seal().map(|()| true)
     }
-    let checkpoint = Checkpoint::create(file, notes, tensors)?;
-    for (key, parts) in vaults.keys.iter().zip(all_parts) {
-        if !copy_key(vaults.ask, key, &parts, &checkpoint)? {
-            return Ok(false);
-        }
+
+    fn optimizer_notes(&mut self) -> Result<BTreeMap<String, String>> {
+        let replies = self.ask_all(CheckpointStep::GetOptimizer)?;
+        let Some(first) = replies.first().filter(|reply| reply.updates.is_some()) else {
+            return Ok(BTreeMap::new());
+        };
+        // As bits, a float survives JSON exactly.
+        let progress: Vec<_> =
+            replies.iter().map(|reply| (reply.updates, reply.carried.map(f64::to_bits))).collect();
+        let pickle = String::from_utf8_lossy(&first.bytes).into_owned();
+        let progress = serde_json::to_string(&progress).map_err(Error::new)?;
+        Ok([("optimizer".to_owned(), pickle), ("progress".to_owned(), progress)].into())
     }
-    checkpoint.seal().map(|()| true)
 }
 
-fn optimizer_notes(vaults: &mut Vaults) -> Result<BTreeMap<String, String>> {
-    let slips: Vec<Slip> = (0..vaults.servers)
-        .map(|server| (vaults.ask)(server, Slip::new(Errand::GetOptimizer, 0)))
-        .collect::<Result<_>>()?;
-    let Some(first) = slips.first().filter(|slip| slip.updates.is_some()) else { return Ok(BTreeMap::new()) };
-    // As bits, a float survives JSON exactly.
-    let progress: Vec<_> = slips.iter().map(|slip| (slip.updates, slip.carried.map(f64::to_bits))).collect();
-    let (pickle, progress) = (
-        String::from_utf8_lossy(&first.bytes).into_owned(),
-        serde_json::to_string(&progress).map_err(Error::new)?,
-    );
-    Ok([("optimizer".to_owned(), pickle), ("progress".to_owned(), progress)].into())
-}
-
-fn copy_key(
-    ask: &mut dyn FnMut(u32, Slip) -> Result<Slip>,
-    key: &Holding,
-    parts: &[Part],
-    checkpoint: &Checkpoint,
-) -> Result<bool> {
-    let mut counts = [0, NO_UPDATES];
+fn copy_key(ask: Ask, key: &KeyLocation, plan: &Plan, checkpoint: &Checkpoint) -> Result<bool> {
+    let mut counts = Vec::new();
     for shard in &key.placement.0 {
-        let exported = ask(shard.server, Slip::new(Errand::Export, key.number))?;
-        if !parts.starts_with(&exported.parts) {
+        let exported = ask(shard.server, CheckpointMessage::new(CheckpointStep::Export, key.number))?;
+        if !plan.forms.starts_with(&exported.tensors) {
             return Ok(false);
         }
-        counts = [
-            counts[0].max(exported.rounds as i64),
-            counts[1].max(exported.updates.map_or(NO_UPDATES, |updates| updates as i64)),
-        ];
-        for (at, &part) in exported.parts.iter().enumerate() {
-            let (bytes, name, mut done) = (share(key, part, shard)?, part_name(key, at), 0);
+        counts.push(Counts::of(&exported));
+        for (index, &form) in exported.tensors.iter().enumerate() {
+            let bytes = shard_bytes(key, form, shard)?;
+            let name = tensor_name(key, index);
+            let mut done = 0;
             while done < bytes.len() {
-                let chunk = ask(
+                let read = CheckpointMessage::new(CheckpointStep::Read, key.number);
+                let block = ask(
                     shard.server,
-                    Slip { part: at as u32, offset: done as u64, ..Slip::new(Errand::Read, key.number) },
+                    CheckpointMessage { tensor: index as u32, offset: done as u64, ..read },
                 )?
                 .bytes;
                 ensure!(
-                    (1..=bytes.len() - done).contains(&chunk.len()),
+                    (1..=bytes.len() - done).contains(&block.len()),
                     "server{} holds another size of {name:?} than this worker",
                     shard.server
                 );
-                checkpoint.write(&name, bytes.start + done, &chunk)?;
-                done += chunk.len();
+                checkpoint.write(&name, bytes.start + done, &block)?;
+                done += block.len();
             }
         }
     }
-    checkpoint.write(&counts_name(key), 0, &counts.map(i64::to_le_bytes).concat()).map(|()| true)
+    if plan.has_shards {
+        let rows = key.placement.0.iter().zip(&counts);
+        let words =
+            rows.flat_map(|(shard, counts)| [shard.elements.end as u64].into_iter().chain(counts.words()));
+        checkpoint.write_words(&shards_name(key), words)?;
+    }
+    let highest = counts.iter().copied().fold(Counts::default(), Counts::merged);
+    checkpoint.write_words(&counts_name(key), highest.words().into_iter().take(2))?;
+    Ok(plan.has_shards || !needs_shards(&counts))
 }

@@ -1,0 +1,213 @@
+//! A node's links, and which of them can make progress.
+
+use rustc_hash::FxHashMap;
+
+use super::handshake::Handshake;
+use super::link::{Link, Receiver};
+use super::stream::Stream;
+use crate::base::settings::Token;
+use crate::base::{Error, Result};
+use crate::protocol::{LinkId, Message};
+use crate::trace::Probe;
+use crate::wire::{Addressing, SocketType};
+
+/// Lower numbers are left for whatever else a poll watches.
+const FIRST_LINK: LinkId = 2;
+
+/// Why a link has ended.
+pub struct Ending {
+    pub cause: Error,
+    /// Whether the two ends disagreed about the token, so that trying again is no use.
+    pub is_refusal: bool,
+}
+
+/// A link's signs of life.
+pub struct Activity {
+    pub link: LinkId,
+    /// Grows while the peer shows any.
+    pub count: u64,
+    /// Whether the handshake is over.
+    pub is_open: bool,
+}
+
+/// What all of a node's links have in common.
+pub struct LinkOptions {
+    pub token: Option<Token>,
+    /// Whether this end speaks the kvscope extension. Only a simulated stock node does not.
+    pub extended: bool,
+    /// How many servers the job has.
+    pub servers: u32,
+    pub probe: &'static dyn Probe,
+}
+
+pub struct Links<S> {
+    options: LinkOptions,
+    links: FxHashMap<LinkId, Link<S>>,
+    next_link: LinkId,
+    /// Whether a stream has ended or decided on its carrier, since that was last taken note of.
+    pub(super) have_streams_changed: bool,
+    /// The links that are readable, and those with bytes for a writable stream.
+    to_read: Vec<LinkId>,
+    to_write: Vec<LinkId>,
+}
+
+impl<S: Stream> Links<S> {
+    pub fn new(options: LinkOptions) -> Self {
+        Self {
+            options,
+            links: FxHashMap::default(),
+            next_link: FIRST_LINK,
+            have_streams_changed: false,
+            to_read: Vec::new(),
+            to_write: Vec::new(),
+        }
+    }
+
+    /// Adds a link over the stream that `open` makes. A dialler that has an id says so in `identity`.
+    pub fn add(
+        &mut self,
+        side: SocketType,
+        identity: Option<u32>,
+        open: impl FnOnce(LinkId) -> Result<S>,
+    ) -> Result<LinkId> {
+        let LinkOptions { token, extended, servers, .. } = &self.options;
+        let handshake = Handshake::new(token.clone(), side, identity, *extended)?;
+        let id = self.next_link;
+        self.links.insert(id, Link::new(open(id)?, handshake, Addressing::new(*servers)));
+        self.next_link += 1;
+        Ok(id)
+    }
+
+    /// Closes a link at once, with whatever it had queued.
+    pub fn close(&mut self, id: LinkId) {
+        self.have_streams_changed |= self.links.remove(&id).is_some();
+    }
+
+    pub fn stream(&self, id: LinkId) -> Option<&S> {
+        self.links.get(&id).map(|link| &link.stream)
+    }
+
+    pub(super) fn streams(&self) -> impl Iterator<Item = (LinkId, &S)> {
+        self.links.iter().map(|(&id, link)| (id, &link.stream))
+    }
+
+    /// Whether at least `count` peers are not known to be members.
+    pub(super) fn has_strangers(&self, count: usize) -> bool {
+        self.links.len() >= count
+            && self.links.values().filter(|link| !link.decoder.is_trusted).count() >= count
+    }
+
+    /// Notes that a stream can now be read, or written.
+    pub fn mark(&mut self, id: LinkId, readable: bool, writable: bool) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        if (readable || link.hung_up) && !std::mem::replace(&mut link.readable, true) {
+            self.to_read.push(id);
+        }
+        if writable && !std::mem::replace(&mut link.writable, true) {
+            self.to_write.push(id);
+        }
+    }
+
+    /// Notes that a stream has had an event, perhaps that its peer has closed.
+    pub fn refresh(&mut self, id: LinkId, hung_up: bool) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.hung_up |= hung_up;
+            link.stream.refresh();
+        }
+    }
+
+    /// Has the next [`flush`](Self::flush) try every link, for a node that cannot wait for events now.
+    pub fn assume_writable(&mut self) {
+        self.links.values_mut().for_each(|link| link.writable = true);
+        self.to_write.extend(self.links.keys());
+    }
+
+    /// Whether there is something to do without waiting for an event.
+    pub fn are_busy(&self) -> bool {
+        !(self.to_read.is_empty() && self.to_write.is_empty())
+    }
+
+    /// Moves the links that have something to read into `links`. Each must then be read or paused.
+    pub fn take_readable(&mut self, links: &mut Vec<LinkId>) {
+        links.append(&mut self.to_read);
+    }
+
+    /// Reads one turn's worth from a link. On an error the link has been closed.
+    pub fn read(&mut self, id: LinkId, receiver: &mut impl Receiver) -> Result<(), Ending> {
+        let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
+        let could_write = link.can_write();
+        self.have_streams_changed |= link.stream.is_undecided();
+        link.is_paused = false;
+        if let Err(cause) = link.read(receiver, self.options.probe) {
+            let refusal = link.handshake.refusal(&cause);
+            if refusal.is_some() {
+                // Our hello lets the peer work out for itself what is wrong.
+                link.writable = true;
+                link.write(self.options.probe);
+            }
+            self.close(id);
+            return Err(Ending { is_refusal: refusal.is_some(), cause: refusal.unwrap_or(cause) });
+        }
+        self.to_read.extend(link.readable.then_some(id));
+        self.to_write.extend((link.can_write() && !could_write).then_some(id));
+        Ok(())
+    }
+
+    /// Queues a message, and returns how many bytes the link has ready to write.
+    #[inline]
+    pub fn send(&mut self, id: LinkId, message: Message) -> usize {
+        let Some(link) = self.links.get_mut(&id) else { return 0 };
+        let could_write = link.can_write();
+        link.encoder.push(message);
+        self.to_write.extend((link.can_write() && !could_write).then_some(id));
+        link.encoder.ready_bytes()
+    }
+
+    /// Leaves a readable link unread. It is not offered again until it has been [`read`](Self::read).
+    /// Unless the peer is to blame, its unread heartbeats are taken on trust.
+    pub fn pause(&mut self, id: LinkId, is_peers_fault: bool) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.is_paused = true;
+            link.activity += u64::from(!is_peers_fault);
+        }
+    }
+
+    /// About how many bytes wait for a link behind those being written. None do for one that has failed.
+    pub fn backlog(&self, id: LinkId) -> usize {
+        self.links.get(&id).filter(|link| !link.hung_up).map_or(0, |link| link.encoder.backlog())
+    }
+
+    /// Lets a link's peer send large messages.
+    pub fn trust(&mut self, id: LinkId) {
+        self.links.entry(id).and_modify(|link| link.decoder.is_trusted = true);
+    }
+
+    pub fn activity(&self) -> impl Iterator<Item = Activity> {
+        self.links.iter().map(|(&id, link)| Activity {
+            link: id,
+            count: link.activity,
+            is_open: link.handshake.is_over(),
+        })
+    }
+
+    /// Writes one turn's worth to every link that has bytes for a writable stream.
+    pub fn flush(&mut self) {
+        self.to_write.retain(|id| {
+            let Some(link) = self.links.get_mut(id) else { return false };
+            let was_readable = link.readable;
+            link.write(self.options.probe);
+            self.to_read.extend((link.readable && !was_readable).then_some(*id));
+            link.can_write()
+        });
+    }
+
+    /// One step of closing every link, after what it has queued unless `is_late`. Returns whether all have closed.
+    pub fn wind_down(&mut self, is_late: bool) -> bool {
+        let mut scratch = vec![0; 64 << 10];
+        self.links.retain(|_, link| !link.wind_down(&mut scratch, self.options.probe) && !is_late);
+        self.to_read.clear();
+        self.to_write.clear();
+        self.have_streams_changed = true;
+        self.links.is_empty()
+    }
+}

@@ -1,0 +1,45 @@
+//! What links need from the world around them.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::time::Duration;
+
+use crate::base::{Error, Result};
+use crate::protocol::{Address, LinkId};
+use crate::shm::SharedMemory;
+
+/// A non-blocking byte stream in each direction. Dropping it closes both.
+pub trait Stream {
+    fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize>;
+
+    fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize>;
+
+    /// Tells the peer that nothing more will be written.
+    fn close_write(&mut self) -> io::Result<()>;
+
+    /// The worker's arena, if both ends can reach it.
+    fn shared_memory(&self) -> Option<SharedMemory>;
+
+    /// Whether the next read may make the stream writable, with no event to say so.
+    fn is_undecided(&self) -> bool {
+        false
+    }
+
+    /// Takes in whatever an event would have announced.
+    fn refresh(&mut self) {}
+}
+
+/// A source of streams and of the time.
+pub trait Network {
+    type Stream: Stream;
+
+    /// The time since the node started.
+    fn now(&self) -> Duration;
+
+    /// Starts to connect. A failure may also show later, as the stream's end.
+    fn dial(&mut self, link: LinkId, address: &Address) -> Result<Self::Stream>;
+
+    /// After every stream has been dropped: an error if some peer may still write this node's memory.
+    fn hazard(&self) -> Option<Error> {
+        None
+    }
+}

@@ -1,0 +1,144 @@
+//! A node's router on real sockets, with what the node does besides its machine's work.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use mio::Waker;
+
+use super::clock_sync::ClockSync;
+use super::listen::listen;
+use super::profiler_thread::ProfilerThread;
+use super::stalls::Stalls;
+use crate::base::settings::Settings;
+use crate::base::{Context, Error, ErrorKind, Result};
+use crate::net::{LinkOptions, Network, Poller, Reactor, Transport};
+use crate::profiler::Profiler;
+use crate::protocol::{Action, Address, Answer, Control, Inquiry, Machine, Status};
+use crate::routing::{Query, Router};
+use crate::trace::Recorded;
+use crate::trace::flight::Failure;
+
+/// How long a node may be unable to accept connections, while it still needs some, before it gives up.
+const ACCEPT_TIME: Duration = Duration::from_secs(3);
+const CLOSING_PAUSE: Duration = Duration::from_micros(500);
+
+pub struct EventLoop {
+    pub router: Router<Reactor>,
+    pub profiler_thread: ProfilerThread,
+    pub waker: Arc<Waker>,
+    profiler: Arc<Profiler>,
+    clock_sync: ClockSync,
+    stalls: Stalls,
+    /// When either of those two next has something to do.
+    deadline: Option<Duration>,
+    is_closed: bool,
+}
+
+impl EventLoop {
+    /// Starts listening. Also returns the poller and the address to advertise.
+    pub fn open(
+        settings: &Settings,
+        profiler: &Arc<Profiler>,
+        is_interrupted: &dyn Fn() -> bool,
+    ) -> Result<(Self, Poller, Address)> {
+        let (mut reactor, poller, waker) =
+            Reactor::new(Transport::new(settings)).context(|| "cannot start the event loop")?;
+        let address = listen(&mut reactor, settings, is_interrupted)?;
+        let options = LinkOptions {
+            token: settings.token.clone(),
+            extended: true,
+            servers: settings.servers,
+            probe: &Recorded,
+        };
+        let waker = Arc::new(waker);
+        let event_loop = Self {
+            router: Router::new(settings, reactor, options),
+            profiler_thread: ProfilerThread::new(profiler.clone(), waker.clone()),
+            waker,
+            profiler: profiler.clone(),
+            clock_sync: ClockSync::default(),
+            stalls: Stalls::new(settings.stall_warning),
+            deadline: None,
+            is_closed: false,
+        };
+        Ok((event_loop, poller, address))
+    }
+
+    /// How long the poller may sleep.
+    pub fn timeout(&self) -> Option<Duration> {
+        let Router { network, links, .. } = &self.router;
+        let deadline = self.router.deadline().into_iter().chain(self.deadline).min();
+        network.timeout(links).into_iter().chain(deadline.map(|at| at.saturating_sub(network.now()))).min()
+    }
+
+    /// Reads what the poller found, and then [`advance`](Self::advance)s.
+    pub fn turn(&mut self, poller: &mut Poller, machine: &mut impl Machine) {
+        self.router.network.notice(poller, &mut self.router.links);
+        self.router.read(machine);
+        self.router.take_queries().into_iter().for_each(|query| self.answer(query, machine));
+        self.profiler_thread.serve_observers(&mut self.router.links);
+        self.advance(machine);
+    }
+
+    fn answer(&mut self, Query { from, control, read_at }: Query, machine: &impl Machine) {
+        let answer = match control {
+            Control::Inquiry(Ok(Inquiry::Status)) => {
+                let status = Status { traffic: self.router.traffic(), ..machine.status() };
+                serde_json::to_vec(&status).map(|body| Answer { body, ending: None }).map_err(Error::new)
+            }
+            Control::Inquiry(Ok(inquiry)) => return self.profiler_thread.inquire(from.link, inquiry),
+            Control::Inquiry(Err(error)) => Err(error),
+            ping => {
+                let received = self.router.network.started_ns + read_at.as_nanos() as u64;
+                let trip = from
+                    .node
+                    .and_then(|from| self.clock_sync.receive(from, ping, received, &mut self.router.out));
+                return trip.into_iter().for_each(|trip| self.profiler.add_round_trip(trip));
+            }
+        };
+        self.router.out.push(Action::Answer(from.link, Control::Answer(answer).into()));
+    }
+
+    /// Lets the machine do what it can, and writes. Closes every link once it has an outcome.
+    pub fn advance(&mut self, machine: &mut impl Machine) {
+        let now = self.router.network.now();
+        if let Some((cause, since)) = &self.router.network.accept_failure
+            && cause.kind() == ErrorKind::Exhausted
+            && now > *since + ACCEPT_TIME
+            && self.router.table().awaits_peers()
+        {
+            machine.abort(&cause.prefixed("cannot accept a connection"), &mut self.router.out);
+        }
+        let deadlines = [self.clock_sync.advance(now, &mut self.router), self.stalls.advance(now, machine)];
+        self.router.advance(now, machine);
+        if let Some(outcome) = machine.outcome().filter(|_| !self.is_closed) {
+            self.close(outcome, machine);
+        }
+        self.deadline = deadlines.into_iter().flatten().min().filter(|_| !self.is_closed);
+    }
+
+    fn close(&mut self, outcome: Result<()>, machine: &mut impl Machine) {
+        self.is_closed = true;
+        let Status { lost, unregistered, .. } = machine.status();
+        // A job that never began has nothing to show.
+        let error = outcome.err().filter(|_| self.router.table().id.is_some() && unregistered == 0);
+        let (flight, open_rounds) = error.as_ref().and_then(|_| machine.flight()).unzip();
+        let failure = error.map(|error| Failure {
+            error: error.to_string(),
+            unix_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64),
+            lost,
+            last_pushes: flight.as_ref().map(|flight| flight.last_pushes()).unwrap_or_default(),
+            open_rounds: open_rounds.unwrap_or_default(),
+        });
+        self.router.network.stop_listening();
+        if let Some(Err(error)) = failure.map(|failure| {
+            self.profiler.write_flight(flight.as_ref(), self.router.network.started_ns, failure)
+        }) {
+            log::warn!("{error}");
+        }
+        while !self.router.close(machine) {
+            std::thread::sleep(CLOSING_PAUSE);
+        }
+        self.profiler_thread.serve_observers(&mut self.router.links);
+    }
+}

@@ -1,0 +1,96 @@
+//! An observer's connection to one node. Its calls block.
+
+use std::time::{Duration, Instant};
+
+use crate::base::{Context, Error, Result, bail, error};
+use crate::net::{Connection, LinkOptions, Links, Network, Poller, Reactor, Receiver, Transport};
+use crate::protocol::{Address, Answer, Control, Inquiry, LinkId, Message, Status};
+use crate::shm::SharedMemory;
+use crate::trace::Unrecorded;
+use crate::transfer::Landing;
+use crate::wire::{Destination, Hello, Placer, Signature, SocketType};
+
+/// How long a node may take over one answer.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+struct Inbox {
+    hello: Option<Hello>,
+    reply: Option<Result<Answer>>,
+}
+
+impl Placer for Inbox {
+    fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<Landing> {
+        bail!("it sent values to an observer")
+    }
+}
+
+impl Receiver for Inbox {
+    fn hello(&mut self, hello: Hello, _: Option<SharedMemory>) -> Result<bool> {
+        self.hello = Some(hello);
+        Ok(true)
+    }
+
+    fn message(&mut self, message: Message, _: Option<Signature>) -> Result<()> {
+        if let Message::Control(control) = message
+            && let Control::Answer(answer) = *control
+        {
+            self.reply = Some(answer);
+        }
+        Ok(())
+    }
+}
+
+pub struct NodeClient {
+    reactor: Reactor,
+    poller: Poller,
+    links: Links<Connection>,
+    link: LinkId,
+    inbox: Inbox,
+    /// Why the link ended. The last answer may have come in the same read.
+    ending: Option<Error>,
+}
+
+impl NodeClient {
+    /// Connects. A stock node answers no inquiries, so there is no client for one.
+    pub fn open(address: &Address, transport: &Transport) -> Result<Option<Self>> {
+        let (mut reactor, poller, _) = Reactor::new(transport.clone())?;
+        let mut links = Links::new(LinkOptions {
+            token: transport.token.clone(),
+            extended: true,
+            servers: 1,
+            probe: &Unrecorded,
+        });
+        let link = links.add(SocketType::Dealer, None, |link| reactor.dial(link, address))?;
+        let mut client = Self { reactor, poller, links, link, inbox: Inbox::default(), ending: None };
+        Ok(client.wait(|inbox| inbox.hello)?.extended.then_some(client))
+    }
+
+    pub fn ask(&mut self, inquiry: Inquiry) -> Result<Answer> {
+        self.links.send(self.link, Control::Inquiry(Ok(inquiry)).into());
+        self.wait(|inbox| inbox.reply.take())?
+    }
+
+    pub fn status(&mut self) -> Result<Status> {
+        serde_json::from_slice(&self.ask(Inquiry::Status)?.body).context(|| "its status is malformed")
+    }
+
+    fn wait<T>(&mut self, ready: impl Fn(&mut Inbox) -> Option<T>) -> Result<T> {
+        let (deadline, mut readable) = (Instant::now() + PATIENCE, Vec::new());
+        loop {
+            self.ending.clone().map_or(Ok(()), Err)?;
+            self.links.flush();
+            let left = deadline
+                .checked_duration_since(Instant::now())
+                .ok_or_else(|| error!("no answer in {PATIENCE:?}"))?;
+            self.poller.wait(Some(self.reactor.timeout(&self.links).unwrap_or(left)));
+            self.reactor.notice(&mut self.poller, &mut self.links);
+            self.links.take_readable(&mut readable);
+            let read = readable.drain(..).try_for_each(|link| self.links.read(link, &mut self.inbox));
+            self.ending = read.err().map(|ending| ending.cause);
+            if let Some(outcome) = ready(&mut self.inbox) {
+                return Ok(outcome);
+            }
+        }
+    }
+}

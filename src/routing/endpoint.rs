@@ -1,0 +1,197 @@
+//! This node's end of its transfers with one other node. Here each request's way is chosen.
+//!
+//! A machine sends a whole source and names a sink. They are lent if the peer shares our memory, cut into
+//! chunks if it is a kvscope node, and sent inline otherwise. A reply reaches the machine once its sink is full.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::base::clock::Ticks;
+use crate::base::{Error, ErrorKind, Result, ensure, error};
+use crate::protocol::{Envelope, Message, Refused, Reply, Request};
+use crate::shm::SharedMemory;
+use crate::transfer::{Chunk, Landing, Loan, Sink};
+
+/// A table that has grown past this many requests gives its memory back when it is empty.
+const KEPT_REQUESTS: usize = 16 << 10;
+
+/// A request whose reply will fill a sink, or end a loan.
+struct Pending {
+    sink: Sink,
+    /// How many bytes of the reply have come, and how many its first chunk announced.
+    received: usize,
+    total: Option<usize>,
+    /// When the reply began to arrive. That of a pushpull overlaps its push, so only its last chunk counts.
+    began: Option<Ticks>,
+    is_push: bool,
+    /// With the request's envelope and capture, in case it has to be sent again.
+    loan: Option<Box<(Loan, Envelope, u32)>>,
+}
+
+#[derive(Default)]
+pub struct Endpoint {
+    /// Whether the peer takes values in chunks.
+    pub is_extended: bool,
+    pub shared: Option<SharedMemory>,
+    pending: FxHashMap<i32, Pending>,
+}
+
+/// What becomes of a message that has arrived.
+pub enum Arrival {
+    Deliver(Message),
+    /// A loan was of no use, so this request goes out again.
+    Resend(Message),
+    Partial,
+}
+
+impl Endpoint {
+    /// Hands `write` the messages that carry `message` to the peer. Returns how many bytes were lent.
+    #[inline]
+    pub fn send(&mut self, mut message: Message, mut write: impl FnMut(Message)) -> usize {
+        let mut lent = 0;
+        match &mut message {
+            Message::Request(request) => {
+                lent = self.open(request);
+                if let Some(chunks) =
+                    request.values.split().filter(|_| self.is_extended && request.is_divisible())
+                {
+                    chunks.for_each(|chunk| {
+                        write(Message::Request(Request::dense(request.envelope, request.capture, chunk)))
+                    });
+                    return 0;
+                }
+            }
+            Message::Reply(reply) => {
+                if let Some(chunks) =
+                    reply.values.split().filter(|_| self.is_extended && reply.rows.is_none())
+                {
+                    for chunk in chunks {
+                        let record = reply.record.take_if(|_| chunk.is_last());
+                        write(Message::Reply(Reply { record, ..Reply::new(reply.envelope, chunk) }));
+                    }
+                    return 0;
+                }
+            }
+            _ => {}
+        }
+        write(message);
+        lent
+    }
+
+    /// Keeps a request's sink for the reply, and lends its memory if that is better than sending it.
+    #[inline]
+    fn open(&mut self, request: &mut Request) -> usize {
+        let sink = std::mem::take(&mut request.sink);
+        let loan = match &self.shared {
+            Some(SharedMemory::Own(arena)) if request.is_divisible() => {
+                Loan::new(arena, &mut request.values.bytes, &sink)
+            }
+            _ => None,
+        };
+        if let Some(loan) = &loan {
+            request.values = Chunk::default();
+            request.lent = Some(Box::new(loan.ranges));
+        }
+        let Envelope { id, operation, .. } = request.envelope;
+        if operation.pulls() || loan.is_some() {
+            let loan = loan.map(|loan| Box::new((loan, request.envelope, request.capture)));
+            self.pending.insert(
+                id,
+                Pending { sink, received: 0, total: None, began: None, is_push: operation.pushes(), loan },
+            );
+        }
+        request.lent.as_ref().map_or(0, |lent| lent.len as usize)
+    }
+
+    /// Where this range of a reply goes. A value of another size than its sink has no place there.
+    #[inline]
+    pub fn landing(&self, id: i32, range: Range<usize>, total: usize) -> Result<Option<Landing>> {
+        let pending = self
+            .pending
+            .get(&id)
+            .ok_or_else(|| error!("it sent values for request {id}, which is not open"))?;
+        Ok(pending.sink.landing(range.start, range.len(), total))
+    }
+
+    #[inline]
+    pub fn receive(&mut self, mut message: Message) -> Result<Arrival> {
+        match &mut message {
+            Message::Request(request) => {
+                if let Err(error) = self.accept(request) {
+                    ensure!(!request.is_continuation(), "{error}");
+                    message = Message::Malformed(request.envelope.into(), error);
+                }
+            }
+            Message::Reply(reply) => {
+                if !self.fill(reply)? {
+                    return Ok(Arrival::Partial);
+                }
+            }
+            &mut Message::Refusal(Refused::Request { id, .. }, ref error) => {
+                if let Some(request) = self.close(id).and_then(|pending| self.retry(pending, error)) {
+                    return Ok(Arrival::Resend(Message::Request(request)));
+                }
+            }
+            _ => {}
+        }
+        Ok(Arrival::Deliver(message))
+    }
+
+    /// Gives a worker's request its source and its sink, as this server reaches them.
+    #[inline]
+    fn accept(&mut self, Request { envelope, values, sink, lent, .. }: &mut Request) -> Result<()> {
+        *sink = if self.is_extended { Sink::Chunked } else { Sink::Inline };
+        match (lent.take(), &mut self.shared) {
+            (None, _) => Ok(()),
+            (Some(lent), Some(SharedMemory::Peer(arena))) => {
+                lent.resolve(arena, envelope.dtype.size(), values, sink)
+            }
+            (Some(_), _) => Err(error!("the request names shared memory, and its link has none")),
+        }
+    }
+
+    /// Takes one message of a reply. After the last, makes it stand for them all and returns true.
+    #[inline]
+    fn fill(&mut self, Reply { envelope, values, arrived, .. }: &mut Reply) -> Result<bool> {
+        let total = values.total;
+        let is_delivered = values.bytes.is_empty() && total > 0;
+        if !(values.is_whole() || is_delivered) {
+            let pending =
+                self.pending.get_mut(&envelope.id).ok_or_else(|| error!("its reply has no request"))?;
+            values.check_follows(pending.received, *pending.total.get_or_insert(total))?;
+            pending.received = values.end();
+            *arrived = pending.began.filter(|_| !pending.is_push).unwrap_or(*arrived);
+            pending.began = Some(*arrived);
+            if !values.is_last() {
+                return Ok(false);
+            }
+        }
+        *values = Chunk::delivered(total);
+        match self.close(envelope.id) {
+            Some(Pending { mut sink, loan: Some(loan), .. }) if is_delivered => {
+                loan.0.settle(&mut sink, total)?
+            }
+            _ => ensure!(!is_delivered, "it claims to have written memory that it was not lent"),
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn close(&mut self, id: i32) -> Option<Pending> {
+        let pending = self.pending.remove(&id);
+        if self.pending.is_empty() && self.pending.capacity() > KEPT_REQUESTS {
+            self.pending = FxHashMap::default();
+        }
+        pending
+    }
+
+    /// The request again, with its bytes, if the server could not reach them. Nothing more is lent to it.
+    fn retry(&mut self, Pending { sink, loan, .. }: Pending, error: &Error) -> Option<Request> {
+        let (loan, envelope, capture) = *loan.filter(|_| error.kind() == ErrorKind::TryAgain)?;
+        if self.shared.take().is_some() {
+            log::info!("values for server{} travel as messages from now on: {error}", envelope.server);
+        }
+        Some(Request { sink, ..Request::dense(envelope, capture, Chunk::whole(loan.recall())) })
+    }
+}

@@ -1,0 +1,271 @@
+//! One turn of a node: read the links, let the machine act, and write what it has asked for.
+
+use std::time::Duration;
+
+use super::dialer::{DialStep, SchedulerDialer};
+use super::flow::FlowControl;
+use super::inbound::{Inbound, Peers, Query, count};
+use super::liveness::LivenessMonitor;
+use super::receipts::Receipts;
+use super::table::RoutingTable;
+use crate::base::settings::{Role, Settings};
+use crate::base::{Error, ErrorKind, error};
+use crate::net::{Ending, LinkOptions, Links, Network};
+use crate::protocol::{Action, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
+use crate::wire::SocketType;
+
+/// How long a node that is done waits for its last messages to be taken.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
+/// How often a refusal over the token is logged. A stock node tries again ten times a second.
+const COMPLAINT_PERIOD: Duration = Duration::from_secs(5);
+/// A list of actions that has grown past this many gives its memory back.
+const KEPT_ACTIONS: usize = 16 << 10;
+
+/// A node's links, and the actions that wait to be carried out on them.
+pub struct Router<N: Network> {
+    pub network: N,
+    pub links: Links<N::Stream>,
+    /// What the machine has asked for since the last [`apply`](Self::apply).
+    pub out: Outbox,
+    peers: Peers,
+    dialer: Option<SchedulerDialer>,
+    liveness: LivenessMonitor,
+    /// A worker has none. It always reads, or both ends of a link could wait for ever.
+    flow: Option<FlowControl>,
+    spare: Vec<Action>,
+    readable: Vec<LinkId>,
+    last_complaint: Option<Duration>,
+    deadline: Option<Duration>,
+    /// When the links began to close.
+    closing_since: Option<Duration>,
+}
+
+impl<N: Network> Router<N> {
+    pub fn new(settings: &Settings, network: N, options: LinkOptions) -> Self {
+        let mut table = RoutingTable::new(settings);
+        let dialer = (settings.role != Role::Scheduler).then(|| SchedulerDialer::new(settings));
+        table.addresses.extend(dialer.as_ref().map(|dialer| (NodeId::SCHEDULER, dialer.address.clone())));
+        Self {
+            network,
+            links: Links::new(options),
+            out: Outbox::default(),
+            peers: Peers {
+                table,
+                receipts: settings.acknowledge.then(Receipts::default),
+                ..Peers::default()
+            },
+            dialer,
+            liveness: LivenessMonitor::new(settings),
+            flow: (settings.role != Role::Worker).then(FlowControl::default),
+            spare: Vec::new(),
+            readable: Vec::new(),
+            last_complaint: None,
+            deadline: Some(Duration::ZERO),
+            closing_since: None,
+        }
+    }
+
+    pub fn table(&self) -> &RoutingTable {
+        &self.peers.table
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.peers.traffic
+    }
+
+    /// When the next turn is due, even if no link becomes ready.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.deadline.into_iter().chain(self.dialer.as_ref().and_then(SchedulerDialer::deadline)).min()
+    }
+
+    /// Reads the links that are ready. Follow it with [`advance`](Self::advance).
+    pub fn read(&mut self, machine: &mut impl Machine) {
+        let mut readable = std::mem::take(&mut self.readable);
+        self.links.take_readable(&mut readable);
+        if let Some(flow) = &mut self.flow {
+            flow.select(self.network.now(), &mut readable, &self.peers.table, &mut self.links, machine);
+        }
+        for link in readable.drain(..) {
+            let mut inbound = Inbound {
+                link,
+                peer: self.peers.table.peers.get(&link).copied(),
+                peers: &mut self.peers,
+                machine,
+                out: &mut self.out,
+                clock: &|| self.network.now(),
+                greeted: false,
+                caused_bytes: 0,
+            };
+            let outcome = self.links.read(link, &mut inbound);
+            if inbound.greeted && self.peers.table.outgoing.get(&NodeId::SCHEDULER) == Some(&link) {
+                let held = self.dialer.take().into_iter().flat_map(|dialer| dialer.held);
+                held.for_each(|message| self.out.send(NodeId::SCHEDULER, message));
+            }
+            if let Err(ending) = outcome {
+                self.end(link, ending, machine);
+            }
+            self.apply(machine);
+        }
+        self.readable = readable;
+    }
+
+    /// The pings and inquiries that have been read.
+    pub fn take_queries(&mut self) -> Vec<Query> {
+        std::mem::take(&mut self.peers.queries)
+    }
+
+    /// Lets the machine do what it can by `now`, and writes. Once it has an outcome, [`close`](Self::close).
+    pub fn advance(&mut self, now: Duration, machine: &mut impl Machine) {
+        match self.dialer.as_mut().and_then(|dialer| dialer.next_step(now)) {
+            Some(DialStep::Dial) => drop(self.link_to(NodeId::SCHEDULER, machine)),
+            Some(DialStep::GiveUp) => {
+                self.lose(unlinked(NodeId::SCHEDULER), &error!("no handshake"), machine)
+            }
+            None => {}
+        }
+        for (link, cause) in self.liveness.check(now, &self.peers.table, &self.links, &mut self.out) {
+            self.links.close(link);
+            self.end(link, Ending { cause, is_refusal: false }, machine);
+        }
+        let machines_deadline = machine.advance(now, &mut self.out);
+        self.apply(machine);
+        self.links.flush();
+        let deadlines = [
+            machines_deadline,
+            machine.can_advance().then_some(now),
+            self.flow.as_ref().and_then(|flow| flow.deadline(&self.peers.table, &self.links, machine)),
+            Some(self.liveness.next_check()),
+        ];
+        self.deadline = deadlines.into_iter().flatten().min().filter(|_| self.closing_since.is_none());
+    }
+
+    /// Sends heartbeats, for a node that cannot take a turn now. It passes no judgement on its peers.
+    pub fn keep_alive(&mut self, machine: &mut impl Machine) {
+        self.liveness.send_heartbeats(&self.peers.table, &mut self.out);
+        self.apply(machine);
+        self.links.assume_writable();
+        self.links.flush();
+    }
+
+    /// One step of closing every link. Returns whether that is over, and the machine has been told.
+    pub fn close(&mut self, machine: &mut impl Machine) -> bool {
+        let now = self.network.now();
+        if !self.links.wind_down(now >= *self.closing_since.get_or_insert(now) + CLOSING_TIME) {
+            return false;
+        }
+        // Only now that no peer can reach them do the endpoints let go of the arrays.
+        self.peers = Peers::default();
+        self.dialer = None;
+        self.flow = None;
+        self.deadline = None;
+        machine.disconnected(self.network.hazard());
+        true
+    }
+
+    /// Carries out the machine's actions. Returns the most bytes that this left ready on one link, or lent.
+    pub fn apply(&mut self, machine: &mut impl Machine) -> usize {
+        let mut ready = 0;
+        while !self.out.0.is_empty() {
+            let mut actions = std::mem::replace(&mut self.out.0, std::mem::take(&mut self.spare));
+            for action in actions.drain(..) {
+                match action {
+                    Action::Send(to, message) => ready = ready.max(self.send(to, message, machine)),
+                    Action::Answer(link, message) => drop(self.links.send(link, message)),
+                    Action::Admit(link, node) => {
+                        self.links.trust(link);
+                        self.peers.table.admit(link, node);
+                    }
+                    Action::Locate(node, address) => drop(self.peers.table.addresses.insert(node, address)),
+                    Action::Dial(node) => drop(self.link_to(node, machine)),
+                    Action::Become(id) => self.take_id(id),
+                }
+            }
+            if actions.capacity() <= KEPT_ACTIONS {
+                self.spare = actions;
+            }
+        }
+        ready
+    }
+
+    #[inline]
+    fn send(&mut self, to: NodeId, message: Message, machine: &mut impl Machine) -> usize {
+        if let Some(dialer) = self.dialer.as_mut().filter(|_| to == NodeId::SCHEDULER) {
+            dialer.held.push(message);
+            return 0;
+        }
+        let Some(link) = self.link_to(to, machine) else { return 0 };
+        let Peers { endpoints, traffic, .. } = &mut self.peers;
+        traffic.bytes_out += count(&message, &mut traffic.requests);
+        let mut ready = 0;
+        let lent =
+            endpoints.entry(to).or_default().send(message, |message| ready = self.links.send(link, message));
+        ready.max(lent)
+    }
+
+    /// The link to write to a node on. There is none to a node that has been lost.
+    #[inline]
+    fn link_to(&mut self, node: NodeId, machine: &mut impl Machine) -> Option<LinkId> {
+        self.peers.table.outgoing.get(&node).copied().or_else(|| self.dial(node, machine))
+    }
+
+    #[cold]
+    fn dial(&mut self, node: NodeId, machine: &mut impl Machine) -> Option<LinkId> {
+        let table = &self.peers.table;
+        let address = table.addresses.get(&node)?;
+        let identity = table.id.map(NodeId::number);
+        let dialled = self.links.add(SocketType::Dealer, identity, |link| self.network.dial(link, address));
+        let link = dialled.inspect_err(|cause| self.lose(unlinked(node), cause, machine)).ok()?;
+        self.peers.table.peers.insert(link, Peer { link, ..unlinked(node) });
+        self.peers.table.outgoing.insert(node, link);
+        Some(link)
+    }
+
+    /// A stock scheduler knows a sender only by the identity that its link opened with.
+    fn take_id(&mut self, id: NodeId) {
+        let table = &mut self.peers.table;
+        table.id = Some(id);
+        if let Some(&link) = table.outgoing.get(&NodeId::SCHEDULER).filter(|link| !table.peers[link].extended)
+        {
+            self.links.close(link);
+            table.remove(link);
+        }
+    }
+
+    /// Forgets a link that has been closed, and tells the machine if it knew of it.
+    fn end(&mut self, link: LinkId, Ending { cause, is_refusal }: Ending, machine: &mut impl Machine) {
+        let now = self.network.now();
+        match self.peers.table.remove(link) {
+            Some(peer) => {
+                self.dialer.take_if(|_| is_refusal);
+                self.lose(peer, &cause, machine);
+            }
+            None if is_refusal && self.last_complaint.is_none_or(|last| now > last + COMPLAINT_PERIOD) => {
+                self.last_complaint = Some(now);
+                log::warn!("refused a connection: {cause}");
+            }
+            None => log::debug!("dropped a connection from outside the job: {cause}"),
+        }
+    }
+
+    fn lose(&mut self, peer: Peer, cause: &Error, machine: &mut impl Machine) {
+        let mut cause = cause.clone();
+        if cause.kind() == ErrorKind::Exhausted && peer.node.is_some() {
+            // The peer is not to blame for what this node has run out of.
+            machine.abort(&cause, &mut self.out);
+        } else if let Some(dialer) = self.dialer.as_mut().filter(|_| peer.node == Some(NodeId::SCHEDULER)) {
+            let Some(last) = dialer.fail(self.network.now(), &cause) else { return };
+            self.dialer = None;
+            cause = last;
+        }
+        machine.lost(peer, &cause, &mut self.out);
+        if let Some(node) = peer.node {
+            self.peers.table.addresses.remove(&node);
+            self.peers.endpoints.remove(&node);
+        }
+    }
+}
+
+/// A node that no link leads to yet.
+fn unlinked(node: NodeId) -> Peer {
+    Peer { link: 0, node: Some(node), extended: false, is_nearby: false }
+}

@@ -1,0 +1,92 @@
+//! Who is on each link, and which link leads to each node.
+//!
+//! A link between kvscope nodes carries both directions. A stock node reads only from links that
+//! we dial, so it is dialled when there is first something to send.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::base::settings::{Role, Settings};
+use crate::base::{Result, ensure};
+use crate::protocol::{Address, LinkId, NodeId, Peer};
+use crate::wire::Hello;
+
+#[derive(Default)]
+pub struct RoutingTable {
+    /// This node's own, once it has one.
+    pub id: Option<NodeId>,
+    workers: u32,
+    servers: u32,
+    /// The nodes that have been read from. No second link may claim to be one, even after the first ends.
+    claimed: FxHashSet<NodeId>,
+    /// Links that we dialled, and accepted ones that have shaken hands.
+    pub(super) peers: FxHashMap<LinkId, Peer>,
+    /// The link that each node is written to.
+    pub outgoing: FxHashMap<NodeId, LinkId>,
+    pub(super) addresses: FxHashMap<NodeId, Address>,
+}
+
+impl RoutingTable {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let id = (settings.role == Role::Scheduler).then_some(NodeId::SCHEDULER);
+        Self { id, workers: settings.workers, servers: settings.servers, ..Self::default() }
+    }
+
+    /// Whether a link leads to `node`, and that is a kvscope node.
+    pub fn is_extended(&self, node: NodeId) -> bool {
+        self.outgoing.get(&node).is_some_and(|link| self.peers[link].extended)
+    }
+
+    /// Whether some node that this one talks to has yet to be heard from.
+    pub fn awaits_peers(&self) -> bool {
+        self.id.is_none_or(|id| {
+            let expected = match id.role() {
+                Role::Scheduler => self.workers + self.servers,
+                Role::Server => self.workers + 1,
+                Role::Worker => self.servers + 1,
+            };
+            self.claimed.len() < expected as usize
+        })
+    }
+
+    /// Notes who has shaken hands on a link.
+    pub(super) fn greet(&mut self, link: LinkId, hello: Hello, is_nearby: bool) -> Result<Peer> {
+        let dialled = self.peers.get(&link).copied();
+        let claim = hello
+            .identity
+            .and_then(NodeId::from_number)
+            .filter(|node| node.is_among(self.workers, self.servers));
+        let node = dialled.map_or(claim, |peer| peer.node);
+        let peer = Peer { link, node, extended: hello.extended, is_nearby };
+        // Nodes of one role never talk, and no id can be claimed before the scheduler has given it out.
+        let is_false = self.id.zip(node).is_some_and(|(id, node)| {
+            id.role() == node.role() || (id == NodeId::SCHEDULER && !self.addresses.contains_key(&node))
+        });
+        ensure!(!is_false || dialled.is_some(), "it claims an id that is not free for it");
+        if let Some(node) = node.filter(|_| dialled.is_none() || hello.extended) {
+            ensure!(self.claimed.insert(node) || dialled.is_some(), "{node} has already connected");
+            if hello.extended {
+                self.outgoing.entry(node).or_insert(link);
+            }
+        }
+        self.peers.insert(link, peer);
+        Ok(peer)
+    }
+
+    /// Gives the extended peer on a link its id.
+    pub(super) fn admit(&mut self, link: LinkId, node: NodeId) {
+        if let Some(peer) = self.peers.get_mut(&link) {
+            peer.node = Some(node);
+            self.outgoing.insert(node, link);
+        }
+        self.claimed.insert(node);
+    }
+
+    /// Forgets a link, and returns who was on it.
+    pub(super) fn remove(&mut self, link: LinkId) -> Option<Peer> {
+        let peer = self.peers.remove(&link)?;
+        if let Some(node) = peer.node.filter(|node| self.outgoing.get(node) == Some(&link)) {
+            self.outgoing.remove(&node);
+        }
+        Some(peer)
+    }
+}

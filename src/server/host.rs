@@ -1,0 +1,29 @@
+//! The process around a server.
+
+use std::sync::Arc;
+
+use super::value::Updater;
+use crate::cluster::Membership;
+
+/// It is called on the server's own thread, with no lock held.
+pub trait Host {
+    /// The server has learnt its rank.
+    fn joined(&mut self, _membership: Membership) {}
+
+    /// Offers a command to the user's controller. Returns whether there is one.
+    fn control(&mut self, _head: i32, _body: &[u8]) -> bool {
+        false
+    }
+
+    /// The user's updater, if one is set.
+    fn updater(&self) -> Option<Arc<dyn Updater>> {
+        None
+    }
+}
+
+/// A process with no callbacks, for a server that is simulated or fuzzed.
+#[cfg(any(test, fuzzing))]
+pub struct BareHost;
+
+#[cfg(any(test, fuzzing))]
+impl Host for BareHost {}

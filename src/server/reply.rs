@@ -1,0 +1,86 @@
+//! The answer that a request is owed, and its record for the profiler.
+
+use crate::base::clock::Ticks;
+use crate::base::{Bytes, Error};
+use crate::protocol::{Envelope, Message, NodeId, Outbox, Reply};
+use crate::tensor::Rows;
+use crate::trace;
+use crate::transfer::{Chunk, Sink, Source};
+
+/// All that is needed to answer a request.
+pub struct PendingReply {
+    pub to: NodeId,
+    pub envelope: Envelope,
+    pub sink: Sink,
+    pub record: Option<Box<trace::Request>>,
+}
+
+impl PendingReply {
+    /// Changes the request's record, if it is being recorded.
+    #[inline]
+    pub fn note(&mut self, change: impl FnOnce(&mut trace::Request)) {
+        if let Some(record) = &mut self.record {
+            change(record);
+        }
+    }
+
+    /// Notes that adding this push went on from `began` to `ended`. Several such times are joined up
+    /// before the last.
+    pub fn note_sum(&mut self, began: Ticks, ended: Ticks) {
+        self.note(|record| {
+            let earlier = record.sum[1].saturating_sub(record.sum[0]);
+            record.sum = [began.saturating_sub(earlier), ended];
+        });
+    }
+
+    /// Notes the round's update. What overlapped it in fact is drawn before it, at its true length.
+    pub fn note_update(&mut self, update: [Ticks; 2]) {
+        self.note(|record| {
+            let overlap = record.sum[1].saturating_sub(update[0]);
+            record.sum = record.sum.map(|at| at.saturating_sub(overlap).max(record.start));
+            record.ready = record.ready.min(record.sum[0]);
+            record.update = update;
+        });
+    }
+
+    /// The shortest range of a value of `total` bytes that it can be given at a time.
+    pub fn granularity(&self, total: usize) -> usize {
+        if self.envelope.operation.pulls() { self.sink.granularity(total) } else { 0 }
+    }
+
+    /// Gives it the next range of a dense value. The last range completes the reply.
+    #[inline]
+    pub fn send_range(&mut self, offset: usize, total: usize, bytes: &Bytes, now: Ticks, out: &mut Outbox) {
+        let chunk = match self.envelope.operation.pulls() {
+            true => self.sink.write(offset, total, bytes),
+            false => (offset + bytes.len() == total).then(Chunk::default),
+        };
+        if let Some(chunk) = chunk {
+            self.send(Reply::new(self.envelope, chunk), now, out);
+        }
+    }
+
+    pub fn send_rows(mut self, Rows { ids, values }: Rows, now: Ticks, out: &mut Outbox) {
+        let reply = Reply::new(self.envelope, Chunk::whole(Source::Owned(values)));
+        self.send(Reply { rows: Some(ids), ..reply }, now, out);
+    }
+
+    /// Replies without values.
+    pub fn acknowledge(mut self, now: Ticks, out: &mut Outbox) {
+        self.send(Reply::new(self.envelope, Chunk::default()), now, out);
+    }
+
+    #[inline]
+    fn send(&mut self, mut reply: Reply, now: Ticks, out: &mut Outbox) {
+        reply.record = self.record.take_if(|_| reply.values.is_last());
+        if let Some(record) = &mut reply.record {
+            record.reply = now;
+            record.bytes = record.bytes.max(reply.values.total as u64);
+        }
+        out.send(self.to, Message::Reply(reply));
+    }
+
+    pub fn refuse(self, error: Error, out: &mut Outbox) {
+        out.send(self.to, Message::Refusal(self.envelope.into(), error));
+    }
+}

@@ -1,0 +1,234 @@
+//! One store on a server: its keys, and the handing of work to each, here or on a compute thread.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::compute::{ComputeQueue, ComputeTask};
+use super::key::Key;
+use super::optimizers::StoredValues;
+use super::policy::Policy;
+use super::request::{KeyRequest, Work};
+use super::value::{Rule, Update, Value};
+use crate::base::limits::ensure_memory;
+use crate::base::{Result, ensure, error};
+use crate::protocol::{self, Encoding, Envelope, Outbox, OwnedKey, StoreId};
+use crate::tensor::{Layout, Shape, StorageType};
+use crate::trace::flight::{Entry, OpenRound};
+use crate::trace::{Name, Operation};
+
+/// The most keys that a server holds for one store.
+const MAX_KEYS: usize = 1 << 22;
+
+/// A key, and what is needed of it while a compute thread has it.
+struct Slot {
+    key: Option<Key>,
+    name: OwnedKey,
+    /// Unknown until it is first recorded.
+    trace_name: Name,
+    /// The compute thread that a large key is pinned to.
+    thread: Option<u8>,
+    /// How many pushes each rank has made. Traces call a rank's nth push round n in either mode.
+    pushes: SmallVec<[u32; 4]>,
+}
+
+pub struct Store {
+    id: StoreId,
+    pub policy: Arc<Policy>,
+    /// Each key's slot, by its number.
+    index: FxHashMap<u32, u32>,
+    slots: Vec<Slot>,
+    /// The work that waits for the keys that are with compute threads, by slot.
+    backlogs: FxHashMap<usize, Vec<Work>>,
+    pub bytes: u64,
+}
+
+impl Store {
+    pub fn new(id: StoreId, policy: Policy) -> Self {
+        Self {
+            id,
+            policy: Arc::new(policy),
+            index: FxHashMap::default(),
+            slots: Vec::new(),
+            backlogs: FxHashMap::default(),
+            bytes: 0,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn slot_of(&self, number: u32) -> Option<usize> {
+        self.index.get(&number).map(|&slot| slot as usize)
+    }
+
+    pub fn label(&self, slot: usize) -> String {
+        self.slots[slot].name.as_key().label(self.id)
+    }
+
+    /// Numbers a request's round, for the traces and for the flight recorder.
+    #[inline]
+    pub fn count(&mut self, slot: usize, request: &mut KeyRequest) -> Entry<(StoreId, usize)> {
+        let (rank, operation) = (request.rank(), request.reply.envelope.operation);
+        let pushes = &mut self.slots[slot].pushes[rank as usize];
+        *pushes = pushes.wrapping_add(operation.pushes().into());
+        let round = u64::from(*pushes);
+        request.reply.note(|record| {
+            record.key = self.trace_name(slot);
+            record.round = round;
+            record.is_async = !self.policy.is_synchronous;
+        });
+        Entry { operation, key: (self.id, slot), round, worker: Some(rank) }
+    }
+
+    fn trace_name(&mut self, slot: usize) -> Name {
+        if self.slots[slot].trace_name == Name::UNKNOWN {
+            self.slots[slot].trace_name = self.policy.probe.name(&self.label(slot));
+        }
+        self.slots[slot].trace_name
+    }
+
+    /// Answers the first request for a key, which must be rank 0's push of its value.
+    pub fn initialise(
+        &mut self,
+        mut request: KeyRequest,
+        is_stock: bool,
+        compute: &mut ComputeQueue,
+        out: &mut Outbox,
+    ) {
+        let value = match self.make_room().and_then(|()| first_value(&mut request, is_stock, &self.policy)) {
+            Ok(value) => value,
+            Err(error) => return request.reply.refuse(error, out),
+        };
+        let slot = self.slots.len();
+        self.bytes += value.layout().bytes() as u64;
+        self.index.insert(request.reply.envelope.key, slot as u32);
+        self.slots.push(Slot {
+            name: value.owned_key(),
+            trace_name: Name::UNKNOWN,
+            thread: compute.pin(value.layout().bytes()),
+            pushes: smallvec![0; self.policy.workers as usize],
+            key: Some(Key::new(value)),
+        });
+        request.reply.note(|record| {
+            record.key = self.trace_name(slot);
+            record.operation = Operation::Init;
+        });
+        request.reply.acknowledge(self.policy.probe.now(), out);
+    }
+
+    fn make_room(&self) -> Result<()> {
+        ensure!(self.len() < MAX_KEYS, "a server holds at most {MAX_KEYS} keys of one store");
+        let is_full = self.len() == self.slots.capacity() || self.len() == self.index.capacity();
+        ensure_memory(
+            size_of::<Slot>() * if is_full { 2 * self.len() } else { 1 } + 4 * self.policy.workers as usize,
+        )
+    }
+
+    /// Does `work` on a key at once, hands it to the key's thread, or keeps it until the key is back.
+    #[inline]
+    pub fn dispatch(&mut self, slot: usize, mut work: Work, compute: &mut ComputeQueue, out: &mut Outbox) {
+        match &mut self.slots[slot] {
+            Slot { key: Some(key), thread: None, .. } => {
+                key.handle(work, &self.policy, &mut compute.spares, out)
+            }
+            Slot { key: Some(_), .. } => self.dispatch_all(slot, vec![work], compute, out),
+            Slot { key: None, .. } => {
+                if let Work::Request(request) = &mut work {
+                    request.charge(&self.policy.backlog);
+                }
+                self.backlogs.entry(slot).or_default().push(work);
+            }
+        }
+    }
+
+    fn dispatch_all(&mut self, slot: usize, work: Vec<Work>, compute: &mut ComputeQueue, out: &mut Outbox) {
+        let Slot { key, thread, .. } = &mut self.slots[slot];
+        // Callbacks must run on this thread.
+        let must_stay = compute.is_draining || matches!(self.policy.rule.update, Update::Callback(_));
+        let thread = thread.filter(|_| !must_stay && work.iter().any(Work::is_heavy));
+        if let Some((thread, key)) = thread.and_then(|thread| Some((thread.into(), key.take()?))) {
+            let (store, policy) = (self.id, self.policy.clone());
+            compute.away += 1;
+            compute.ready.push(ComputeTask {
+                thread,
+                store,
+                slot,
+                key,
+                work,
+                policy,
+                replies: Outbox::default(),
+            });
+        } else if let Some(key) = key {
+            work.into_iter().for_each(|work| key.handle(work, &self.policy, &mut compute.spares, out));
+        }
+    }
+
+    /// Takes back a key from its thread.
+    pub fn take_back(&mut self, slot: usize, key: Key, compute: &mut ComputeQueue, out: &mut Outbox) {
+        self.slots[slot].key = Some(key);
+        if let Some(work) = self.backlogs.remove(&slot) {
+            self.dispatch_all(slot, work, compute, out);
+        }
+    }
+
+    pub fn open_rounds(&self) -> impl Iterator<Item = OpenRound> {
+        self.slots.iter().enumerate().filter_map(|(slot, Slot { key, .. })| {
+            let (round, missing) = key.as_ref()?.open_round(self.policy.workers)?;
+            Some(OpenRound {
+                key: self.label(slot),
+                round,
+                waiting_for: missing.map(|node| node.to_string()).collect(),
+            })
+        })
+    }
+}
+
+/// None of the keys may be with a compute thread.
+impl StoredValues for Store {
+    fn holds(&self, key: u32) -> bool {
+        self.index.contains_key(&key)
+    }
+
+    fn with_value<T>(&mut self, key: u32, work: impl FnOnce(&mut Value) -> Result<T>) -> Result<T> {
+        let found = self.slot_of(key).and_then(|slot| self.slots[slot].key.as_mut());
+        work(found.ok_or_else(|| error!("key {key} has not been initialised"))?.whole_value()?)
+    }
+
+    fn rule(&self) -> Rule {
+        self.policy.rule.clone()
+    }
+
+    fn set_rule(&mut self, rule: Rule) {
+        Arc::make_mut(&mut self.policy).rule = rule;
+    }
+}
+
+fn first_value(request: &mut KeyRequest, is_stock: bool, policy: &Policy) -> Result<Value> {
+    let KeyRequest { reply, encoding, declaration, values, .. } = request;
+    let Envelope { key: number, server, operation, dtype, .. } = reply.envelope;
+    let name = declaration.as_ref().and_then(|info| info.name.as_deref());
+    let key = name.map_or(protocol::Key::Number(number as i32), protocol::Key::Name);
+    let may_initialise = if is_stock { reply.to.rank() == 0 } else { declaration.is_some() };
+    let is_value =
+        operation == Operation::Push && !matches!(encoding, Encoding::TwoBit(_)) && values.is_complete();
+    ensure!(may_initialise && is_value, "{key} has not been initialised");
+    let bytes = values.total();
+    let elements = bytes / dtype.size();
+    let layout = if let Encoding::Rows(rows) = encoding {
+        let declared_width = declaration.as_ref().map(|info| info.layout.shape.row_width());
+        let width = declared_width.or(elements.checked_div(rows.len())).unwrap_or(0);
+        ensure!(
+            rows.iter().copied().eq(0..rows.len() as i64),
+            "the first value of {key} must hold every row"
+        );
+        Layout { shape: Shape::new(&[rows.len(), width])?, dtype, storage: StorageType::RowSparse }
+    } else {
+        Layout::dense(Shape::new(&[elements])?, dtype)
+    };
+    ensure!(layout.bytes() == bytes, "the {bytes} bytes sent for {key} do not make {layout}");
+    ensure_memory(name.map_or(0, str::len))?;
+    Ok(Value::new(key.into(), number, server, layout, values.take(0..bytes, &policy.pool)?))
+}

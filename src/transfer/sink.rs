@@ -1,0 +1,80 @@
+//! Where a reply's bytes go.
+
+use super::chunk::{CACHED_BYTES, CHUNK_BYTES, Chunk, Source};
+use crate::base::{Buffer, Bytes, BytesMut};
+use crate::shm::PeerRange;
+
+/// The destination of a pulled value.
+#[derive(Debug, Default)]
+pub enum Sink {
+    /// Back along the link, in one message.
+    #[default]
+    Inline,
+    /// Back along the link, in as many messages as it takes.
+    Chunked,
+    /// Into a worker's own memory.
+    Memory(BytesMut),
+    /// Into a worker's arena, as a server sees it.
+    Shared(PeerRange),
+}
+
+impl Sink {
+    /// The shortest range of a value of `total` bytes that can be written at a time.
+    pub fn granularity(&self, total: usize) -> usize {
+        match self {
+            Sink::Chunked => CHUNK_BYTES,
+            Sink::Shared(range) if range.len() == total => CACHED_BYTES,
+            _ => total,
+        }
+    }
+
+    /// Takes the next range of a value. Returns what a message must now carry, if anything.
+    ///
+    /// Memory of another size than the value is left alone, and the messages tell its owner the size.
+    pub fn write(&mut self, offset: usize, total: usize, bytes: &Bytes) -> Option<Chunk> {
+        match self {
+            Sink::Shared(range) if range.len() == total => {
+                range.write(offset, bytes);
+                (offset + bytes.len() == total).then(|| Chunk::delivered(total))
+            }
+            _ => Some(Chunk { offset, total, bytes: Source::Borrowed(bytes.clone()) }),
+        }
+    }
+
+    /// Where a socket can put `len` bytes of a value of `total`, from `offset` on, with no further copy.
+    pub fn landing(&self, offset: usize, len: usize, total: usize) -> Option<Landing> {
+        let Sink::Memory(memory) = self else { return None };
+        // SAFETY: a link fills one landing at a time, and the sink is written only between its messages.
+        (memory.len() == total).then(|| Landing::InPlace(unsafe { memory.alias(offset..offset + len) }))
+    }
+}
+
+/// The memory that the bytes of an arriving message are read into.
+#[derive(Debug)]
+pub enum Landing {
+    Buffer(Buffer),
+    InPlace(BytesMut),
+}
+
+impl Default for Landing {
+    fn default() -> Self {
+        Landing::Buffer(Buffer::default())
+    }
+}
+
+impl Landing {
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Landing::Buffer(bytes) => bytes,
+            Landing::InPlace(bytes) => bytes,
+        }
+    }
+
+    /// The bytes, once they have all arrived.
+    pub fn filled(self) -> Source {
+        match self {
+            Landing::Buffer(bytes) => Source::Owned(bytes),
+            Landing::InPlace(bytes) => Source::Borrowed(bytes.freeze()),
+        }
+    }
+}

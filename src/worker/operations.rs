@@ -1,0 +1,406 @@
+//! A worker's unfinished operations. Each key's run one at a time, in order, as their arrays come free.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::blocked::Blocked;
+use super::directory::{Directory, Entry};
+use super::operation::{Launch, Op, Position, Transfer};
+use crate::base::clock::Ticks;
+use crate::base::limits::ensure_memory;
+use crate::base::{Error, Result, error};
+use crate::cluster::Member;
+use crate::engine::{Array, Engine, Fault, StorageId};
+use crate::protocol::{Key, NodeId, Outbox, StoreId};
+use crate::trace::flight::{self, Flight, OpenRound};
+use crate::trace::{self, Name, Operation, Probe, Side};
+
+/// Tables that have grown past this many operations give their memory back when they are empty.
+const KEPT_OPERATIONS: usize = 16 << 10;
+
+/// The operations that some stores had been given at one moment.
+pub struct Horizon(SmallVec<[(StoreId, u64); 2]>);
+
+pub struct Operations {
+    pub engine: Arc<Engine>,
+    probe: &'static dyn Probe,
+    stores: BTreeMap<StoreId, Directory>,
+    slots: Slab<Op>,
+    /// The slots of those whose requests are out, by request id.
+    in_flight: FxHashMap<i32, usize>,
+    blocked: Blocked,
+    issued: u64,
+    next_id: i32,
+    /// The capture that requests ask the servers to follow, or 0.
+    pub capture: u32,
+    flight: Flight<(StoreId, u32)>,
+}
+
+fn freed() -> Error {
+    error!("the store has been freed")
+}
+
+/// The key of an unfinished operation. A store outlives its operations.
+#[inline]
+fn entry_of(stores: &mut BTreeMap<StoreId, Directory>, position: Position) -> (Key<'_>, &mut Entry) {
+    stores
+        .get_mut(&position.store)
+        .expect("a store is drained before it goes")
+        .keys
+        .get_mut(position.key as usize)
+}
+
+impl Operations {
+    pub fn new(engine: Arc<Engine>, probe: &'static dyn Probe) -> Self {
+        Self {
+            engine,
+            probe,
+            stores: BTreeMap::new(),
+            slots: Slab::new(),
+            in_flight: FxHashMap::default(),
+            blocked: Blocked::default(),
+            issued: 0,
+            next_id: 0,
+            capture: 0,
+            flight: Flight::default(),
+        }
+    }
+
+    pub fn add_store(&mut self, store: StoreId, directory: Directory) {
+        self.stores.insert(store, directory);
+    }
+
+    /// Forgets a store, if all its operations have finished.
+    pub fn remove_store(&mut self, store: StoreId) {
+        if self.has_passed(&self.horizon(Some(store))) {
+            self.stores.remove(&store);
+        }
+    }
+
+    pub fn stores(&self) -> impl ExactSizeIterator<Item = &Directory> {
+        self.stores.values()
+    }
+
+    #[inline]
+    pub fn store(&self, store: StoreId) -> Result<&Directory> {
+        self.stores.get(&store).filter(|directory| !directory.is_closing).ok_or_else(freed)
+    }
+
+    /// A store, even while it is being freed.
+    pub fn store_mut(&mut self, store: StoreId) -> Result<&mut Directory> {
+        self.stores.get_mut(&store).ok_or_else(freed)
+    }
+
+    /// The next number for a request or a command. ps-lite reserves the highest.
+    pub fn fresh_id(&mut self) -> i32 {
+        let id = self.next_id;
+        self.next_id = (id + 1) % i32::MAX;
+        id
+    }
+
+    /// The operations issued so far, in one store or in all.
+    pub fn horizon(&self, only: Option<StoreId>) -> Horizon {
+        let stores = self.stores.iter().filter(|(store, _)| only.is_none_or(|only| only == **store));
+        Horizon(stores.map(|(&store, directory)| (store, directory.ledger.next_number())).collect())
+    }
+
+    pub fn has_passed(&self, Horizon(numbers): &Horizon) -> bool {
+        let is_done = |(store, number): &(StoreId, u64)| {
+            self.stores.get(store).is_none_or(|directory| directory.ledger.has_finished_before(*number))
+        };
+        numbers.iter().all(is_done)
+    }
+
+    pub fn unfinished(&self) -> u64 {
+        self.slots.len() as u64
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.issued - self.unfinished()
+    }
+
+    /// Whether any operation is waiting for a server.
+    pub fn are_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Checks that there is memory for `count` more operations, and for their messages.
+    #[inline]
+    pub fn make_room(&mut self, count: usize) -> Result<()> {
+        let needed = self.slots.len() + count;
+        if needed > self.slots.capacity() {
+            ensure_memory(2 * needed * 4 * size_of::<Op>())?;
+            self.slots.reserve(count);
+        }
+        Ok(())
+    }
+
+    /// Queues the first values of the keys with these indices.
+    pub fn initialise(
+        &mut self,
+        store: StoreId,
+        indices: Range<usize>,
+        values: &[(Key, &Array)],
+        member: &Member,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        self.make_room(indices.len())?;
+        indices.zip(values).try_for_each(|(index, &(key, value))| {
+            let transfer = Transfer { key, sources: &[value], targets: &[], rows: None };
+            self.enqueue((store, index), Operation::Init, transfer, 0, member, out)
+        })
+    }
+
+    /// Queues a transfer behind the key's earlier ones.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        store: StoreId,
+        transfer: Transfer,
+        priority: i32,
+        member: &Member,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        let keys = &self.store(store)?.keys;
+        let index = keys.index(transfer.key)?;
+        let is_dense = transfer.sources.iter().all(|array| !array.layout().is_sparse());
+        let mut enqueue = |this: &mut Self, operation, transfer| {
+            this.enqueue((store, index), operation, transfer, priority, member, out)
+        };
+        let [pushes, pulls] = [transfer.sources, transfer.targets].map(|arrays| !arrays.is_empty());
+        if pushes && pulls && is_dense && keys.get(index).1.is_plain() {
+            return enqueue(self, Operation::PushPull, transfer);
+        }
+        if pushes {
+            enqueue(self, Operation::Push, Transfer { targets: &[], rows: None, ..transfer })?;
+        }
+        if pulls {
+            enqueue(self, Operation::Pull, Transfer { sources: &[], ..transfer })?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn enqueue(
+        &mut self,
+        (store, key): (StoreId, usize),
+        operation: Operation,
+        transfer: Transfer,
+        priority: i32,
+        member: &Member,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        let directory = self.stores.get_mut(&store).ok_or_else(freed)?;
+        directory.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
+        let position =
+            Position { store, key: key as u32, in_ledger: directory.ledger.open(), in_worker: self.issued };
+        self.issued += 1;
+        let slot = self.slots.insert(Op::issue(
+            &self.engine,
+            operation,
+            transfer,
+            priority,
+            position,
+            self.probe.now(),
+        ));
+        match directory.keys.get_mut(key).1.last_operation.replace(slot as u32) {
+            Some(earlier) => self.slots[earlier as usize].next = Some(slot as u32),
+            None => self.start(slot, member, out),
+        }
+        Ok(())
+    }
+
+    /// Starts a key's first operation. Those that fail without a request make way for the next.
+    fn start(&mut self, mut slot: usize, member: &Member, out: &mut Outbox) {
+        while self.try_launch(slot, member, out) == Attempt::Ended {
+            let Some(next) = self.complete(slot) else { return };
+            slot = next;
+        }
+    }
+
+    #[inline]
+    fn try_launch(&mut self, slot: usize, member: &Member, out: &mut Outbox) -> Attempt {
+        let id = self.fresh_id();
+        let op = &mut self.slots[slot];
+        let position = op.position;
+        let (key, entry) = entry_of(&mut self.stores, position);
+        let route = member.check_running().map_or_else(|error| Some(Err(error)), |()| entry.route.clone());
+        let Some(route) = route.filter(|_| op.is_ready()) else {
+            match op.awaited_storage() {
+                Some(storage) => self.blocked.wait_for(storage, position.in_worker, slot),
+                None => self.blocked.polled.push(slot),
+            }
+            return Attempt::Pending;
+        };
+        op.inherited = entry.fault.take_if(|_| op.operation.pulls()).filter(Fault::is_unreported);
+        // A pushpull's own push still goes out, or the other workers would wait for it.
+        if op.inherited.is_some() && op.operation == Operation::Pull {
+            return Attempt::Ended;
+        }
+        let (capture, pool) = (self.capture, self.engine.pool());
+        if let Err(error) =
+            route.and_then(|route| op.launch(Launch { id, capture, key, entry, route, member, pool }, out))
+        {
+            op.fail(error);
+            return Attempt::Ended;
+        }
+        // From here on only the requests' sources hold on to the inputs.
+        self.blocked.release_all(&op.inputs);
+        op.inputs.clear();
+        self.in_flight.insert(id, slot);
+        let round = entry.pushes;
+        self.flight.record(flight::Entry {
+            operation: op.operation,
+            key: (position.store, position.key),
+            round,
+            worker: None,
+        });
+        if op.issued != 0 {
+            if entry.trace_name == Name::UNKNOWN {
+                entry.trace_name = self.probe.name(&key.label(position.store));
+            }
+            let begun = trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued);
+            let is_async = self.stores[&position.store].is_async;
+            op.record = Some(Box::new(trace::Request {
+                id: id as u32,
+                is_async,
+                round,
+                ready: self.probe.now(),
+                ..begun
+            }));
+        }
+        Attempt::Pending
+    }
+
+    /// Ends a key's first operation and frees its arrays. Returns the slot of the next.
+    #[inline]
+    fn complete(&mut self, slot: usize) -> Option<usize> {
+        let op = &mut self.slots[slot];
+        let directory = self.stores.get_mut(&op.position.store).expect("a store is drained before it goes");
+        directory.ledger.close(op.position.in_ledger);
+        let (_, entry) = directory.keys.get_mut(op.position.key as usize);
+        if let Some(fault) = op.conclude(&self.engine).filter(|_| !op.operation.pulls()) {
+            entry.fault = Some(fault);
+        }
+        let next = op.next;
+        entry.last_operation = entry.last_operation.filter(|_| next.is_some());
+        self.blocked.release_all(op.claims());
+        self.slots.remove(slot);
+        if self.slots.is_empty() && self.slots.capacity() > KEPT_OPERATIONS {
+            self.slots = Slab::new();
+            self.in_flight = FxHashMap::default();
+        }
+        next.map(|next| next as usize)
+    }
+
+    /// Takes a server's answer to a request.
+    #[inline]
+    pub fn answer(
+        &mut self,
+        id: i32,
+        from: NodeId,
+        answer: Result<(usize, Ticks)>,
+        member: &Member,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        let slot =
+            *self.in_flight.get(&id).ok_or_else(|| error!("it answered request {id}, which is not open"))?;
+        let op = &mut self.slots[slot];
+        if op.answer(entry_of(&mut self.stores, op.position).0, from, answer, self.probe)? {
+            self.in_flight.remove(&id);
+            self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
+        }
+        Ok(())
+    }
+
+    /// Notes that a caller has let go of an array.
+    pub fn release(&mut self, storage: StorageId) {
+        self.blocked.release(storage);
+    }
+
+    /// Starts every operation that was blocked and no longer is.
+    pub fn advance(&mut self, member: &Member, out: &mut Outbox) {
+        // An operation that ends here without a request may free an array for one tried before it.
+        while self.can_advance(member) {
+            while let Some(slot) = self.blocked.pop(|slot| self.slots[slot].awaited_storage()) {
+                self.start(slot, member, out);
+            }
+            std::mem::take(&mut self.blocked.polled)
+                .into_iter()
+                .for_each(|slot| self.start(slot, member, out));
+        }
+    }
+
+    pub fn can_advance(&self, member: &Member) -> bool {
+        let can_start =
+            |op: &Op| op.is_ready() && (self.key_of(op).1.route.is_some() || member.outcome().is_some());
+        self.blocked.has_releases() || self.blocked.polled.iter().any(|&slot| can_start(&self.slots[slot]))
+    }
+
+    fn key_of(&self, op: &Op) -> (Key<'_>, &Entry) {
+        self.stores[&op.position.store].keys.get(op.position.key as usize)
+    }
+
+    /// Fails everything that waits for a server, once the job is over.
+    pub fn abandon(&mut self, error: &Error, member: &Member) {
+        let out = &mut Outbox::default();
+        for (_, slot) in std::mem::take(&mut self.in_flight) {
+            self.slots[slot].fail(error.clone());
+            self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
+        }
+        self.advance(member, out);
+    }
+
+    /// What the oldest operation waits for, in words.
+    pub fn describe_wait(&self) -> String {
+        match self
+            .slots
+            .iter()
+            .map(|(_, op)| op)
+            .min_by_key(|op| op.position.in_worker)
+            .map(|op| self.key_of(op))
+        {
+            Some((key, entry)) if entry.route.is_none() => format!("waits for worker0 to initialise {key}"),
+            Some((key, entry)) => format!("waits for round {} of {key}", entry.pushes),
+            None => "waits for an operation".to_owned(),
+        }
+    }
+
+    pub fn stamp(&mut self, now: Duration) {
+        self.flight.stamp(now);
+    }
+
+    /// The latest requests, and those that are still out.
+    pub fn flight(&self) -> (Flight, Vec<OpenRound>) {
+        let name = |(store, key): (StoreId, u32)| {
+            let directory = self.stores.get(&store);
+            directory.map_or(Name::UNKNOWN, |directory| {
+                self.probe.name(&directory.keys.get(key as usize).0.label(store))
+            })
+        };
+        let open_round = |op: &Op| {
+            let (key, entry) = self.key_of(op);
+            let waiting_for = op.awaited_servers().map(|server| server.to_string()).collect();
+            OpenRound { key: key.label(op.position.store), round: entry.pushes, waiting_for }
+        };
+        (
+            self.flight.named(name),
+            self.in_flight.values().map(|&slot| open_round(&self.slots[slot])).collect(),
+        )
+    }
+}
+
+/// How an attempt to launch an operation has left it.
+#[derive(PartialEq)]
+enum Attempt {
+    /// Waiting, for its arrays or for the servers.
+    Pending,
+    /// Over, without a request.
+    Ended,
+}
