@@ -1,9 +1,8 @@
-//! Puts every file on one clock: nanoseconds since 1970, as one node of each job tells them.
+//! Puts every scanned file on one clock: nanoseconds since 1970, as one node of each job tells them.
+//! `causal` then corrects what error is left.
 
-use super::Process;
 use super::event::MAX_TIME;
-use super::request::Request;
-use super::scan::Scanned;
+use super::scan::FileScan;
 use crate::trace::{Alignment, Description};
 
 /// A timestamp under this many nanoseconds, about three years, does not count from 1970.
@@ -35,7 +34,7 @@ fn own_timebase(description: &Description) -> Option<Timebase> {
 
 /// A timebase for each file. Wall clocks disagree by milliseconds at best, so files that can be
 /// aligned more closely all take the wall clock of one among them.
-pub fn timebases(files: &[&Scanned]) -> Vec<Timebase> {
+pub fn timebases(files: &[&FileScan]) -> Vec<Timebase> {
     let mut described: Vec<&Description> =
         files.iter().filter_map(|file| file.description.as_ref()).collect();
     described.sort_by_key(|description| (description.origin.role.as_deref(), description.origin.rank));
@@ -53,7 +52,7 @@ pub fn timebases(files: &[&Scanned]) -> Vec<Timebase> {
             }
             _ => false,
         };
-    let timebase = |file: &&Scanned| {
+    let timebase = |file: &&FileScan| {
         let ours = file.description.as_ref().and_then(|own| {
             let leader = described.iter().find(|other| shares_clock(own, other)).copied().unwrap_or(own);
             Some(Timebase { alignment: own.alignment.clone(), ..own_timebase(leader)? })
@@ -69,54 +68,4 @@ pub fn timebases(files: &[&Scanned]) -> Vec<Timebase> {
         ours.or_else(borrowed).unwrap_or_else(unknown)
     };
     files.iter().map(timebase).collect()
-}
-
-/// A worker and a server of one job, as places in the list of processes.
-#[derive(Clone, Copy)]
-pub struct Link {
-    pub worker: usize,
-    pub server: usize,
-}
-
-impl Link {
-    pub fn all(processes: &[Process]) -> Vec<Link> {
-        let with_role = |role| (0..processes.len()).filter(move |&at| processes[at].rank_as(role).is_some());
-        let links = with_role("worker")
-            .flat_map(|worker| with_role("server").map(move |server| Link { worker, server }));
-        let job = |at: usize| processes[at].origin.job.as_ref();
-        links.filter(|link| job(link.worker).zip(job(link.server)).is_none_or(|(a, b)| a == b)).collect()
-    }
-
-    /// The requests that both ends recorded: the worker's record, and the server's.
-    pub fn requests(self, processes: &[Process]) -> impl Iterator<Item = (&Request, &Request)> {
-        let between = |own: usize, other: usize| {
-            let (requests, peer) = (&processes[own].requests, processes[other].origin.rank.unwrap_or(0));
-            let [from, to] = [0, 1].map(|more| {
-                requests.partition_point(|request| u64::from(request.peer) < u64::from(peer) + more)
-            });
-            &requests[from..to]
-        };
-        let mut served = between(self.server, self.worker).iter().peekable();
-        between(self.worker, self.server).iter().filter_map(move |asked| {
-            while served.next_if(|served| served.id < asked.id).is_some() {}
-            let same = |served: &&Request| {
-                (served.id, served.round, served.operation) == (asked.id, asked.round, asked.operation)
-            };
-            Some((asked, served.next_if(same)?))
-        })
-    }
-
-    /// When each message was sent, and how long it seemed to take: a request, and then its reply.
-    pub fn messages(self, processes: &[Process]) -> impl Iterator<Item = [(i64, i64); 2]> {
-        self.requests(processes).map(|(asked, served)| {
-            let (sent, answered) = (asked.at(asked.ready), served.at(served.reply));
-            [(sent, served.start - sent), (answered, asked.at(asked.reply) - answered)]
-        })
-    }
-
-    /// The shortest time that a request seemed to take to the server, and a reply back.
-    pub fn least_delays(self, processes: &[Process]) -> Option<(i64, i64)> {
-        let delays = self.messages(processes).map(|[(_, there), (_, back)]| (there, back));
-        delays.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1)))
-    }
 }

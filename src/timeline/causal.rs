@@ -1,11 +1,13 @@
-//! Moves processes later, as little as possible, until no message arrives before it was sent.
+//! After `align`, moves processes later, as little as possible, until no message arrives before it was
+//! sent.
 //!
-//! A message through shared memory takes less time than a clock's offset wanders. So where no one
-//! move suits a whole capture, the move is worked out at several moments and is linear between them.
+//! A message through shared memory takes less time than a clock's offset wanders. So where no one move
+//! suits a whole capture, the move is worked out at several moments and is linear between them.
 
-use super::Process;
-use super::align::Link;
+use super::correction::Correction;
 use super::event::MAX_TIME;
+use super::pair::NodePair;
+use super::process::ProcessTrace;
 
 /// Covers the rounding of a request's moments.
 const MARGIN_NS: i64 = 200;
@@ -13,37 +15,13 @@ const MARGIN_NS: i64 = 200;
 const KNOTS: [usize; 4] = [1, 8, 64, 512];
 const PASSES: usize = 3;
 
-/// What is added to one process's times: a value for each of some evenly spaced moments.
-#[derive(Clone)]
-pub struct Correction {
-    start: i64,
-    step: i64,
-    knots: Vec<i64>,
-}
-
-impl Correction {
-    /// The knots on either side of a time, and how far it lies from the first to the second.
-    fn locate(&self, time: i64) -> ([usize; 2], f64) {
-        let last = self.knots.len().saturating_sub(1);
-        let place =
-            (time.saturating_sub(self.start) as f64 / self.step.max(1) as f64).clamp(0.0, last as f64);
-        ([place as usize, place.ceil() as usize], place.fract())
-    }
-
-    pub fn apply(&self, time: i64) -> i64 {
-        let (knots, share) = self.locate(time);
-        let [before, after] = knots.map(|knot| self.knots[knot]);
-        (time + before + ((after - before) as f64 * share) as i64).min(MAX_TIME)
-    }
-}
-
 /// The least corrections with the knots of `blank`, if there are any.
-fn solve(blank: &Correction, processes: &[Process]) -> Option<Vec<Correction>> {
+fn solve(blank: &Correction, processes: &[ProcessTrace]) -> Option<Vec<Correction>> {
     // For each knot, the shortest delay near it from one process to another.
     let mut hops = vec![Vec::new(); blank.knots.len()];
-    for link @ Link { worker, server } in Link::all(processes) {
+    for pair @ NodePair { worker, server } in NodePair::all(processes) {
         let mut least = vec![[i64::MAX; 2]; hops.len()];
-        for (way, (sent, delay)) in link.messages(processes).flat_map(|ways| ways.into_iter().enumerate()) {
+        for (way, (sent, delay)) in pair.messages(processes).flat_map(|ways| ways.into_iter().enumerate()) {
             blank.locate(sent).0.into_iter().for_each(|knot| least[knot][way] = delay.min(least[knot][way]));
         }
         for (hops, [there, back]) in hops.iter_mut().zip(least).filter(|(_, least)| *least != [i64::MAX; 2]) {
@@ -66,19 +44,20 @@ fn solve(blank: &Correction, processes: &[Process]) -> Option<Vec<Correction>> {
 }
 
 /// Returns whether it could be done.
-pub fn keep_causal(processes: &mut [Process]) -> bool {
+pub fn keep_causal(processes: &mut [ProcessTrace]) -> bool {
     // A correction that varies also changes a little while a message travels. Another makes up for that.
-    let is_causal = |processes: &[Process]| {
-        let mut delays = Link::all(processes).into_iter().filter_map(|link| link.least_delays(processes));
+    let is_causal = |processes: &[ProcessTrace]| {
+        let mut delays = NodePair::all(processes).into_iter().filter_map(|pair| pair.least_delays(processes));
         delays.all(|(there, back)| there.min(back) >= MARGIN_NS / 2)
     };
     (0..PASSES).any(|_| is_causal(processes) || (correct(processes) && is_causal(processes)))
 }
 
 /// Returns whether there was a correction to be found.
-fn correct(processes: &mut [Process]) -> bool {
+fn correct(processes: &mut [ProcessTrace]) -> bool {
     let starts = || processes.iter().flat_map(|process| &process.requests).map(|request| request.start);
-    let (start, end) = (starts().min().unwrap_or(0), starts().max().unwrap_or(0));
+    let start = starts().min().unwrap_or(0);
+    let end = starts().max().unwrap_or(0);
     let blank = |count: usize| Correction {
         start,
         step: (end - start) / (count as i64 - 1).max(1),

@@ -1,4 +1,4 @@
-//! One event of a Chrome trace, with its fields left as the text that they were.
+//! One event of a Chrome trace, as `json` hands it to `scan` and `merge`. Its fields are left as text.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,10 +10,12 @@ use smallvec::SmallVec;
 
 /// Times beyond this many nanoseconds, which is the year 2096, are nonsense.
 pub const MAX_TIME: i64 = 4_000_000_000_000_000_000;
+/// The category of the events that a merge adds, as JSON. A later merge makes them afresh.
+pub const DERIVED_CATEGORY: &str = "\"merge\"";
 
 /// An event. Each text is JSON, so a string has its quotes, and a missing field is empty.
 #[derive(Default)]
-pub struct Event<'a> {
+pub struct RawEvent<'a> {
     pub ph: &'a str,
     pub pid: &'a str,
     pub tid: &'a str,
@@ -26,13 +28,13 @@ pub struct Event<'a> {
     pub rest: SmallVec<[(&'a str, &'a str); 2]>,
 }
 
-impl<'de> Deserialize<'de> for Event<'de> {
+impl<'de> Deserialize<'de> for RawEvent<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Event::default())
+        deserializer.deserialize_map(RawEvent::default())
     }
 }
 
-impl<'de> Visitor<'de> for Event<'de> {
+impl<'de> Visitor<'de> for RawEvent<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -58,7 +60,7 @@ impl<'de> Visitor<'de> for Event<'de> {
     }
 }
 
-impl<'a> Event<'a> {
+impl<'a> RawEvent<'a> {
     /// The letter that says what kind of event it is.
     pub fn kind(&self) -> Option<u8> {
         if let [b'"', kind, b'"'] = *self.ph.as_bytes() { Some(kind) } else { None }
@@ -71,7 +73,7 @@ impl<'a> Event<'a> {
 
     /// Whether a merge added it.
     pub fn is_derived(&self) -> bool {
-        self.cat == super::derived::CATEGORY
+        self.cat == DERIVED_CATEGORY
     }
 }
 

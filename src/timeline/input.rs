@@ -1,4 +1,4 @@
-//! The files that a user names, and how each is opened.
+//! The files that a user names, and how each is opened for `scan` and again for `merge`.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::Progress;
 use crate::base::{Context, Result, ensure};
+
+/// Is told of each further stretch of an input file that has been read, in bytes.
+pub type OnProgress<'a> = &'a dyn Fn(u64);
 
 /// A trace file.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,11 +74,11 @@ impl Input {
     }
 
     /// The file's text, unzipped if need be.
-    pub(super) fn open<'a>(&self, progress: Progress<'a>) -> io::Result<Box<dyn Read + 'a>> {
+    pub(super) fn open<'a>(&self, progress: OnProgress<'a>) -> io::Result<Box<dyn Read + 'a>> {
         if !self.path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file, and must be read twice"));
         }
-        let mut file = BufReader::with_capacity(64 << 10, Counted(File::open(&self.path)?, progress));
+        let mut file = BufReader::with_capacity(64 << 10, ProgressReader(File::open(&self.path)?, progress));
         Ok(if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
             Box::new(MultiGzDecoder::new(file))
         } else {
@@ -108,9 +110,9 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-struct Counted<'a>(File, Progress<'a>);
+struct ProgressReader<'a>(File, OnProgress<'a>);
 
-impl Read for Counted<'_> {
+impl Read for ProgressReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|&count| self.1(count as u64))
     }

@@ -1,11 +1,12 @@
-//! Streams the events of a Chrome trace, in object or array form, through a bounded buffer.
+//! Streams the events of a Chrome trace, in object or array form, through a bounded buffer. Both passes,
+//! `scan` and `merge`, read through it.
 
 use std::io::{ErrorKind, Read};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Deserializer;
 
-use super::event::Event;
+use super::event::RawEvent;
 use crate::base::{Error, Result, bail, ensure, error};
 use crate::trace::{Description, FORMAT_VERSION};
 
@@ -15,7 +16,7 @@ const MAX_VALUE_BYTES: usize = 64 << 20;
 
 /// What a file holds beside its events.
 #[derive(Default)]
-pub struct Envelope {
+pub struct FileMetadata {
     pub description: Option<Description>,
     /// PyTorch counts its timestamps from this many nanoseconds after 1970.
     pub base_time: Option<i64>,
@@ -23,18 +24,18 @@ pub struct Envelope {
 }
 
 /// Why reading stopped early.
-enum Stop {
+enum ReadError {
     CutShort,
     Failed(Error),
 }
 
-impl From<Error> for Stop {
+impl From<Error> for ReadError {
     fn from(error: Error) -> Self {
-        Stop::Failed(error)
+        ReadError::Failed(error)
     }
 }
 
-struct Stream<R> {
+struct JsonReader<R> {
     source: R,
     buffer: Vec<u8>,
     /// The next byte to look at, and how many bytes came before the buffer.
@@ -45,25 +46,26 @@ struct Stream<R> {
 }
 
 /// Calls `visit` with each event.
-pub fn read(source: impl Read, mut visit: impl FnMut(&Event) -> Result<()>) -> Result<Envelope> {
-    let mut stream = Stream { source, buffer: Vec::new(), at: 0, passed: 0, ended: false, has_events: false };
-    let mut envelope = Envelope::default();
-    match stream.file(&mut envelope, &mut visit) {
-        Ok(()) => ensure!(stream.has_events, "it is JSON but not a trace: it has no traceEvents"),
-        Err(Stop::CutShort) if stream.has_events => envelope.cut_short = true,
-        Err(Stop::CutShort) if stream.position() == 0 => bail!("the file is empty"),
-        Err(Stop::CutShort) => bail!("it ends before any event"),
-        Err(Stop::Failed(error)) => return Err(error),
+pub fn read(source: impl Read, mut visit: impl FnMut(&RawEvent) -> Result<()>) -> Result<FileMetadata> {
+    let mut reader =
+        JsonReader { source, buffer: Vec::new(), at: 0, passed: 0, ended: false, has_events: false };
+    let mut metadata = FileMetadata::default();
+    match reader.file(&mut metadata, &mut visit) {
+        Ok(()) => ensure!(reader.has_events, "it is JSON but not a trace: it has no traceEvents"),
+        Err(ReadError::CutShort) if reader.has_events => metadata.cut_short = true,
+        Err(ReadError::CutShort) if reader.position() == 0 => bail!("the file is empty"),
+        Err(ReadError::CutShort) => bail!("it ends before any event"),
+        Err(ReadError::Failed(error)) => return Err(error),
     }
-    Ok(envelope)
+    Ok(metadata)
 }
 
-impl<R: Read> Stream<R> {
+impl<R: Read> JsonReader<R> {
     fn file(
         &mut self,
-        envelope: &mut Envelope,
-        visit: &mut dyn FnMut(&Event) -> Result<()>,
-    ) -> Result<(), Stop> {
+        metadata: &mut FileMetadata,
+        visit: &mut dyn FnMut(&RawEvent) -> Result<()>,
+    ) -> Result<(), ReadError> {
         self.refill()?;
         if self.buffer.starts_with(b"\xff\xfe") || self.buffer.starts_with(b"\xfe\xff") {
             return Err(error!("it is UTF-16; save it as UTF-8").into());
@@ -71,11 +73,11 @@ impl<R: Read> Stream<R> {
         self.at = if self.buffer.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 };
         match self.peek()? {
             b'[' => self.events(visit)?,
-            b'{' => self.members(envelope, visit)?,
+            b'{' => self.members(metadata, visit)?,
             _ => return Err(error!("it is not a Chrome trace: it does not begin with {{ or [").into()),
         }
         match self.peek() {
-            Err(Stop::CutShort) => Ok(()),
+            Err(ReadError::CutShort) => Ok(()),
             other => Err(other
                 .map_or_else(|stop| stop, |_| self.malformed("there is more after the end of the trace"))),
         }
@@ -83,9 +85,9 @@ impl<R: Read> Stream<R> {
 
     fn members(
         &mut self,
-        envelope: &mut Envelope,
-        visit: &mut dyn FnMut(&Event) -> Result<()>,
-    ) -> Result<(), Stop> {
+        metadata: &mut FileMetadata,
+        visit: &mut dyn FnMut(&RawEvent) -> Result<()>,
+    ) -> Result<(), ReadError> {
         self.at += 1;
         while self.next_item(b'}')? {
             let name: String = self.value()?;
@@ -95,19 +97,19 @@ impl<R: Read> Stream<R> {
             self.at += 1;
             match name.as_str() {
                 "traceEvents" if self.peek()? == b'[' => self.events(visit)?,
-                "kvscope" => envelope.description = Some(describe(self.value()?)?),
-                "baseTimeNanoseconds" => envelope.base_time = self.value::<serde_json::Value>()?.as_i64(),
+                "kvscope" => metadata.description = Some(describe(self.value()?)?),
+                "baseTimeNanoseconds" => metadata.base_time = self.value::<serde_json::Value>()?.as_i64(),
                 _ => drop(self.value::<IgnoredAny>()?),
             }
         }
         Ok(())
     }
 
-    fn events(&mut self, visit: &mut dyn FnMut(&Event) -> Result<()>) -> Result<(), Stop> {
+    fn events(&mut self, visit: &mut dyn FnMut(&RawEvent) -> Result<()>) -> Result<(), ReadError> {
         (self.at, self.has_events) = (self.at + 1, true);
         while self.next_item(b']')? {
             self.parse(|text| {
-                let mut events = Deserializer::from_slice(text).into_iter::<Event>();
+                let mut events = Deserializer::from_slice(text).into_iter::<RawEvent>();
                 events
                     .next()
                     .transpose()
@@ -119,7 +121,7 @@ impl<R: Read> Stream<R> {
 
     /// Moves to the next item of an array or object, or past its `closer`. Writers that append to a
     /// file leave stray commas, so any number will do.
-    fn next_item(&mut self, closer: u8) -> Result<bool, Stop> {
+    fn next_item(&mut self, closer: u8) -> Result<bool, ReadError> {
         while self.peek()? == b',' {
             self.at += 1;
         }
@@ -128,7 +130,7 @@ impl<R: Read> Stream<R> {
         Ok(!closed)
     }
 
-    fn value<T: DeserializeOwned>(&mut self) -> Result<T, Stop> {
+    fn value<T: DeserializeOwned>(&mut self) -> Result<T, ReadError> {
         self.parse(|text| {
             let mut values = Deserializer::from_slice(text).into_iter::<T>();
             // A number at the end of the buffer may go on.
@@ -144,7 +146,7 @@ impl<R: Read> Stream<R> {
     fn parse<T>(
         &mut self,
         mut parse: impl FnMut(&[u8]) -> serde_json::Result<Option<(T, usize)>>,
-    ) -> Result<T, Stop> {
+    ) -> Result<T, ReadError> {
         loop {
             match parse(&self.buffer[self.at..]) {
                 Ok(Some((value, used))) => {
@@ -171,7 +173,7 @@ impl<R: Read> Stream<R> {
     }
 
     /// The next byte that is not white space.
-    fn peek(&mut self) -> Result<u8, Stop> {
+    fn peek(&mut self) -> Result<u8, ReadError> {
         loop {
             match self.buffer.get(self.at) {
                 Some(byte) if byte.is_ascii_whitespace() => self.at += 1,
@@ -181,7 +183,7 @@ impl<R: Read> Stream<R> {
         }
     }
 
-    fn refill(&mut self) -> Result<(), Stop> {
+    fn refill(&mut self) -> Result<(), ReadError> {
         self.passed += self.buffer.drain(..std::mem::take(&mut self.at)).len() as u64;
         let held = self.buffer.len();
         if held > MAX_VALUE_BYTES {
@@ -194,14 +196,14 @@ impl<R: Read> Stream<R> {
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => return Err(Error::new(error).into()),
             outcome => self.ended |= outcome.is_err(),
         }
-        if self.buffer.len() > held { Ok(()) } else { Err(Stop::CutShort) }
+        if self.buffer.len() > held { Ok(()) } else { Err(ReadError::CutShort) }
     }
 
     fn position(&self) -> u64 {
         self.passed + self.at as u64
     }
 
-    fn malformed(&self, cause: &str) -> Stop {
+    fn malformed(&self, cause: &str) -> ReadError {
         error!("it is not a valid trace: at byte {}, {cause}", self.position()).into()
     }
 }
@@ -222,25 +224,25 @@ mod tests {
     const TRACE: &str = "\u{feff}{\"schema\": 1.5,\r\n\"traceEvents\": [\r\n{\"ph\":\"X\",\"name\":\"é\\\"]\",\"ts\":-1.25e2},\r\n\
                          {\"ph\":\"i\",\"args\":{\"a\":[true,null]}}, ],\"baseTimeNanoseconds\":1234}";
 
-    fn count(text: &[u8]) -> Result<(usize, Envelope)> {
+    fn count(text: &[u8]) -> Result<(usize, FileMetadata)> {
         let mut events = 0;
-        let envelope = read(text, |_| {
+        let metadata = read(text, |_| {
             events += 1;
             Ok(())
         });
-        envelope.map(|envelope| (events, envelope))
+        metadata.map(|metadata| (events, metadata))
     }
 
     #[test]
     fn a_trace_cut_anywhere_keeps_its_complete_events() {
         let ends: Vec<usize> = ["e2}", "]}}"].iter().map(|end| TRACE.find(end).unwrap() + 3).collect();
         for cut in TRACE.find('[').unwrap() + 1..=TRACE.len() {
-            let (events, envelope) = count(&TRACE.as_bytes()[..cut]).unwrap();
+            let (events, metadata) = count(&TRACE.as_bytes()[..cut]).unwrap();
             assert_eq!(
-                (events, envelope.cut_short),
+                (events, metadata.cut_short),
                 (ends.iter().filter(|&&end| end <= cut).count(), cut < TRACE.len())
             );
-            assert!(envelope.base_time.is_none_or(|time| time == 1234));
+            assert!(metadata.base_time.is_none_or(|time| time == 1234));
         }
     }
 

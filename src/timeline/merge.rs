@@ -1,4 +1,5 @@
-//! The second pass: copies every file's events into one, with new times and small ids.
+//! The second pass: copies the events of a `recording`'s files to one `writer`, with new times and small
+//! ids.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -9,9 +10,12 @@ use flate2::write::GzEncoder;
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::event::{Event, nanoseconds, unquote};
-use super::output::{Output, Place};
-use super::{Part, Process, Progress, Recording, derived, json};
+use super::event::{RawEvent, nanoseconds, unquote};
+use super::input::OnProgress;
+use super::process::ProcessTrace;
+use super::recording::{Recording, TraceFile};
+use super::writer::{TraceWriter, TrackId};
+use super::{derived, json};
 use crate::base::{Context, Error, Result, draft_for, ensure};
 use crate::trace::lanes::Nested;
 use crate::trace::text::{put, put_microseconds};
@@ -19,13 +23,13 @@ use crate::trace::{ClockSample, Description, FORMAT_VERSION, Origin};
 
 impl Recording {
     /// Writes the timeline to `path`, zipped if that ends in `.gz`. The file appears only when whole.
-    pub fn write(&mut self, path: &Path, progress: Progress) -> Result<()> {
+    pub fn write(&mut self, path: &Path, progress: OnProgress) -> Result<()> {
         let failure = || format!("cannot write {}", path.display());
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        let is_input = |part: &Part| part.input.path.canonicalize().is_ok_and(|input| input == target);
-        ensure!(!self.parts.iter().any(is_input), "{}: it is one of the files being merged", failure());
+        let is_input = |file: &TraceFile| file.input.path.canonicalize().is_ok_and(|input| input == target);
+        ensure!(!self.files.iter().any(is_input), "{}: it is one of the files being merged", failure());
         ensure!(
-            target.metadata().ok().is_none_or(|file| file.is_file()),
+            target.metadata().ok().is_none_or(|target| target.is_file()),
             "{}: it is not a regular file",
             failure()
         );
@@ -42,29 +46,29 @@ impl Recording {
         draft.persist(&target).map(drop).context(failure)
     }
 
-    fn write_to(&mut self, sink: &mut dyn Write, progress: Progress) -> Result<()> {
+    fn write_to(&mut self, sink: &mut dyn Write, progress: OnProgress) -> Result<()> {
         // The description has only microseconds to say where the timeline starts.
         let origin_us = self.origin / 1000;
-        let mut out = Output::new(sink, origin_us * 1000);
+        let mut out = TraceWriter::new(sink, origin_us * 1000);
         self.write_names(&mut out).map_err(Error::new)?;
         let mut next_track = self
-            .parts
+            .files
             .iter()
-            .flat_map(|part| &part.tracks.all)
+            .flat_map(|file| &file.tracks.all)
             .map(|track| track.number + 1)
             .max()
             .unwrap_or(1);
-        for (number, part) in self.parts.iter().enumerate() {
-            let mut copier = Copier {
-                part,
+        for (number, file) in self.files.iter().enumerate() {
+            let mut copier = EventCopier {
+                file,
                 number,
                 processes: &self.processes,
                 out: &mut out,
                 next_track: &mut next_track,
-                begun: None,
+                pending: None,
                 lanes: FxHashMap::default(),
             };
-            let source = part.input.open(progress).context(|| part.input.path.display())?;
+            let source = file.input.open(progress).context(|| file.input.path.display())?;
             json::read(source, |event| copier.copy(event).map_err(Error::new))?;
             copier.release().map_err(Error::new)?;
         }
@@ -80,21 +84,25 @@ impl Recording {
         out.flush().map_err(Error::new)
     }
 
-    fn write_names(&self, out: &mut Output) -> io::Result<()> {
-        for (process, Process { origin, .. }) in self.processes.iter().enumerate() {
-            out.metadata(Place { process, track: 0 }, "process_name", json!({"name": origin.node}))?;
-            out.metadata(Place { process, track: 0 }, "process_sort_index", json!({"sort_index": process}))?;
+    fn write_names(&self, out: &mut TraceWriter) -> io::Result<()> {
+        for (process, ProcessTrace { origin, .. }) in self.processes.iter().enumerate() {
+            out.metadata(TrackId { process, track: 0 }, "process_name", json!({"name": origin.node}))?;
+            out.metadata(
+                TrackId { process, track: 0 },
+                "process_sort_index",
+                json!({"sort_index": process}),
+            )?;
         }
-        for part in &self.parts {
-            for track in part.tracks.all.iter().filter(|track| track.is_used) {
-                let place = Place { process: part.processes[track.source], track: track.number };
+        for file in &self.files {
+            for track in file.tracks.all.iter().filter(|track| track.is_used) {
+                let place = TrackId { process: file.processes[track.source], track: track.number };
                 out.metadata(place, "thread_name", json!({"name": track.name}))?;
             }
         }
         Ok(())
     }
 
-    fn write_derived(&mut self, out: &mut Output) -> io::Result<()> {
+    fn write_derived(&mut self, out: &mut TraceWriter) -> io::Result<()> {
         derived::write_arrows(&self.processes, out)?;
         for (at, process) in self.processes.iter_mut().enumerate() {
             process.requests.sort_unstable_by_key(|request| request.start);
@@ -107,7 +115,7 @@ impl Recording {
 }
 
 /// A begin event, held until the next event shows whether that is its end.
-struct Begun {
+struct PendingBegin {
     /// `B`, or `b` for an asynchronous span.
     kind: u8,
     name: String,
@@ -117,8 +125,8 @@ struct Begun {
     fields: Vec<u8>,
 }
 
-impl Begun {
-    fn is_ended_by(&self, event: &Event) -> bool {
+impl PendingBegin {
+    fn is_ended_by(&self, event: &RawEvent) -> bool {
         let ends = match (self.kind, event.kind()) {
             (b'B', Some(b'E')) => true,
             (b'b', Some(b'e')) => event.name == self.name,
@@ -129,44 +137,47 @@ impl Begun {
 }
 
 /// Copies the events of one file.
-struct Copier<'a, 'b> {
-    part: &'a Part,
+struct EventCopier<'a, 'b> {
+    file: &'a TraceFile,
     number: usize,
-    processes: &'a [Process],
-    out: &'a mut Output<'b>,
+    processes: &'a [ProcessTrace],
+    out: &'a mut TraceWriter<'b>,
     next_track: &'a mut u32,
-    begun: Option<Begun>,
+    pending: Option<PendingBegin>,
     /// For each track, its lanes and the further tracks that they took.
     lanes: FxHashMap<usize, (Nested, Vec<u32>)>,
 }
 
-impl Copier<'_, '_> {
-    fn place(&self, track: usize) -> Place {
-        let track = &self.part.tracks.all[track];
-        Place { process: self.part.processes[track.source], track: track.number }
+impl EventCopier<'_, '_> {
+    fn place(&self, track: usize) -> TrackId {
+        let track = &self.file.tracks.all[track];
+        TrackId { process: self.file.processes[track.source], track: track.number }
     }
 
-    fn copy(&mut self, event: &Event) -> io::Result<()> {
+    fn copy(&mut self, event: &RawEvent) -> io::Result<()> {
         let kind = event.kind().filter(|&kind| kind != b'M' && !event.is_derived());
         // A track is unknown if the file has grown since it was scanned.
         let (Some(kind), Some(own_time), Some(track)) =
-            (kind, nanoseconds(event.ts), self.part.tracks.find(event))
+            (kind, nanoseconds(event.ts), self.file.tracks.find(event))
         else {
             return Ok(());
         };
-        let (place, timebase) = (self.place(track), &self.part.timebase);
+        let place = self.place(track);
+        let timebase = &self.file.timebase;
         let corrections = &self.processes[place.process].corrections;
         let convert =
             |time| corrections.iter().fold(timebase.convert(time), |time, correction| correction.apply(time));
         let time = convert(own_time);
-        if let Some(begun) = self.begun.take_if(|begun| begun.track == track && begun.is_ended_by(event)) {
-            return self.write_pair(begun, time);
+        if let Some(pending) =
+            self.pending.take_if(|pending| pending.track == track && pending.is_ended_by(event))
+        {
+            return self.write_pair(pending, time);
         }
         self.release()?;
-        if kind.eq_ignore_ascii_case(&b'B') && !self.part.is_ours {
+        if kind.eq_ignore_ascii_case(&b'B') && !self.file.is_ours {
             let start = self.out.text.len();
             self.write_fields(event);
-            self.begun = Some(Begun {
+            self.pending = Some(PendingBegin {
                 kind,
                 name: event.name.to_owned(),
                 track,
@@ -188,7 +199,7 @@ impl Copier<'_, '_> {
         self.out.close()
     }
 
-    fn write_fields(&mut self, event: &Event) {
+    fn write_fields(&mut self, event: &RawEvent) {
         self.out.field("\"cat\"", event.cat);
         self.out.field("\"name\"", event.name);
         for &(name, value) in &event.rest {
@@ -210,23 +221,28 @@ impl Copier<'_, '_> {
 
     /// Writes a held begin event as it was.
     fn release(&mut self) -> io::Result<()> {
-        let Some(Begun { kind, track, time, fields, .. }) = self.begun.take() else { return Ok(()) };
+        let Some(PendingBegin { kind, track, time, fields, .. }) = self.pending.take() else { return Ok(()) };
         self.out.open(if kind == b'B' { "\"B\"" } else { "\"b\"" }, self.place(track), Some(time));
         self.out.text.extend(fields);
         self.out.close()
     }
 
     /// MXNet writes each span as a begin and its end, and lets those of one thread overlap.
-    fn write_pair(&mut self, Begun { track, time, fields, .. }: Begun, end: i64) -> io::Result<()> {
-        let (mut place, end) = (self.place(track), end.max(time));
+    fn write_pair(
+        &mut self,
+        PendingBegin { track, time, fields, .. }: PendingBegin,
+        end: i64,
+    ) -> io::Result<()> {
+        let mut place = self.place(track);
+        let end = end.max(time);
         let (lanes, tracks) =
             self.lanes.entry(track).or_insert_with(|| (Nested::default(), vec![place.track]));
         let lane = lanes.place(time as u64, end as u64);
         if lane == tracks.len() {
             tracks.push(std::mem::replace(self.next_track, *self.next_track + 1));
-            let name = format!("{} ({})", self.part.tracks.all[track].name, lane + 1);
+            let name = format!("{} ({})", self.file.tracks.all[track].name, lane + 1);
             self.out.metadata(
-                Place { track: tracks[lane], ..place },
+                TrackId { track: tracks[lane], ..place },
                 "thread_name",
                 json!({"name": name}),
             )?;

@@ -1,217 +1,25 @@
 //! Reads trace files, merges them into one timeline, and reports on what makes a step slow.
 //!
-//! Files are streamed twice: once to learn their processes, clocks and requests, and once to copy
-//! their events. Only the requests are held in memory, at 56 bytes each.
+//! The command and the store's profile collection call it. It reads the format that `trace` defines.
+//!
+//! Files are streamed twice: `scan` learns their processes, clocks and requests, from which `recording`
+//! is built, and `merge` copies their events. Only the requests are held in memory, at 56 bytes each.
 
 mod align;
 mod causal;
+mod correction;
 mod derived;
 mod event;
 mod input;
 mod json;
 mod merge;
-mod output;
+mod pair;
+mod process;
+mod recording;
 pub mod report;
 mod request;
 mod scan;
+mod writer;
 
-use std::collections::BTreeMap;
-
-use self::align::Timebase;
 pub use self::input::Input;
-use self::request::Request;
-use self::scan::{Names, Scanned};
-use crate::base::{Result, ensure};
-use crate::trace::Origin;
-
-/// Perfetto takes a thread whose id is its process's for the main one.
-const FIRST_TRACK: u32 = 100_001;
-
-/// Is told of each further stretch of an input file that has been read, in bytes.
-pub type Progress<'a> = &'a dyn Fn(u64);
-
-/// One process of the timeline.
-struct Process {
-    origin: Origin,
-    /// On the timeline's clock, in order of peer and id.
-    requests: Vec<Request>,
-    /// A server's shortest round trip to each worker, in nanoseconds.
-    round_trips: BTreeMap<u32, f64>,
-    /// What was added to its times to keep replies after their requests.
-    corrections: Vec<causal::Correction>,
-}
-
-impl Process {
-    /// The process's rank, if it has this role.
-    fn rank_as(&self, role: &str) -> Option<u32> {
-        self.origin.rank.filter(|_| self.origin.role.as_deref() == Some(role))
-    }
-}
-
-/// A file that has been scanned.
-struct Part {
-    input: Input,
-    timebase: Timebase,
-    tracks: scan::Tracks,
-    /// Which process each of the file's own pids belongs to.
-    processes: Vec<usize>,
-    is_ours: bool,
-}
-
-/// Some trace files, with their clocks aligned.
-pub struct Recording {
-    parts: Vec<Part>,
-    /// The scheduler, the servers, the workers and then anything else.
-    processes: Vec<Process>,
-    keys: Vec<String>,
-    /// The time of the first event, in nanoseconds since 1970.
-    origin: i64,
-    warnings: Vec<String>,
-}
-
-impl Recording {
-    /// Scans the files.
-    pub fn load(inputs: &[Input], progress: Progress) -> Result<Self> {
-        let (mut names, mut warnings, mut files) = (Names::default(), Vec::new(), Vec::new());
-        for input in inputs {
-            match scan::scan(input, &mut names, progress) {
-                Ok(scanned) => files.push((input.clone(), scanned)),
-                Err(error) if input.from_folder => warnings.push(format!("skipped {error}")),
-                Err(error) => return Err(error),
-            }
-        }
-        // A folder often holds the result of an earlier merge beside what that was made from.
-        let is_old_merge = |(input, scanned): &(Input, Scanned)| input.from_folder && scanned.is_merged();
-        if !files.iter().all(is_old_merge) {
-            files.retain(|file| !is_old_merge(file));
-        }
-        ensure!(
-            !files.is_empty(),
-            "there is no trace to read{}",
-            warnings.iter().map(|why| format!("; {why}")).collect::<String>()
-        );
-        let cut = files.iter().filter(|(_, scanned)| scanned.cut_short);
-        warnings.extend(cut.map(|(input, _)| {
-            format!("{} was cut short; its complete events were kept", input.path.display())
-        }));
-        let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
-        warnings.extend(untimed.map(|(input, scanned)| {
-            format!(
-                "{}: left out {} of its events, for lack of a valid \"ts\"",
-                input.path.display(),
-                scanned.untimed
-            )
-        }));
-
-        let mut recording = Self {
-            parts: Vec::new(),
-            processes: Vec::new(),
-            keys: names.into_keys(),
-            origin: i64::MAX,
-            warnings,
-        };
-        let timebases = align::timebases(&files.iter().map(|(_, scanned)| scanned).collect::<Vec<_>>());
-        files
-            .into_iter()
-            .zip(timebases)
-            .for_each(|((input, scanned), timebase)| recording.add(input, scanned, timebase));
-        recording.origin = if recording.origin == i64::MAX { 0 } else { recording.origin };
-        recording.put_in_order();
-        if !causal::keep_causal(&mut recording.processes) {
-            recording.warnings.push(
-                "the clocks could not be aligned, so some replies seem to precede their requests".to_owned(),
-            );
-        }
-        let lossy =
-            recording.processes.iter().map(|process| &process.origin).filter(|origin| origin.dropped > 0);
-        recording.warnings.extend(
-            lossy.map(|origin| format!("{} dropped {} events while recording", origin.node, origin.dropped)),
-        );
-        Ok(recording)
-    }
-
-    /// What was repaired, skipped or lost.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-
-    /// The names of the timeline's processes.
-    pub fn nodes(&self) -> impl Iterator<Item = &str> {
-        self.processes.iter().map(|process| &*process.origin.node)
-    }
-
-    fn add(&mut self, input: Input, mut scanned: Scanned, timebase: Timebase) {
-        if let Some(earliest) = scanned.earliest {
-            self.origin = self.origin.min(timebase.convert(earliest));
-        }
-        let first_track =
-            FIRST_TRACK + self.parts.iter().map(|part| part.tracks.all.len() as u32).sum::<u32>();
-        scanned.tracks.all.iter_mut().for_each(|track| track.number += first_track);
-        let (sources, mut processes, mut whole_file) =
-            (std::mem::take(&mut scanned.sources), Vec::new(), None);
-        if !scanned.is_merged() {
-            whole_file = Some(self.process_for(scanned.origin(&input, sources.first())));
-        }
-        for mut source in sources {
-            let at = whole_file.unwrap_or_else(|| self.process_for(scanned.origin(&input, Some(&source))));
-            for request in &mut source.requests {
-                request.convert(|time| timebase.convert(time));
-                request.track += first_track;
-            }
-            let process = &mut self.processes[at];
-            if process.requests.is_empty() {
-                std::mem::swap(&mut process.requests, &mut source.requests);
-            }
-            process.requests.extend(source.requests);
-            process.round_trips.extend(source.round_trips);
-            processes.push(at);
-        }
-        self.parts.push(Part {
-            input,
-            timebase,
-            is_ours: scanned.is_ours(),
-            tracks: scanned.tracks,
-            processes,
-        });
-    }
-
-    /// Several captures of one node share its process.
-    fn process_for(&mut self, origin: Origin) -> usize {
-        let same = |process: &Process| {
-            origin.job.is_some() && (&process.origin.job, &process.origin.node) == (&origin.job, &origin.node)
-        };
-        let Some(at) = self.processes.iter().position(same) else {
-            self.processes.push(Process {
-                origin,
-                requests: Vec::new(),
-                round_trips: BTreeMap::new(),
-                corrections: Vec::new(),
-            });
-            return self.processes.len() - 1;
-        };
-        let known = &mut self.processes[at].origin;
-        known.dropped = known.dropped.saturating_add(origin.dropped);
-        known.clock_error_us = known.clock_error_us.zip(origin.clock_error_us).map(|(a, b)| a.max(b));
-        at
-    }
-
-    fn put_in_order(&mut self) {
-        let mut numbered: Vec<_> = self.processes.drain(..).enumerate().collect();
-        numbered.sort_by_cached_key(|(_, Process { origin, .. })| {
-            let role = ["scheduler", "server", "worker"]
-                .iter()
-                .position(|&role| origin.role.as_deref() == Some(role));
-            (role.unwrap_or(usize::MAX), origin.rank, origin.node.len(), origin.node.clone())
-        });
-        let mut places = vec![0; numbered.len()];
-        numbered.iter().enumerate().for_each(|(place, &(old, _))| places[old] = place);
-        self.parts
-            .iter_mut()
-            .flat_map(|part| &mut part.processes)
-            .for_each(|process| *process = places[*process]);
-        self.processes.extend(numbered.into_iter().map(|(_, process)| process));
-        for process in &mut self.processes {
-            process.requests.sort_unstable_by_key(|request| (request.peer, request.id));
-        }
-    }
-}
+pub use self::recording::Recording;

@@ -1,15 +1,15 @@
-//! A request as one node saw it, folded back together from its spans.
+//! A request as one node saw it, which `scan` folds back together from its spans.
 
 use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use super::event::Event;
+use super::event::RawEvent;
 use crate::trace::Operation;
 
 /// The `args` of a request's span.
 #[derive(Deserialize)]
-struct Arguments<'a> {
+struct RequestArguments<'a> {
     op: &'a str,
     #[serde(borrow)]
     key: Cow<'a, str>,
@@ -23,7 +23,7 @@ struct Arguments<'a> {
 
 /// A request. Its moments are in nanoseconds after `start`.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct RequestRecord {
     pub start: i64,
     pub track: u32,
     pub id: u32,
@@ -46,18 +46,18 @@ pub struct Request {
     pub update: f32,
 }
 
-const _: () = assert!(size_of::<Request>() == 56);
+const _: () = assert!(size_of::<RequestRecord>() == 56);
 
-impl Request {
+impl RequestRecord {
     /// The request that a span stands for, if it went between two nodes.
     pub fn begin(
-        event: &Event,
+        event: &RawEvent,
         start: i64,
         duration: i64,
         track: u32,
         number_key: impl FnOnce(&str) -> u32,
     ) -> Option<Self> {
-        let Arguments { op, key, round, bytes, peer, id, is_async } = event.arguments()?;
+        let RequestArguments { op, key, round, bytes, peer, id, is_async } = event.arguments()?;
         let operations = [Operation::Init, Operation::Push, Operation::Pull, Operation::PushPull];
         Some(Self {
             start,
@@ -81,7 +81,8 @@ impl Request {
     /// Takes in one of the spans inside it.
     pub fn add_phase(&mut self, name: &str, start: i64, duration: i64) {
         let within = |time: i64| (time as f32).clamp(0.0, self.end);
-        let (offset, duration) = (within(start.saturating_sub(self.start)), within(duration));
+        let offset = within(start.saturating_sub(self.start));
+        let duration = within(duration);
         match name {
             "\"receive\"" if offset == 0.0 => self.ready = duration,
             "\"in flight\"" => self.ready = offset,
@@ -95,7 +96,8 @@ impl Request {
 
     /// Moves it to another clock.
     pub fn convert(&mut self, convert: impl Fn(i64) -> i64) {
-        let (own, start) = (self.start, convert(self.start));
+        let own = self.start;
+        let start = convert(self.start);
         for moment in [&mut self.ready, &mut self.reply, &mut self.end] {
             *moment = (convert(own.saturating_add(*moment as i64)) - start).max(0) as f32;
         }

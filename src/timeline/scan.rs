@@ -1,13 +1,14 @@
-//! The first pass over a file: its processes, tracks, requests and clock.
+//! The first pass over a file: its processes, tracks, requests and clock. `recording` joins the results.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::event::{Event, nanoseconds, unquote};
-use super::request::Request;
-use super::{Input, Progress, json};
+use super::event::{RawEvent, nanoseconds, unquote};
+use super::input::{Input, OnProgress};
+use super::json;
+use super::request::RequestRecord;
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE};
 
@@ -18,11 +19,11 @@ type ByText<T> = FxHashMap<Box<str>, T>;
 
 /// Numbers that are shared by all the files of a recording.
 #[derive(Default)]
-pub struct Names {
+pub struct KeyNumbers {
     keys: ByText<u32>,
 }
 
-impl Names {
+impl KeyNumbers {
     fn number_key(&mut self, key: &str) -> u32 {
         let next = self.keys.len() as u32;
         self.keys.get(key).copied().unwrap_or_else(|| *self.keys.entry(key.into()).or_insert(next))
@@ -38,10 +39,10 @@ impl Names {
 
 /// One of a file's own pids.
 #[derive(Default)]
-pub struct Source {
+pub struct FileProcess {
     pid: String,
     name: Option<String>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<RequestRecord>,
     pub round_trips: BTreeMap<u32, f64>,
 }
 
@@ -64,44 +65,45 @@ pub struct Tracks {
 
 impl Tracks {
     /// The place of an event's track in [`all`](Self::all).
-    pub fn find(&self, event: &Event) -> Option<usize> {
+    pub fn find(&self, event: &RawEvent) -> Option<usize> {
         self.sources.get(event.pid)?.1.get(event.tid).copied()
     }
 }
 
 /// All that the first pass learns of a file.
 #[derive(Default)]
-pub struct Scanned {
+pub struct FileScan {
     pub description: Option<Description>,
     pub base_time: Option<i64>,
     pub cut_short: bool,
     /// How many events have no time that can be read.
     pub untimed: u64,
-    pub sources: Vec<Source>,
+    pub sources: Vec<FileProcess>,
     pub tracks: Tracks,
     pub earliest: Option<i64>,
     has_requests: bool,
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct NameArguments {
     name: String,
 }
 
 #[derive(Deserialize)]
-struct Gauge {
+struct GaugeArguments {
     value: f64,
 }
 
 /// Reads a file through. An error names it.
-pub fn scan(input: &Input, names: &mut Names, progress: Progress) -> Result<Scanned> {
+pub fn scan(input: &Input, names: &mut KeyNumbers, progress: OnProgress) -> Result<FileScan> {
     let read = input.open(progress).map_err(Error::new).and_then(|source| scan_text(source, names));
     read.context(|| input.path.display())
 }
 
-pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<Scanned> {
-    let (mut scanned, mut objects) = (Scanned::default(), 0u64);
-    let envelope = json::read(source, |event| {
+pub fn scan_text(source: impl std::io::Read, names: &mut KeyNumbers) -> Result<FileScan> {
+    let mut scanned = FileScan::default();
+    let mut objects = 0u64;
+    let metadata = json::read(source, |event| {
         objects += 1;
         event.kind().map_or(Ok(()), |kind| scanned.take(kind, event, names))
     })?;
@@ -109,8 +111,8 @@ pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<Scanne
         objects == 0 || !scanned.sources.is_empty(),
         "it is JSON but not a trace: none of its objects has a \"ph\""
     );
-    let json::Envelope { description, base_time, cut_short } = envelope;
-    let mut scanned = Scanned { description, base_time, cut_short, ..scanned };
+    let json::FileMetadata { description, base_time, cut_short } = metadata;
+    let mut scanned = FileScan { description, base_time, cut_short, ..scanned };
     // Another tool's processes become one, so their names move to their threads.
     if !scanned.is_ours() && scanned.sources.len() > 1 {
         for track in &mut scanned.tracks.all {
@@ -122,7 +124,7 @@ pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<Scanne
     Ok(scanned)
 }
 
-impl Scanned {
+impl FileScan {
     pub fn is_merged(&self) -> bool {
         self.description.as_ref().is_some_and(|description| !description.nodes.is_empty())
     }
@@ -133,7 +135,7 @@ impl Scanned {
     }
 
     /// Who recorded the events of one of the file's sources.
-    pub fn origin(&self, input: &Input, source: Option<&Source>) -> Origin {
+    pub fn origin(&self, input: &Input, source: Option<&FileProcess>) -> Origin {
         let described = self.description.as_ref().and_then(|description| match &description.nodes[..] {
             [] => Some(Origin {
                 clock_error_us: description.alignment.as_ref().map(|fit| fit.error_us),
@@ -160,14 +162,14 @@ impl Scanned {
         origin
     }
 
-    fn track(&mut self, event: &Event) -> Result<usize> {
+    fn track(&mut self, event: &RawEvent) -> Result<usize> {
         if let Some(known) = self.tracks.find(event) {
             return Ok(known);
         }
         let at = self.tracks.all.len();
         ensure!(at < MAX_TRACKS, "it has more than {MAX_TRACKS} threads");
         let (source, threads) = self.tracks.sources.entry(event.pid.into()).or_insert_with(|| {
-            self.sources.push(Source { pid: event.pid.to_owned(), ..Source::default() });
+            self.sources.push(FileProcess { pid: event.pid.to_owned(), ..FileProcess::default() });
             (self.sources.len() - 1, FxHashMap::default())
         });
         threads.insert(event.tid.into(), at);
@@ -181,14 +183,14 @@ impl Scanned {
         Ok(at)
     }
 
-    fn take(&mut self, kind: u8, event: &Event, names: &mut Names) -> Result<()> {
+    fn take(&mut self, kind: u8, event: &RawEvent, names: &mut KeyNumbers) -> Result<()> {
         let at = self.track(event)?;
         let track = &mut self.tracks.all[at];
         let source = &mut self.sources[track.source];
         if kind == b'M' {
             match (event.name, event.arguments()) {
-                ("\"process_name\"", Some(Named { name })) => source.name = Some(name),
-                ("\"thread_name\"", Some(Named { name })) if !name.is_empty() => track.name = name,
+                ("\"process_name\"", Some(NameArguments { name })) => source.name = Some(name),
+                ("\"thread_name\"", Some(NameArguments { name })) if !name.is_empty() => track.name = name,
                 _ => {}
             }
             return Ok(());
@@ -202,7 +204,7 @@ impl Scanned {
         match (kind, event.cat) {
             (b'X', "\"request\"") => {
                 let request =
-                    Request::begin(event, start, duration(), track.number, |key| names.number_key(key));
+                    RequestRecord::begin(event, start, duration(), track.number, |key| names.number_key(key));
                 self.has_requests |= request.is_some();
                 source.requests.extend(request);
             }
@@ -217,7 +219,7 @@ impl Scanned {
             (b'C', "\"node\"") => {
                 let worker =
                     unquote(event.name).strip_prefix(ROUND_TRIP_GAUGE).and_then(|rank| rank.parse().ok());
-                if let Some((worker, Gauge { value })) = worker.zip(event.arguments()) {
+                if let Some((worker, GaugeArguments { value })) = worker.zip(event.arguments()) {
                     let least = source.round_trips.entry(worker).or_insert(f64::MAX);
                     *least = least.min(1000.0 * value);
                 }

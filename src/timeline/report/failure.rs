@@ -1,7 +1,8 @@
-//! What the flight recorders of a failed job say: who stopped, and at which key and round.
+//! What the flight recorders of a failed job say: who stopped, and at which key and round. This finding
+//! needs no steps, and comes before those of `findings`.
 
-use super::Finding;
-use crate::timeline::Recording;
+use super::model::Finding;
+use crate::timeline::recording::Recording;
 use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.

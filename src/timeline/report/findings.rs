@@ -1,9 +1,11 @@
-//! Names what makes the step slow. Each finding needs a cost that matters and evidence of its cause.
+//! Names what makes the step slow, from `steps` and the figures of `tables`. Each finding needs a cost that
+//! matters and evidence of its cause.
 
-use super::job::Job;
-use super::series::{median, persistent, steady_mean};
+use super::job::RecordedJob;
+use super::model::{Finding, LEAST_STEPS, Report};
+use super::statistics::{median, persistent, steady_mean};
 use super::steps::{Steps, of_the_others};
-use super::{Finding, LEAST_STEPS, Report, human_bytes, human_ms};
+use super::text::{human_bytes, human_ms};
 
 /// A cost matters from this share of the step, and from this many milliseconds.
 const LEAST_SHARE: f64 = 0.1;
@@ -19,8 +21,8 @@ const MANY_KEYS: usize = 32;
 /// A server is hot when it holds this many times the mean.
 const HOT: f64 = 1.3;
 
-struct Inquest<'a> {
-    job: &'a Job<'a>,
+struct Diagnosis<'a> {
+    job: &'a RecordedJob<'a>,
     steps: &'a Steps,
     report: &'a Report,
     /// The least cost that matters.
@@ -29,25 +31,25 @@ struct Inquest<'a> {
 }
 
 /// The findings, costliest first.
-pub fn diagnose(job: &Job, steps: &Steps, report: &Report) -> Vec<Finding> {
+pub fn diagnose(job: &RecordedJob, steps: &Steps, report: &Report) -> Vec<Finding> {
     let threshold = LEAST_MS.max(LEAST_SHARE * report.step_ms);
-    let mut inquest = Inquest { job, steps, report, threshold, findings: Vec::new() };
+    let mut diagnosis = Diagnosis { job, steps, report, threshold, findings: Vec::new() };
     if steps.count() >= LEAST_STEPS {
-        inquest.examine_workers();
-        let slow_updates = inquest.examine_updates();
-        inquest.examine_servers(slow_updates);
-        inquest.examine_keys();
+        diagnosis.examine_workers();
+        let slow_updates = diagnosis.examine_updates();
+        diagnosis.examine_servers(slow_updates);
+        diagnosis.examine_keys();
     }
-    inquest.findings.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
-    inquest.findings
+    diagnosis.findings.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
+    diagnosis.findings
 }
 
 /// Whether moving `bytes` in `ms` is slow, given what the others take for as many.
-fn is_choked(bytes: f64, ms: f64, usual_ms: f64) -> bool {
+fn is_throttled(bytes: f64, ms: f64, usual_ms: f64) -> bool {
     ms >= if bytes / ms < SLOW_RATE { 2.0 } else { 8.0 } * usual_ms
 }
 
-impl Inquest<'_> {
+impl Diagnosis<'_> {
     fn add(
         &mut self,
         kind: &'static str,
@@ -82,10 +84,12 @@ impl Inquest<'_> {
     }
 
     fn examine_workers(&mut self) {
-        let (steps, mean) = (self.steps, |series: &[f64]| steady_mean(series.iter().copied()));
-        let (to_first, to_last) =
-            (steps.excess(|step| step.to_first_push), steps.excess(|step| step.to_last_push));
-        let (lateness, delays) = (steps.lateness(), self.worker_delays());
+        let steps = self.steps;
+        let mean = |series: &[f64]| steady_mean(series.iter().copied());
+        let to_first = steps.excess(|step| step.to_first_push);
+        let to_last = steps.excess(|step| step.to_last_push);
+        let lateness = steps.lateness();
+        let delays = self.worker_delays();
         let receiving: Vec<f64> = steps
             .workers
             .iter()
@@ -98,28 +102,31 @@ impl Inquest<'_> {
         let readers = self.report.servers.iter().filter(|server| server.bytes > 0).count().max(1) as f64;
 
         for (worker, usual_receiving) in of_the_others(&receiving).into_iter().enumerate() {
-            let (name, delay) = (self.job.worker_name(worker), delays[worker]);
+            let name = self.job.worker_name(worker);
+            let delay = delays[worker];
             let slower_by = (receiving[worker] - usual_receiving) / readers;
-            let choked = slower_by >= self.threshold / 2.0
-                && is_choked(bytes, receiving[worker] / readers, usual_receiving / readers);
+            let throttled = slower_by >= self.threshold / 2.0
+                && is_throttled(bytes, receiving[worker] / readers, usual_receiving / readers);
             // To a server, a reply that is still crossing the link looks like the worker computing.
             let on_the_link =
-                if steps.timed_by_workers { 0.0 } else { delay + if choked { slower_by } else { 0.0 } };
+                if steps.timed_by_workers { 0.0 } else { delay + if throttled { slower_by } else { 0.0 } };
             // A slow backward pass delays the later pushes more. So does a busy socket, but not the first.
-            let (first, last) = (mean(&to_first[worker]), mean(&to_last[worker]));
-            let in_backward = last > 1.25 * first && first - on_the_link >= 0.2 * last && !choked;
+            let first = mean(&to_first[worker]);
+            let last = mean(&to_last[worker]);
+            let in_backward = last > 1.25 * first && first - on_the_link >= 0.2 * last && !throttled;
             let excess: Vec<f64> = if in_backward { &to_last } else { &to_first }[worker]
                 .iter()
                 .map(|ms| ms - on_the_link)
                 .collect();
-            let slow_steps = persistent(&excess, beyond_doubt).filter(|_| steps.timed_by_workers || !choked);
+            let slow_steps =
+                persistent(&excess, beyond_doubt).filter(|_| steps.timed_by_workers || !throttled);
             let computing = slow_steps.map_or(0.0, |_| mean(&excess));
             if let Some(count) = slow_steps {
                 self.blame_worker(&name, computing, count, excess.len());
             }
-            if (delay > 0.0 || choked) && persistent(&lateness[worker], self.threshold).is_some() {
+            if (delay > 0.0 || throttled) && persistent(&lateness[worker], self.threshold).is_some() {
                 let cost = mean(&lateness[worker]) - computing;
-                let evidence = match choked && slower_by > steps.trips * delay {
+                let evidence = match throttled && slower_by > steps.trips * delay {
                     true => format!(
                         "its pushes arrive at {}/s",
                         human_bytes(1000.0 * bytes * readers / receiving[worker])
@@ -169,7 +176,8 @@ impl Inquest<'_> {
         let Some(worst) = (0..servers.len()).max_by(|&a, &b| typical(a).total_cmp(&typical(b))) else {
             return false;
         };
-        let (server, spent) = (&servers[worst], servers[worst].update_ms);
+        let server = &servers[worst];
+        let spent = servers[worst].update_ms;
         // Without rounds, a server also updates for some workers while others compute.
         let cost = spent.min(self.report.step_ms - self.report.split.compute_ms);
         let updates = if self.job.is_async { workers.len() as f64 } else { 1.0 };
@@ -194,7 +202,8 @@ impl Inquest<'_> {
     }
 
     fn examine_servers(&mut self, slow_updates: bool) {
-        let (rows, steps) = (&self.report.servers, &self.steps.servers);
+        let rows = &self.report.servers;
+        let steps = &self.steps.servers;
         let busy = |server: usize, at: usize| {
             (steps[server][at].busy - if slow_updates { steps[server][at].update } else { 0.0 }).max(0.0)
         };
@@ -216,7 +225,8 @@ impl Inquest<'_> {
         for (server, row) in rows.iter().enumerate().filter(|(_, row)| row.bytes > 0 && rows.len() > 1) {
             let others =
                 (0..rows.len()).filter(|&other| other != server).map(|other| busy[other]).fold(0.0, f64::max);
-            let (lag, delay) = (busy[server] - others, round_trip(server).map_or(0.0, |ms| ms - nearest));
+            let lag = busy[server] - others;
+            let delay = round_trip(server).map_or(0.0, |ms| ms - nearest);
             let share = row.bytes as f64 / total;
             if delay >= LEAST_DELAY_MS && lag > 0.0 && self.steps.trips * delay >= lag / 2.0 {
                 let evidence =
@@ -230,7 +240,7 @@ impl Inquest<'_> {
                 );
             } else if !slow_updates
                 && others > 0.0
-                && is_choked(workers * row.bytes as f64, busy[server], 1.5 * others)
+                && is_throttled(workers * row.bytes as f64, busy[server], 1.5 * others)
             {
                 let evidence = format!(
                     "it moves {}/s, and finishes long after the other servers",
@@ -259,8 +269,8 @@ impl Inquest<'_> {
         let keys = &self.report.keys;
         let small: Vec<f64> =
             keys.iter().filter(|key| key.bytes < SMALL_KEY_BYTES).map(|key| key.bytes as f64).collect();
-        let (overhead, bytes) =
-            (small.len() as f64 * REQUEST_BYTES, keys.iter().map(|key| key.bytes as f64).sum::<f64>());
+        let overhead = small.len() as f64 * REQUEST_BYTES;
+        let bytes = keys.iter().map(|key| key.bytes as f64).sum::<f64>();
         let exchanges = self
             .steps
             .workers

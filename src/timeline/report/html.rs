@@ -1,6 +1,7 @@
-//! The report as one page. It has no script and loads nothing.
+//! The report as one page, with the tables of `text` and some charts. It has no script and loads nothing.
 
-use super::{Report, Split, Table, human_ms};
+use super::model::{Report, Split};
+use super::text::{Table, human_ms};
 
 const SHOWN_KEYS: usize = 25;
 /// The charts' width, and the room for their labels on the left.
@@ -97,7 +98,7 @@ impl Report {
             .unwrap_or_else(|| format!("<div class=\"finding healthy\">{}</div>\n", self.all_clear()))
     }
 
-    /// Each stretch's left edge and width.
+    /// Each range's left edge and width.
     fn column(&self, at: usize) -> String {
         let width = (WIDTH - MARGIN) / self.history.len() as f64;
         format!(
@@ -110,7 +111,9 @@ impl Report {
     /// A chart of the given height, with the steps along its foot.
     fn chart(&self, id: &str, title: &str, height: f64, marks: String) -> String {
         let Some((first, last)) = self.history.first().zip(self.history.last()) else { return String::new() };
-        let (first, last, foot) = (first.first_step, last.first_step, height + 16.0);
+        let first = first.first_step;
+        let last = last.first_step;
+        let foot = height + 16.0;
         format!(
             "<h2>{title}</h2>\n<svg id=\"{id}\" role=\"img\" aria-label=\"{title}\" viewBox=\"0 -8 {WIDTH} {}\">\n{marks}\
              <text x=\"{MARGIN}\" y=\"{foot}\">step {first}</text><text x=\"{WIDTH}\" y=\"{foot}\" text-anchor=\"end\">step {last}</text>\n</svg>\n",
@@ -120,16 +123,15 @@ impl Report {
 
     fn step_chart(&self) -> String {
         const HEIGHT: f64 = 120.0;
-        let top = self.history.iter().map(|stretch| stretch.step_ms).fold(1e-9, f64::max);
+        let top = self.history.iter().map(|range| range.step_ms).fold(1e-9, f64::max);
         let rules = [0.0, 0.5, 1.0].into_iter().map(|share| {
-            let (y, label) = (HEIGHT * (1.0 - share), if share > 0.0 { human_ms(share * top) } else { "0".to_owned() });
+            let y = HEIGHT * (1.0 - share);
+            let label = if share > 0.0 { human_ms(share * top) } else { "0".to_owned() };
             format!("<path class=\"rule\" d=\"M{MARGIN} {y}H{WIDTH}\"/><text x=\"{}\" y=\"{}\" text-anchor=\"end\">{label} ms</text>\n", MARGIN - 8.0, y + 4.0)
         });
-        let bars = self.history.iter().enumerate().map(|(at, stretch)| {
-            let (height, tip) = (
-                HEIGHT * stretch.step_ms.max(0.0) / top,
-                format!("step {}: {} ms", stretch.first_step, human_ms(stretch.step_ms)),
-            );
+        let bars = self.history.iter().enumerate().map(|(at, range)| {
+            let height = HEIGHT * range.step_ms.max(0.0) / top;
+            let tip = format!("step {}: {} ms", range.first_step, human_ms(range.step_ms));
             format!(
                 "<rect class=\"step\" {} y=\"{:.2}\" height=\"{height:.2}\"><title>{tip}</title></rect>\n",
                 self.column(at),
@@ -144,7 +146,7 @@ impl Report {
         let full = self
             .history
             .iter()
-            .flat_map(|stretch| &stretch.late_ms)
+            .flat_map(|range| &range.late_ms)
             .copied()
             .fold(0.0, f64::max)
             .min(self.step_ms)
@@ -164,11 +166,11 @@ impl Report {
                     worker.node
                 );
             }
-            for (at, stretch) in
-                self.history.iter().enumerate().filter(|(_, stretch)| stretch.late_ms[row] > full / 50.0)
+            for (at, range) in
+                self.history.iter().enumerate().filter(|(_, range)| range.late_ms[row] > full / 50.0)
             {
-                let late = stretch.late_ms[row];
-                let tip = format!("{}, step {}: {} ms late", worker.node, stretch.first_step, human_ms(late));
+                let late = range.late_ms[row];
+                let tip = format!("{}, step {}: {} ms late", worker.node, range.first_step, human_ms(late));
                 marks += &format!(
                     "<rect class=\"late\" {} {band} opacity=\"{:.2}\"><title>{tip}</title></rect>\n",
                     self.column(at),

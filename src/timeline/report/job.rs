@@ -1,21 +1,23 @@
-//! The job that a report is about, and which ends of its requests were recorded.
+//! Picks from a recording the job that a report is about. The rest of the analysis reads requests through
+//! it, whichever end recorded them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::{Result, error};
-use crate::timeline::align::Link;
-use crate::timeline::request::Request;
-use crate::timeline::{Process, Recording};
+use crate::timeline::pair::NodePair;
+use crate::timeline::process::ProcessTrace;
+use crate::timeline::recording::Recording;
+use crate::timeline::request::RequestRecord;
 
 /// A request, with its two ends as places in the job's lists of workers and servers.
 #[derive(Clone, Copy)]
-pub struct Seen<'a> {
+pub struct JobRequest<'a> {
     pub worker: usize,
     pub server: usize,
-    pub request: &'a Request,
+    pub request: &'a RequestRecord,
 }
 
-pub struct Job<'a> {
+pub struct RecordedJob<'a> {
     pub keys: &'a [String],
     /// The ranks that appear in the recording.
     pub workers: Vec<u32>,
@@ -24,11 +26,11 @@ pub struct Job<'a> {
     /// The shortest round trip between a worker and a server, in milliseconds.
     pub round_trips: BTreeMap<(usize, usize), f64>,
     pub notes: Vec<String>,
-    processes: Vec<&'a Process>,
+    processes: Vec<&'a ProcessTrace>,
     has_server_traces: bool,
 }
 
-impl<'a> Job<'a> {
+impl<'a> RecordedJob<'a> {
     /// The job with the most requests.
     pub fn choose(recording: &'a Recording) -> Result<Self> {
         let members = || {
@@ -38,15 +40,15 @@ impl<'a> Job<'a> {
                 .filter(|process| ["worker", "server"].iter().any(|role| process.rank_as(role).is_some()))
         };
         let busiest = members()
-            .filter(|process| process.requests.iter().any(Request::is_push))
+            .filter(|process| process.requests.iter().any(RequestRecord::is_push))
             .max_by_key(|process| process.requests.len());
         let busiest = busiest.ok_or_else(|| {
             error!("there is no push of a distributed job to report on; a report needs traces that kvscope's servers or workers wrote")
         })?;
-        let belongs = |process: &Process| {
+        let belongs = |process: &ProcessTrace| {
             process.origin.job.as_ref().zip(busiest.origin.job.as_ref()).is_none_or(|(a, b)| a == b)
         };
-        let processes: Vec<&Process> = members().filter(|process| belongs(process)).collect();
+        let processes: Vec<&ProcessTrace> = members().filter(|process| belongs(process)).collect();
         let recorded = |role| processes.iter().filter(move |process| process.rank_as(role).is_some());
         let ranks = |role, other| {
             let peers = recorded(other)
@@ -85,16 +87,16 @@ impl<'a> Job<'a> {
 
     /// The kernel's figure serves where there is one. That from the requests also includes the time
     /// that a busy node takes to notice a message.
-    fn measure_round_trips(&mut self, recording: &Recording, belongs: impl Fn(&Process) -> bool) {
+    fn measure_round_trips(&mut self, recording: &Recording, belongs: impl Fn(&ProcessTrace) -> bool) {
         let all = &recording.processes;
-        let timed = Link::all(all)
+        let timed = NodePair::all(all)
             .into_iter()
-            .filter(|link| belongs(&all[link.worker]) && belongs(&all[link.server]))
-            .filter_map(|link| {
-                let (there, back) = link.least_delays(all)?;
+            .filter(|pair| belongs(&all[pair.worker]) && belongs(&all[pair.server]))
+            .filter_map(|pair| {
+                let (there, back) = pair.least_delays(all)?;
                 Some((
-                    all[link.worker].origin.rank?,
-                    all[link.server].origin.rank?,
+                    all[pair.worker].origin.rank?,
+                    all[pair.server].origin.rank?,
                     there as f64 + back as f64,
                 ))
             });
@@ -114,12 +116,12 @@ impl<'a> Job<'a> {
     }
 
     /// The requests that workers recorded.
-    pub fn at_workers(&self) -> impl Iterator<Item = Seen<'a>> {
+    pub fn at_workers(&self) -> impl Iterator<Item = JobRequest<'a>> {
         self.recorded_by("worker")
     }
 
     /// The requests that servers recorded or, if none did, those that workers did.
-    pub fn at_servers(&self) -> impl Iterator<Item = Seen<'a>> {
+    pub fn at_servers(&self) -> impl Iterator<Item = JobRequest<'a>> {
         self.recorded_by(if self.has_server_traces { "server" } else { "worker" })
     }
 
@@ -127,7 +129,7 @@ impl<'a> Job<'a> {
         self.has_server_traces
     }
 
-    fn recorded_by(&self, role: &'static str) -> impl Iterator<Item = Seen<'a>> {
+    fn recorded_by(&self, role: &'static str) -> impl Iterator<Item = JobRequest<'a>> {
         let recorders = self
             .processes
             .iter()
@@ -136,7 +138,7 @@ impl<'a> Job<'a> {
             requests.iter().filter_map(move |request| {
                 let (worker, server) =
                     if role == "worker" { (own, request.peer.into()) } else { (request.peer.into(), own) };
-                Some(Seen {
+                Some(JobRequest {
                     worker: self.workers.binary_search(&worker).ok()?,
                     server: self.servers.binary_search(&server).ok()?,
                     request,

@@ -1,12 +1,13 @@
-//! Sorts a job's requests into steps. A key's nth push, and the pulls after it, belong to step n.
+//! Sorts a `job`'s requests into steps, for `tables` and `findings`. A key's nth push, and the pulls after
+//! it, belong to step n.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::LEAST_STEPS;
-use super::job::{Job, Seen};
-use super::outflow::Outflow;
-use super::series::{median, steady_mean};
-use crate::timeline::request::Request;
+use super::arrivals::ReplyArrivals;
+use super::job::{JobRequest, RecordedJob};
+use super::model::LEAST_STEPS;
+use super::statistics::{median, steady_mean};
+use crate::timeline::request::RequestRecord;
 use crate::trace::Operation;
 
 /// Past this many steps times nodes, only evenly spaced blocks of steps are looked at.
@@ -15,7 +16,7 @@ const BLOCK: u32 = 50;
 
 /// When one worker's requests of one step happened, in milliseconds.
 #[derive(Clone, Copy)]
-struct Span {
+struct StepTimes {
     pushes: u32,
     first_push: f64,
     last_push: f64,
@@ -24,11 +25,11 @@ struct Span {
     done: f64,
 }
 
-impl Span {
-    const EMPTY: Span =
-        Span { pushes: 0, first_push: f64::MAX, last_push: f64::MIN, pushed: f64::MIN, done: f64::MIN };
+impl StepTimes {
+    const EMPTY: StepTimes =
+        StepTimes { pushes: 0, first_push: f64::MAX, last_push: f64::MIN, pushed: f64::MIN, done: f64::MIN };
 
-    fn add(&mut self, request: &Request, ms: impl Fn(f32) -> f64) {
+    fn add(&mut self, request: &RequestRecord, ms: impl Fn(f32) -> f64) {
         if request.is_push() {
             self.pushes += 1;
             (self.first_push, self.last_push) = (self.first_push.min(ms(0.0)), self.last_push.max(ms(0.0)));
@@ -41,8 +42,8 @@ impl Span {
 #[derive(Clone, Copy)]
 struct WorkerCell {
     /// As the servers saw it, and as the worker did.
-    served: Span,
-    own: Span,
+    served: StepTimes,
+    own: StepTimes,
     receiving: f64,
     /// The longest that one of its pushes waited for the round, and when that ended.
     longest_wait: (f64, f64),
@@ -95,7 +96,7 @@ pub struct Steps {
 type Cells = BTreeMap<u32, (Vec<WorkerCell>, Vec<ServerStep>)>;
 
 impl Steps {
-    pub fn gather(job: &Job) -> Self {
+    pub fn gather(job: &RecordedJob) -> Self {
         let mut notes = Vec::new();
         let cells = fill_cells(job, &mut notes);
         let usual = |count: &dyn Fn(&WorkerCell) -> u32, worker: usize| {
@@ -110,9 +111,13 @@ impl Steps {
             .map(|at| (usual(&|cell| cell.served.pushes, at), usual(&|cell| cell.own.pushes, at)))
             .collect();
         let timed_by_workers = usual.iter().all(|(_, own)| own.is_some());
-        let trips =
-            if job.at_servers().any(|seen| seen.request.operation == Operation::Push) { 2.0 } else { 1.0 };
-        let (workers, servers) = (vec![Vec::new(); job.workers.len()], vec![Vec::new(); job.servers.len()]);
+        let trips = if job.at_servers().any(|record| record.request.operation == Operation::Push) {
+            2.0
+        } else {
+            1.0
+        };
+        let workers = vec![Vec::new(); job.workers.len()];
+        let servers = vec![Vec::new(); job.servers.len()];
         let mut steps = Self { workers, servers, timed_by_workers, trips, notes, is_async: job.is_async };
 
         for (&number, (workers, servers)) in &cells {
@@ -121,7 +126,8 @@ impl Steps {
             };
             let server_work = servers.iter().map(|server| server.sum + server.update).fold(0.0, f64::max);
             let measure = |at: usize| {
-                let (cell, (served, own)) = (&workers[at], usual[at]);
+                let cell = &workers[at];
+                let (served, own) = usual[at];
                 let [now, before] =
                     [cell, &earlier[at]].map(|cell| if timed_by_workers { cell.own } else { cell.served });
                 let whole = f64::from(cell.served.pushes) >= served?
@@ -205,11 +211,12 @@ pub fn of_the_others(values: &[f64]) -> Vec<f64> {
     values.iter().map(without).collect()
 }
 
-fn fill_cells(job: &Job, notes: &mut Vec<String>) -> Cells {
+fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> Cells {
     // A key that is not pushed in every step counts its rounds differently, and is left out.
     let mut last_rounds = vec![0; job.keys.len()];
-    let (mut origin, mut first_round) = (i64::MAX, u32::MAX);
-    for Seen { request, .. } in job.at_servers().filter(|seen| seen.request.is_push()) {
+    let mut origin = i64::MAX;
+    let mut first_round = u32::MAX;
+    for JobRequest { request, .. } in job.at_servers().filter(|record| record.request.is_push()) {
         last_rounds[request.key as usize] = request.round.max(last_rounds[request.key as usize]);
         (origin, first_round) = (origin.min(request.start), first_round.min(request.round));
     }
@@ -225,35 +232,39 @@ fn fill_cells(job: &Job, notes: &mut Vec<String>) -> Cells {
     if stride > 1 {
         notes.push(format!("the run is long, so one block of {BLOCK} steps in every {stride} was measured"));
     }
-    let wanted = |&Seen { request, .. }: &Seen| {
+    let wanted = |&JobRequest { request, .. }: &JobRequest| {
         regular[request.key as usize]
             && request.round > 0
             && (request.round.saturating_sub(first_round) / BLOCK).is_multiple_of(stride)
     };
     let empty = WorkerCell {
-        served: Span::EMPTY,
-        own: Span::EMPTY,
+        served: StepTimes::EMPTY,
+        own: StepTimes::EMPTY,
         receiving: 0.0,
         longest_wait: (0.0, 0.0),
         delivered: f64::MIN,
     };
-    let recorded: BTreeSet<usize> = job.at_workers().map(|seen| seen.worker).collect();
-    let outflow = (job.has_server_traces() && recorded.len() < job.workers.len())
-        .then(|| Outflow::estimate(job, wanted));
+    let recorded: BTreeSet<usize> = job.at_workers().map(|record| record.worker).collect();
+    let arrivals = (job.has_server_traces() && recorded.len() < job.workers.len())
+        .then(|| ReplyArrivals::estimate(job, wanted));
     let mut cells = Cells::new();
-    let views = job.at_servers().map(|seen| (seen, false)).chain(job.at_workers().map(|seen| (seen, true)));
-    for (seen @ Seen { worker, server, request }, is_own) in views.filter(|(seen, _)| wanted(seen)) {
+    let views =
+        job.at_servers().map(|record| (record, false)).chain(job.at_workers().map(|record| (record, true)));
+    for (record @ JobRequest { worker, server, request }, is_own) in
+        views.filter(|(record, _)| wanted(record))
+    {
         if cells.len() * nodes > 4 * MAX_CELLS && !cells.contains_key(&request.round) {
             continue;
         }
         let (workers, servers) = cells.entry(request.round).or_insert_with(|| {
             (vec![empty; job.workers.len()], vec![ServerStep::default(); job.servers.len()])
         });
-        let (cell, server) = (&mut workers[worker], &mut servers[server]);
-        let (ms, long) =
-            (|moment| request.at(moment).saturating_sub(origin) as f64 / 1e6, |ns: f32| f64::from(ns) / 1e6);
+        let cell = &mut workers[worker];
+        let server = &mut servers[server];
+        let ms = |moment| request.at(moment).saturating_sub(origin) as f64 / 1e6;
+        let long = |ns: f32| f64::from(ns) / 1e6;
         if is_own { &mut cell.own } else { &mut cell.served }.add(request, ms);
-        let arrival = outflow.as_ref().and_then(|outflow| outflow.arrival(&seen));
+        let arrival = arrivals.as_ref().and_then(|arrivals| arrivals.arrival(&record));
         let delivered = arrival.map_or(f64::MIN, |time| time.saturating_sub(origin) as f64 / 1e6);
         cell.delivered = cell.delivered.max(delivered);
         if worker == 0 || !job.is_async {

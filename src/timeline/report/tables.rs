@@ -1,17 +1,17 @@
-//! The report's figures for each worker, server and key.
+//! Reduces `steps` to the report's figures for each worker, server and key.
 
 use std::collections::BTreeMap;
 
-use super::job::{Job, Seen};
-use super::series::steady_mean;
+use super::job::{JobRequest, RecordedJob};
+use super::model::{KeyRow, Report, ServerRow, Split, StepRange, VERSION, WorkerRow};
+use super::statistics::steady_mean;
 use super::steps::{ServerStep, Steps, WorkerStep};
-use super::{KeyRow, Report, ServerRow, Split, Stretch, VERSION, WorkerRow};
 
-const MAX_STRETCHES: usize = 240;
+const MAX_RANGES: usize = 240;
 
 /// The pushes of one key to one server, added up.
 #[derive(Default)]
-struct Share {
+struct PushTotals {
     pushes: f64,
     bytes: f64,
     wait_ns: f64,
@@ -19,14 +19,14 @@ struct Share {
 }
 
 /// A report without findings or notes.
-pub fn tabulate(job: &Job, steps: &Steps) -> Report {
-    let mut shares = BTreeMap::<(u32, usize), Share>::new();
-    for Seen { server, request, .. } in job.at_servers().filter(|seen| seen.request.is_push()) {
-        let share = shares.entry((request.key, server)).or_default();
-        share.pushes += 1.0;
-        share.bytes += f64::from(request.bytes);
-        share.wait_ns += f64::from(request.wait);
-        share.update_ns += f64::from(request.update);
+pub fn tabulate(job: &RecordedJob, steps: &Steps) -> Report {
+    let mut totals = BTreeMap::<(u32, usize), PushTotals>::new();
+    for JobRequest { server, request, .. } in job.at_servers().filter(|record| record.request.is_push()) {
+        let total = totals.entry((request.key, server)).or_default();
+        total.pushes += 1.0;
+        total.bytes += f64::from(request.bytes);
+        total.wait_ns += f64::from(request.wait);
+        total.update_ns += f64::from(request.update);
     }
     let lateness = steps.lateness();
     let workers: Vec<_> =
@@ -44,15 +44,15 @@ pub fn tabulate(job: &Job, steps: &Steps) -> Report {
             wait_ms: mean(|row| row.split.wait_ms),
             server_ms: mean(|row| row.split.server_ms),
         },
-        servers: server_rows(job, steps, &shares),
-        keys: key_rows(job, &shares),
+        servers: server_rows(job, steps, &totals),
+        keys: key_rows(job, &totals),
         history: history(steps, &lateness),
         workers,
         notes: Vec::new(),
     }
 }
 
-fn worker_row(job: &Job, steps: &Steps, worker: usize, lateness: &[f64]) -> WorkerRow {
+fn worker_row(job: &RecordedJob, steps: &Steps, worker: usize, lateness: &[f64]) -> WorkerRow {
     let last_push = |at: usize| steps.workers.iter().map(|other| other[at].pushed).fold(f64::MIN, f64::max);
     // Each part is taken from what is left of the step, so that they add up to it.
     let divide = |(at, step): (usize, &WorkerStep)| {
@@ -82,7 +82,11 @@ fn worker_row(job: &Job, steps: &Steps, worker: usize, lateness: &[f64]) -> Work
     }
 }
 
-fn server_rows(job: &Job, steps: &Steps, shares: &BTreeMap<(u32, usize), Share>) -> Vec<ServerRow> {
+fn server_rows(
+    job: &RecordedJob,
+    steps: &Steps,
+    totals: &BTreeMap<(u32, usize), PushTotals>,
+) -> Vec<ServerRow> {
     let row = |(server, steps): (usize, &Vec<ServerStep>)| ServerRow {
         node: job.server_name(server),
         keys: 0,
@@ -92,18 +96,18 @@ fn server_rows(job: &Job, steps: &Steps, shares: &BTreeMap<(u32, usize), Share>)
     };
     let mut rows: Vec<_> = steps.servers.iter().enumerate().map(row).collect();
     // A key that is pushed in fewer steps than the rest weighs that much less.
-    let every_step = shares.values().map(|share| share.pushes).fold(1.0, f64::max);
-    for (&(_, server), share) in shares {
+    let every_step = totals.values().map(|total| total.pushes).fold(1.0, f64::max);
+    for (&(_, server), total) in totals {
         rows[server].keys += 1;
-        let pushes = if share.pushes > 0.75 * every_step { share.pushes } else { every_step };
-        rows[server].bytes = rows[server].bytes.saturating_add((share.bytes / pushes).round() as u64);
+        let pushes = if total.pushes > 0.75 * every_step { total.pushes } else { every_step };
+        rows[server].bytes = rows[server].bytes.saturating_add((total.bytes / pushes).round() as u64);
     }
     rows
 }
 
-fn key_rows(job: &Job, shares: &BTreeMap<(u32, usize), Share>) -> Vec<KeyRow> {
+fn key_rows(job: &RecordedJob, totals: &BTreeMap<(u32, usize), PushTotals>) -> Vec<KeyRow> {
     let mut rows = BTreeMap::new();
-    for (&(key, server), share) in shares {
+    for (&(key, server), total) in totals {
         let blank = || KeyRow {
             key: job.keys[key as usize].clone(),
             servers: Vec::new(),
@@ -113,21 +117,21 @@ fn key_rows(job: &Job, shares: &BTreeMap<(u32, usize), Share>) -> Vec<KeyRow> {
         };
         let row: &mut KeyRow = rows.entry(key).or_insert_with(blank);
         row.servers.push(job.server_name(server));
-        row.bytes = row.bytes.saturating_add((share.bytes / share.pushes).round() as u64);
-        row.wait_ms = row.wait_ms.max(share.wait_ns / share.pushes / 1e6);
-        row.update_ms += share.update_ns / share.pushes / 1e6;
+        row.bytes = row.bytes.saturating_add((total.bytes / total.pushes).round() as u64);
+        row.wait_ms = row.wait_ms.max(total.wait_ns / total.pushes / 1e6);
+        row.update_ms += total.update_ns / total.pushes / 1e6;
     }
     let mut rows: Vec<KeyRow> = rows.into_values().collect();
     rows.sort_by(|a, b| b.bytes.cmp(&a.bytes).then_with(|| a.key.cmp(&b.key)));
     rows
 }
 
-fn history(steps: &Steps, lateness: &[Vec<f64>]) -> Vec<Stretch> {
+fn history(steps: &Steps, lateness: &[Vec<f64>]) -> Vec<StepRange> {
     let mut numbers: Vec<u32> = steps.workers.iter().flatten().map(|step| step.number).collect();
     numbers.sort_unstable();
     numbers.dedup();
     let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len().max(1) as f64;
-    let stretch = |numbers: &[u32]| {
+    let range = |numbers: &[u32]| {
         let within = |steps: &[WorkerStep]| {
             steps.partition_point(|step| step.number < numbers[0])
                 ..steps.partition_point(|step| step.number <= numbers[numbers.len() - 1])
@@ -136,7 +140,7 @@ fn history(steps: &Steps, lateness: &[Vec<f64>]) -> Vec<Stretch> {
             steps.workers.iter().flat_map(|steps| &steps[within(steps)]).map(|step| step.period).collect();
         let late_ms =
             steps.workers.iter().zip(lateness).map(|(steps, late)| mean(&late[within(steps)])).collect();
-        Stretch { first_step: numbers[0], step_ms: mean(&periods), late_ms }
+        StepRange { first_step: numbers[0], step_ms: mean(&periods), late_ms }
     };
-    numbers.chunks(numbers.len().div_ceil(MAX_STRETCHES).max(1)).map(stretch).collect()
+    numbers.chunks(numbers.len().div_ceil(MAX_RANGES).max(1)).map(range).collect()
 }

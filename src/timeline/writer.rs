@@ -1,4 +1,4 @@
-//! Writes the text of a merged trace.
+//! Writes the JSON text of a timeline, for `merge` and `derived`.
 
 use std::io::{self, Write};
 
@@ -8,13 +8,13 @@ const CHUNK_BYTES: usize = 1 << 20;
 
 /// A process and a thread of the timeline.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct TrackId {
     /// A place in the list of processes.
     pub process: usize,
     pub track: u32,
 }
 
-pub struct Output<'a> {
+pub struct TraceWriter<'a> {
     sink: &'a mut dyn Write,
     pub text: Vec<u8>,
     /// The time that is written as zero.
@@ -22,13 +22,13 @@ pub struct Output<'a> {
     is_first: bool,
 }
 
-impl<'a> Output<'a> {
+impl<'a> TraceWriter<'a> {
     pub fn new(sink: &'a mut dyn Write, origin: i64) -> Self {
         Self { sink, text: b"{\"traceEvents\":[".to_vec(), origin, is_first: true }
     }
 
     /// Begins an event. `kind` is JSON.
-    pub fn open(&mut self, kind: &str, place: Place, time: Option<i64>) {
+    pub fn open(&mut self, kind: &str, place: TrackId, time: Option<i64>) {
         let comma = if std::mem::take(&mut self.is_first) { "" } else { "," };
         put(&mut self.text, &[comma, "\n{\"ph\":", kind]);
         put_number(&mut self.text, ",\"pid\":", place.process + 1);
@@ -50,7 +50,7 @@ impl<'a> Output<'a> {
         if self.text.len() >= CHUNK_BYTES { self.flush() } else { Ok(()) }
     }
 
-    pub fn metadata(&mut self, place: Place, name: &str, arguments: serde_json::Value) -> io::Result<()> {
+    pub fn metadata(&mut self, place: TrackId, name: &str, arguments: serde_json::Value) -> io::Result<()> {
         self.open("\"M\"", place, None);
         put(&mut self.text, &[",\"name\":\"", name, "\",\"args\":", &arguments.to_string()]);
         self.close()

@@ -1,6 +1,6 @@
-//! The words and tables that the text and the page have in common.
+//! The words and tables that the command's text and the `html` page have in common.
 
-use super::Report;
+use super::model::{LEAST_STEPS, Report};
 
 /// A table of text.
 pub struct Table {
@@ -19,7 +19,8 @@ impl Report {
             return "The flight recorders of a job that failed".to_owned();
         }
         let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let (workers, servers) = (count(self.workers.len(), "worker"), count(self.servers.len(), "server"));
+        let workers = count(self.workers.len(), "worker");
+        let servers = count(self.servers.len(), "server");
         format!(
             "{} ms a step, over {} of {workers} and {servers} ({})",
             human_ms(self.step_ms),
@@ -30,7 +31,7 @@ impl Report {
 
     /// What to say when there is no finding.
     pub fn all_clear(&self) -> &'static str {
-        if self.steps < super::LEAST_STEPS {
+        if self.steps < LEAST_STEPS {
             "There are too few steps for a verdict."
         } else {
             "No worker, link, server or key stands out."
@@ -108,7 +109,8 @@ impl Report {
 /// A number of bytes, to three digits or so.
 pub fn human_bytes(bytes: f64) -> String {
     let power = (bytes.max(1.0).log10() as usize / 3).min(4);
-    let (scaled, unit) = (bytes / 1000f64.powi(power as i32), ["B", "kB", "MB", "GB", "TB"][power]);
+    let scaled = bytes / 1000f64.powi(power as i32);
+    let unit = ["B", "kB", "MB", "GB", "TB"][power];
     format!("{scaled:.*} {unit}", usize::from(power > 0 && scaled < 100.0))
 }
 

@@ -1,4 +1,4 @@
-//! Averages that a noisy machine does not throw off.
+//! Averages that a noisy machine does not throw off, for `steps`, `tables` and `findings`.
 
 /// The middle value, or the lower of the two.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {

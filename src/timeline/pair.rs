@@ -1,0 +1,60 @@
+//! Matches a worker's records of its requests with a server's. `causal` takes delays from the matches,
+//! `derived` draws arrows, and `report` finds round trips.
+
+use super::process::ProcessTrace;
+use super::request::RequestRecord;
+
+/// A worker and a server of one job, as places in the list of processes.
+#[derive(Clone, Copy)]
+pub struct NodePair {
+    pub worker: usize,
+    pub server: usize,
+}
+
+impl NodePair {
+    pub fn all(processes: &[ProcessTrace]) -> Vec<NodePair> {
+        let with_role = |role| (0..processes.len()).filter(move |&at| processes[at].rank_as(role).is_some());
+        let pairs = with_role("worker")
+            .flat_map(|worker| with_role("server").map(move |server| NodePair { worker, server }));
+        let job = |at: usize| processes[at].origin.job.as_ref();
+        pairs.filter(|pair| job(pair.worker).zip(job(pair.server)).is_none_or(|(a, b)| a == b)).collect()
+    }
+
+    /// The requests that both ends recorded: the worker's record, and the server's.
+    pub fn requests(
+        self,
+        processes: &[ProcessTrace],
+    ) -> impl Iterator<Item = (&RequestRecord, &RequestRecord)> {
+        let between = |own: usize, other: usize| {
+            let requests = &processes[own].requests;
+            let peer = processes[other].origin.rank.unwrap_or(0);
+            let [from, to] = [0, 1].map(|more| {
+                requests.partition_point(|request| u64::from(request.peer) < u64::from(peer) + more)
+            });
+            &requests[from..to]
+        };
+        let mut served = between(self.server, self.worker).iter().peekable();
+        between(self.worker, self.server).iter().filter_map(move |asked| {
+            while served.next_if(|served| served.id < asked.id).is_some() {}
+            let same = |served: &&RequestRecord| {
+                (served.id, served.round, served.operation) == (asked.id, asked.round, asked.operation)
+            };
+            Some((asked, served.next_if(same)?))
+        })
+    }
+
+    /// When each message was sent, and how long it seemed to take: a request, and then its reply.
+    pub fn messages(self, processes: &[ProcessTrace]) -> impl Iterator<Item = [(i64, i64); 2]> {
+        self.requests(processes).map(|(asked, served)| {
+            let sent = asked.at(asked.ready);
+            let answered = served.at(served.reply);
+            [(sent, served.start - sent), (answered, asked.at(asked.reply) - answered)]
+        })
+    }
+
+    /// The shortest time that a request seemed to take to the server, and a reply back.
+    pub fn least_delays(self, processes: &[ProcessTrace]) -> Option<(i64, i64)> {
+        let delays = self.messages(processes).map(|[(_, there), (_, back)]| (there, back));
+        delays.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1)))
+    }
+}
