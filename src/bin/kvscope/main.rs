@@ -1,4 +1,5 @@
-//! The `kvscope` command.
+//! The `kvscope` command. It reads the arguments, calls `launch`, `observe`, `traces` or the library, and
+//! reports the error.
 
 mod launch;
 mod observe;

@@ -1,4 +1,5 @@
-//! `kvscope profile` and `kvscope status`, which look at a job that is already running.
+//! `kvscope profile` and `kvscope status`, which look at a running job through the library's observer.
+//! `traces` merges what a profile gathers.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ use crate::traces::write_timeline_and_report;
 const SHOWN_ROUNDS: usize = 10;
 
 #[derive(Args)]
-struct Target {
+struct JobAddress {
     /// The job's scheduler [default: DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT].
     #[arg(long, value_name = "HOST:PORT")]
     scheduler: Option<String>,
@@ -26,7 +27,7 @@ struct Target {
 #[derive(Args)]
 pub struct ProfileOptions {
     #[command(flatten)]
-    target: Target,
+    target: JobAddress,
     /// How long to record, such as 5s or 500ms. Ctrl-C ends it early and keeps what there is.
     #[arg(long, default_value = "5s", value_parser = parse_duration)]
     duration: Duration,
@@ -38,7 +39,7 @@ pub struct ProfileOptions {
 #[derive(Args)]
 pub struct StatusOptions {
     #[command(flatten)]
-    target: Target,
+    target: JobAddress,
     /// Keep showing the status until the job ends.
     #[arg(long)]
     watch: bool,
@@ -58,7 +59,7 @@ fn parse_duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a time above zero, such as 5s or 500ms".to_owned())
 }
 
-impl Target {
+impl JobAddress {
     fn connect(&self) -> Result<Observer> {
         let inherited = || {
             Some(format!(
@@ -78,7 +79,8 @@ impl Target {
 }
 
 pub fn profile(options: &ProfileOptions) -> Result<()> {
-    let (mut observer, stop) = (options.target.connect()?, Arc::new(AtomicBool::new(false)));
+    let mut observer = options.target.connect()?;
+    let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         // The first signal ends the capture, and a second ends the command.
         let registered = signal_hook::flag::register_conditional_default(signal, stop.clone());
@@ -143,7 +145,8 @@ fn status_text(status: &JobStatus) -> String {
             vec![open.key.clone(), node.node.clone(), open.round.to_string(), open.waiting_for.join(", ")]
         })
     });
-    let (count, rows) = (rounds.clone().count(), rounds.take(SHOWN_ROUNDS).collect());
+    let count = rounds.clone().count();
+    let rows = rounds.take(SHOWN_ROUNDS).collect();
     text += &match count {
         0 => "\nNo round is open.\n".to_owned(),
         _ => {

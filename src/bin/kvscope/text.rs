@@ -1,4 +1,4 @@
-//! Text for a terminal.
+//! Lays out text for a terminal, for `observe` and `traces`.
 
 use std::io::{ErrorKind, Write};
 
@@ -36,7 +36,8 @@ pub fn printable(text: &str) -> String {
 
 /// A paragraph that hangs from `lead`.
 pub fn wrap(lead: &str, paragraph: &str) -> String {
-    let (mut text, mut column) = (lead.to_owned(), 0);
+    let mut text = lead.to_owned();
+    let mut column = 0;
     for word in paragraph.split(' ') {
         if column > 0 && lead.len() + column + word.len() >= LINE_WIDTH {
             text.extend(["\n", &" ".repeat(lead.len())]);

@@ -1,4 +1,5 @@
-//! `kvscope merge` and `kvscope report`.
+//! `kvscope merge` and `kvscope report`, over the library's timeline. `launch` and `observe` end with the
+//! same merge.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! Reads host files, in MXNet's form and Open MPI's.
+//! Reads host files, in MXNet's form and Open MPI's. `remote` places the nodes on their hosts.
 
 use std::net::Ipv6Addr;
 use std::num::NonZeroU16;
@@ -7,7 +7,7 @@ use std::path::Path;
 use kvscope::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Host {
+pub struct HostEntry {
     pub user: Option<String>,
     pub name: String,
     /// The port of its sshd.
@@ -16,15 +16,21 @@ pub struct Host {
     pub slots: u16,
 }
 
-impl Host {
+impl HostEntry {
     /// `user@`, or nothing.
     pub fn user_prefix(&self) -> String {
         self.user.as_ref().map_or_else(String::new, |user| format!("{user}@"))
     }
 }
 
+/// The order in which workers take the hosts. As with MXNet's launcher, it begins after the last server's.
+pub fn in_worker_order(hosts: &[HostEntry], servers: u16) -> impl Iterator<Item = &HostEntry> + Clone {
+    let (early, late) = hosts.split_at(usize::from(servers).checked_rem(hosts.len()).unwrap_or(0));
+    late.iter().chain(early)
+}
+
 /// The file's hosts, of which there is at least one. A host on several lines has the slots of them all.
-pub fn read(path: &Path) -> Result<Vec<Host>> {
+pub fn read(path: &Path) -> Result<Vec<HostEntry>> {
     let hosts =
         std::fs::read(path).map_err(|cause| cause.to_string()).and_then(|bytes| parse(&decode(&bytes)));
     hosts.map_err(|cause| Error::new(format!("the host file {}: {cause}", path.display())))
@@ -43,8 +49,8 @@ fn decode(bytes: &[u8]) -> String {
     text.replace('\u{feff}', "").replace("\r\n", "\n")
 }
 
-fn parse(text: &str) -> Result<Vec<Host>, String> {
-    let mut hosts: Vec<Host> = Vec::new();
+fn parse(text: &str) -> Result<Vec<HostEntry>, String> {
+    let mut hosts: Vec<HostEntry> = Vec::new();
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
         let line = line.split('#').next().unwrap_or_default();
         let Some(host) = parse_line(line).map_err(|cause| format!("line {number}: {cause}"))? else {
@@ -61,7 +67,7 @@ fn parse(text: &str) -> Result<Vec<Host>, String> {
     if hosts.is_empty() { Err("it names no host".to_owned()) } else { Ok(hosts) }
 }
 
-fn parse_line(line: &str) -> Result<Option<Host>, String> {
+fn parse_line(line: &str) -> Result<Option<HostEntry>, String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = line.split_whitespace();
     let Some(mut host) = words.next().map(parse_login).transpose()? else { return Ok(None) };
@@ -77,7 +83,7 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
 }
 
 /// Reads `[USER@]HOST[:PORT]`. An IPv6 address needs brackets before a port.
-fn parse_login(word: &str) -> Result<Host, String> {
+fn parse_login(word: &str) -> Result<HostEntry, String> {
     let (user, address) = word.rsplit_once('@').map_or((None, word), |(user, rest)| (Some(user), rest));
     let (name, port) = match address.rsplit_once(':') {
         Some((name, port)) if !name.contains(':') || name.ends_with(']') => (name, Some(port)),
@@ -93,7 +99,7 @@ fn parse_login(word: &str) -> Result<Host, String> {
         return Err(format!("{word:?} is not [USER@]HOST[:PORT]"));
     }
     let port = port.map(|port| number("the port", port)).transpose()?;
-    Ok(Host { user: user.map(str::to_owned), name: name.to_owned(), port, slots: 1 })
+    Ok(HostEntry { user: user.map(str::to_owned), name: name.to_owned(), port, slots: 1 })
 }
 
 fn number(what: &str, text: &str) -> Result<u16, String> {
@@ -106,8 +112,8 @@ fn number(what: &str, text: &str) -> Result<u16, String> {
 mod tests {
     use super::*;
 
-    fn host(user: Option<&str>, name: &str, port: Option<u16>, slots: u16) -> Host {
-        Host { user: user.map(str::to_owned), name: name.to_owned(), port, slots }
+    fn host(user: Option<&str>, name: &str, port: Option<u16>, slots: u16) -> HostEntry {
+        HostEntry { user: user.map(str::to_owned), name: name.to_owned(), port, slots }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What each node of a job runs, on whichever host.
+//! What each node of a job runs, on whichever host. `options` fills it in, and an `agent` gets a copy.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -13,13 +13,13 @@ use super::ports::Reservation;
 use super::variables::Variables;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Node {
+pub enum NodeName {
     Scheduler,
     Server(u16),
     Worker(u16),
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scheduler => write!(f, "scheduler"),
@@ -30,7 +30,7 @@ impl fmt::Display for Node {
 }
 
 #[derive(Clone, Deserialize, Serialize)]
-pub struct Job {
+pub struct JobSpec {
     pub workers: u16,
     pub servers: u16,
     pub worker_command: Vec<OsString>,
@@ -51,17 +51,18 @@ pub fn own_path() -> Result<PathBuf> {
     std::env::current_exe().map_err(|cause| Error::new(format!("cannot find the kvscope program: {cause}")))
 }
 
-impl Job {
-    pub fn servers(&self) -> impl Iterator<Item = Node> + use<> {
-        (0..self.servers).map(Node::Server)
+impl JobSpec {
+    pub fn servers(&self) -> impl Iterator<Item = NodeName> + use<> {
+        (0..self.servers).map(NodeName::Server)
     }
 
-    pub fn workers(&self) -> impl Iterator<Item = Node> + use<> {
-        (0..self.workers).map(Node::Worker)
+    pub fn workers(&self) -> impl Iterator<Item = NodeName> + use<> {
+        (0..self.workers).map(NodeName::Worker)
     }
 
-    /// The nodes that a cluster places. Workers come first, so that a task's rank is its worker's.
-    pub fn seats(&self) -> Vec<Node> {
+    /// The nodes that a cluster runs, numbered as *tasks*. Workers come first, so that a worker's number is
+    /// its rank.
+    pub fn tasks(&self) -> Vec<NodeName> {
         self.workers().chain(self.servers()).collect()
     }
 
@@ -71,16 +72,16 @@ impl Job {
     }
 
     /// The node's process. It writes its trace into `traces`.
-    pub fn command(&self, node: Node, scheduler: SocketAddr, traces: Option<&Path>) -> Result<Command> {
+    pub fn command(&self, node: NodeName, scheduler: SocketAddr, traces: Option<&Path>) -> Result<Command> {
         let words = match (node, &self.server_line) {
-            (Node::Worker(_), _) => self.worker_command.clone(),
-            (Node::Server(_), Some(line)) => vec!["sh".into(), "-c".into(), line.clone()],
+            (NodeName::Worker(_), _) => self.worker_command.clone(),
+            (NodeName::Server(_), Some(line)) => vec!["sh".into(), "-c".into(), line.clone()],
             _ => vec![own_path()?.into(), "serve".into()],
         };
         let (role, rank, own_variables) = match node {
-            Node::Scheduler => ("scheduler", None, &[][..]),
-            Node::Server(rank) => ("server", Some(("DMLC_SERVER_ID", rank)), &self.server_variables[..]),
-            Node::Worker(rank) => ("worker", Some(("DMLC_WORKER_ID", rank)), &self.worker_variables[..]),
+            NodeName::Scheduler => ("scheduler", None, &[][..]),
+            NodeName::Server(rank) => ("server", Some(("DMLC_SERVER_ID", rank)), &self.server_variables[..]),
+            NodeName::Worker(rank) => ("worker", Some(("DMLC_WORKER_ID", rank)), &self.worker_variables[..]),
         };
         let mut command = Command::new(&words[0]);
         command

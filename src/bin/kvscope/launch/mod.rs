@@ -1,5 +1,10 @@
 //! `kvscope launch`: a whole job, on this machine or on a cluster.
+//!
+//! `options` gives a `job`, whose nodes are started here or by `remote`. The `supervisor` waits for them.
+//! This file restarts a failed job, and hands its traces to the merge.
 
+mod address;
+mod agent;
 mod hostfile;
 mod job;
 mod options;
@@ -18,18 +23,19 @@ use kvscope::internal::Input;
 use kvscope::{Error, Result};
 use tempfile::TempDir;
 
-use self::job::{Job, Node};
+pub use self::agent::run_agent;
+use self::job::{JobSpec, NodeName};
 pub use self::options::Options;
-use self::remote::Cluster;
-pub use self::remote::run_agent;
+use self::remote::RemoteLauncher;
 use self::signals::Signals;
-use self::supervisor::{Outcome, Supervisor};
+use self::supervisor::{JobOutcome, Supervisor};
 use crate::traces::write_timeline_and_report;
 
 /// Runs the job to its end. Its profile is written even if it fails.
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let (job, cluster) = (options.job(), options.cluster()?);
-    cluster.as_ref().map_or(Ok(()), Cluster::copy_directory)?;
+    let job = options.job();
+    let cluster = options.cluster()?;
+    cluster.as_ref().map_or(Ok(()), RemoteLauncher::copy_directory)?;
     let run_job = |traces| run_job(options, job, cluster.as_ref(), traces);
     let Some(directory) = &options.profile else { return run_job(None) };
     let made = std::fs::create_dir_all(directory)
@@ -52,30 +58,32 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 /// Runs the job until it succeeds or has no restarts left. Each node's trace goes into `traces`.
 fn run_job(
     options: &Options,
-    mut job: Job,
-    cluster: Option<&Cluster>,
+    mut job: JobSpec,
+    cluster: Option<&RemoteLauncher>,
     traces: Option<&Path>,
 ) -> Result<ExitCode> {
     let signals = Signals::watch(&[])?;
     loop {
         let outcome = match cluster {
             Some(cluster) => cluster.run(&job, traces, &signals)?,
-            None => run_here(&job, traces, &signals)?,
+            None => run_locally(&job, traces, &signals)?,
         };
         match outcome {
-            Outcome::Failed(_) if job.restart < options.restarts => job.restart += 1,
-            Outcome::Failed(status) => return Ok(ExitCode::from(status)),
-            Outcome::Interrupted(signal) => return Ok(ExitCode::from(128 + signal as u8)),
-            Outcome::Succeeded => return Ok(ExitCode::SUCCESS),
+            JobOutcome::Failed(_) if job.restart < options.restarts => job.restart += 1,
+            JobOutcome::Failed(status) => return Ok(ExitCode::from(status)),
+            JobOutcome::Interrupted(signal) => return Ok(ExitCode::from(128 + signal as u8)),
+            JobOutcome::Succeeded => return Ok(ExitCode::SUCCESS),
         }
         eprintln!("kvscope: restarting the job ({} of {})", job.restart, options.restarts);
     }
 }
 
-fn run_here(job: &Job, traces: Option<&Path>, signals: &Signals) -> Result<Outcome> {
-    let nodes: Vec<Node> = [Node::Scheduler].into_iter().chain(job.servers()).chain(job.workers()).collect();
+fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Result<JobOutcome> {
+    let nodes: Vec<NodeName> =
+        [NodeName::Scheduler].into_iter().chain(job.servers()).chain(job.workers()).collect();
     let ports = ports::reserve(Ipv4Addr::LOCALHOST.into(), nodes.len())?;
-    let (scheduler, mut supervisor) = (job.scheduler_at(&ports[0]), Supervisor::new(signals));
+    let scheduler = job.scheduler_at(&ports[0]);
+    let mut supervisor = Supervisor::new(signals);
     for (node, reservation) in nodes.into_iter().zip(&ports) {
         let mut command = job.command(node, scheduler, traces)?;
         command.env("DMLC_NODE_HOST", "127.0.0.1").env("PORT", reservation.address.port().to_string());

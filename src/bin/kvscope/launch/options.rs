@@ -1,4 +1,5 @@
-//! The arguments of `kvscope launch`. Those that MXNet's `launch.py` has are spelled as there.
+//! The arguments of `kvscope launch`, from which come the `job` and its `remote` launcher. Those that
+//! MXNet's `launch.py` has are spelled as there.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -9,8 +10,8 @@ use kvscope::internal::parse_steps;
 use kvscope::{Error, Result};
 
 use super::hostfile;
-use super::job::Job;
-use super::remote::Cluster;
+use super::job::JobSpec;
+use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -81,9 +82,9 @@ impl Options {
         self.launcher.unwrap_or(if self.hostfile.is_some() { Launcher::Ssh } else { Launcher::Local })
     }
 
-    pub(super) fn job(&self) -> Job {
+    pub(super) fn job(&self) -> JobSpec {
         let forwarded = if self.launcher() == Launcher::Local { Vec::new() } else { variables::forwarded() };
-        Job {
+        JobSpec {
             workers: self.workers,
             servers: self.servers.unwrap_or(self.workers),
             worker_command: self.command.clone(),
@@ -98,14 +99,14 @@ impl Options {
     }
 
     /// Where the job runs, unless that is this machine.
-    pub(super) fn cluster(&self) -> Result<Option<Cluster>> {
+    pub(super) fn cluster(&self) -> Result<Option<RemoteLauncher>> {
         let hosts = self.hostfile.as_deref().map(hostfile::read).transpose()?;
         match (self.launcher(), hosts, self.sync_dst_dir.clone()) {
-            (Launcher::Ssh, Some(hosts), destination) => Ok(Some(Cluster::Ssh { hosts, destination })),
+            (Launcher::Ssh, Some(hosts), destination) => Ok(Some(RemoteLauncher::Ssh { hosts, destination })),
             (Launcher::Ssh, None, _) => Err(Error::new("--launcher ssh needs a host file: -H FILE")),
             (_, _, Some(_)) => Err(Error::new("--sync-dst-dir works only with --launcher ssh")),
-            (Launcher::Mpi, hosts, None) => Ok(Some(Cluster::Mpi(hosts.unwrap_or_default()))),
-            (Launcher::Slurm, hosts, None) => Ok(Some(Cluster::Slurm(hosts.unwrap_or_default()))),
+            (Launcher::Mpi, hosts, None) => Ok(Some(RemoteLauncher::Mpi(hosts.unwrap_or_default()))),
+            (Launcher::Slurm, hosts, None) => Ok(Some(RemoteLauncher::Slurm(hosts.unwrap_or_default()))),
             (Launcher::Local, Some(_), None) => Err(Error::new("--launcher local takes no host file")),
             (Launcher::Local, None, None) => Ok(None),
         }

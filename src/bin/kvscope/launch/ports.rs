@@ -1,4 +1,4 @@
-//! Ports for nodes that have yet to start.
+//! Ports for nodes that have yet to start: every node of a local job, or a cluster's scheduler.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

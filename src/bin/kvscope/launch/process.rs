@@ -1,4 +1,4 @@
-//! One node's process, with everything that it starts, and its labelled output.
+//! A child process with everything that it starts, as the `supervisor` and an `agent` hold it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -7,6 +7,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use kvscope::{Error, Result};
+use rustix::pipe::PIPE_BUF;
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, kill_process, kill_process_group,
+    set_child_subreaper, set_parent_process_death_signal, waitid, waitpid,
+};
 
 /// A longer line is passed on in pieces, so that memory stays bounded.
 pub const MAX_LINE: u64 = 1 << 20;
@@ -15,23 +20,23 @@ pub const MAX_LINE: u64 = 1 << 20;
 pub type Pipes = (ChildStdin, ChildStdout);
 
 #[derive(Clone, Copy)]
-pub enum Stream {
+pub enum OutputStream {
     Out,
     Err,
 }
 
 /// A process that leads its own process group. Dropping it kills the group.
-pub struct Process {
+pub struct ProcessGroup {
     child: Child,
     guard: Option<Child>,
     relays: Vec<JoinHandle<()>>,
 }
 
 /// Prints whole lines. If nobody reads our output the job still runs, so a failure is ignored.
-pub fn print(stream: Stream, lines: &[u8]) {
+pub fn print(stream: OutputStream, lines: &[u8]) {
     match stream {
-        Stream::Out => io::stdout().write_all(lines).ok(),
-        Stream::Err => io::stderr().write_all(lines).ok(),
+        OutputStream::Out => io::stdout().write_all(lines).ok(),
+        OutputStream::Err => io::stderr().write_all(lines).ok(),
     };
 }
 
@@ -51,7 +56,7 @@ fn relay(
             }
             // Lines that are already here go together, as long as a pipe would take them in one piece.
             let next = source.buffer().iter().position(|&byte| byte == b'\n');
-            if next.is_none_or(|length| lines.len() + label.len() + length >= libc::PIPE_BUF) {
+            if next.is_none_or(|length| lines.len() + label.len() + length >= PIPE_BUF) {
                 sink(&lines);
                 lines.clear();
             }
@@ -62,8 +67,7 @@ fn relay(
 
 /// Makes this process the parent of any descendant whose own parent dies.
 pub fn adopt_orphans() {
-    // SAFETY: the call takes two numbers and touches no memory.
-    unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
+    set_child_subreaper(Some(getpid())).ok();
 }
 
 /// Kills and reaps every child that is left, and then theirs. These escaped their node's group.
@@ -73,17 +77,17 @@ fn kill_orphans() {
         let lists: String = threads
             .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
             .collect();
-        lists.split_whitespace().filter_map(|pid| pid.parse().ok()).collect::<Vec<libc::pid_t>>()
+        lists.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect::<Vec<_>>()
     };
-    // SAFETY: the calls touch no memory, and a child's number stays ours until we reap it.
-    let end = |&pid: &libc::pid_t| unsafe {
-        libc::kill(pid, libc::SIGKILL) == 0 && libc::waitpid(pid, std::ptr::null_mut(), 0) == pid
+    // A child's number stays ours until we reap it.
+    let end = |&pid: &Pid| {
+        kill_process(pid, Signal::KILL).is_ok() && waitpid(Some(pid), WaitOptions::empty()).is_ok()
     };
-    while children().iter().filter(|pid| end(pid)).count() > 0 {}
+    while children().into_iter().filter(end).count() > 0 {}
 }
 
 /// Kills these processes and every other descendant, and waits up to `limit` for their last lines.
-pub fn end_all(processes: impl IntoIterator<Item = Process>, limit: Duration) {
+pub fn end_all(processes: impl IntoIterator<Item = ProcessGroup>, limit: Duration) {
     let relays: Vec<_> =
         processes.into_iter().flat_map(|mut process| std::mem::take(&mut process.relays)).collect();
     kill_orphans();
@@ -94,20 +98,20 @@ pub fn end_all(processes: impl IntoIterator<Item = Process>, limit: Duration) {
 }
 
 /// Adds a process to `group` that sends the group `signal` when we die, even of `SIGKILL`.
-fn guard(group: u32, signal: &str) -> io::Result<Child> {
+fn guard(group: Pid, signal: &str) -> io::Result<Child> {
     Command::new("/bin/sh")
         .args(["-c", "trap '' INT TERM HUP USR1 USR2; read -r _; kill -s \"$1\" 0", "kvscope-guard", signal])
         .env_clear()
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
-        .process_group(group as libc::pid_t)
+        .process_group(group.as_raw_pid())
         .spawn()
 }
 
 /// Runs a program to its end, with its messages labelled. It does not outlive us.
 pub fn run_to_end(name: &str, command: Command) -> Result<ExitStatus> {
-    let (process, _) = Process::start_carrier(name, command, false)?;
+    let (process, _) = ProcessGroup::start_spawner(name, command, false)?;
     loop {
         if let Some(status) = process.status() {
             end_all([process], Duration::from_secs(2));
@@ -117,16 +121,15 @@ pub fn run_to_end(name: &str, command: Command) -> Result<ExitStatus> {
     }
 }
 
-impl Process {
+impl ProcessGroup {
     /// Starts a node, whose lines go to `sink` behind its name.
     pub fn start_node(
         name: &str,
         mut command: Command,
-        sink: impl Fn(Stream, &[u8]) + Clone + Send + 'static,
+        sink: impl Fn(OutputStream, &[u8]) + Clone + Send + 'static,
     ) -> Result<Self> {
         let die_with_parent = || {
-            // SAFETY: the call takes two numbers and touches no memory.
-            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+            set_parent_process_death_signal(Some(Signal::KILL)).ok();
             Ok(())
         };
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.
@@ -139,22 +142,22 @@ impl Process {
 
     /// Starts a program that runs agents. With `talk`, its input and output are returned, and only its
     /// errors are printed.
-    pub fn start_carrier(name: &str, mut command: Command, talk: bool) -> Result<(Self, Option<Pipes>)> {
+    pub fn start_spawner(name: &str, mut command: Command, talk: bool) -> Result<(Self, Option<Pipes>)> {
         command.stdin(if talk { Stdio::piped() } else { Stdio::null() });
         let started = Self::spawn(&mut command, "TERM").and_then(|mut process| {
             let Child { stdin, stdout, .. } = &mut process.child;
             let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
-            process.relay_output(name, |_, line| print(Stream::Err, line)).map(|()| (process, pipes))
+            process.relay_output(name, |_, line| print(OutputStream::Err, line)).map(|()| (process, pipes))
         });
         started
             .map_err(|cause| Error::new(format!("cannot run {}: {cause}", command.get_program().display())))
     }
 
-    /// The process's group gets the signal `parting` if we die.
-    fn spawn(command: &mut Command, parting: &str) -> io::Result<Self> {
+    /// The process's group gets the signal `death_signal` if we die.
+    fn spawn(command: &mut Command, death_signal: &str) -> io::Result<Self> {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()?;
         // The process can do without a guard, and may already have left the group that it would join.
-        Ok(Self { guard: guard(child.id(), parting).ok(), child, relays: Vec::new() })
+        Ok(Self { guard: guard(Pid::from_child(&child), death_signal).ok(), child, relays: Vec::new() })
     }
 
     /// Lets the process outlive us.
@@ -167,45 +170,37 @@ impl Process {
     fn relay_output(
         &mut self,
         name: &str,
-        sink: impl Fn(Stream, &[u8]) + Clone + Send + 'static,
+        sink: impl Fn(OutputStream, &[u8]) + Clone + Send + 'static,
     ) -> io::Result<()> {
         if let Some(source) = self.child.stdout.take() {
             let sink = sink.clone();
-            self.relays.push(relay(name, source, move |line| sink(Stream::Out, line))?);
+            self.relays.push(relay(name, source, move |line| sink(OutputStream::Out, line))?);
         }
         if let Some(source) = self.child.stderr.take() {
-            self.relays.push(relay(name, source, move |line| sink(Stream::Err, line))?);
+            self.relays.push(relay(name, source, move |line| sink(OutputStream::Err, line))?);
         }
         Ok(())
     }
 
     /// How the process ended, if it has. It is not reaped, so its group's number stays ours.
     pub fn status(&self) -> Option<ExitStatus> {
-        // SAFETY: all zeros is a valid `siginfo_t`, `waitid` fills it, and for a child that has
-        // ended the two fields are the ones in use.
-        let (pid, code, status) = unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            libc::waitid(
-                libc::P_PID,
-                self.child.id(),
-                &mut info,
-                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-            );
-            (info.si_pid(), info.si_code, info.si_status())
-        };
-        (pid != 0).then(|| ExitStatus::from_raw(if code == libc::CLD_EXITED { status << 8 } else { status }))
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).ok()??;
+        status.exit_status().map(|code| code << 8).or(status.terminating_signal()).map(ExitStatus::from_raw)
     }
 
     /// Sends a signal to the process and to all that it has started.
     pub fn signal(&self, signal: i32) {
-        // SAFETY: the call touches no memory. The group is ours until its leader is reaped.
-        unsafe { libc::killpg(self.child.id() as libc::pid_t, signal) };
+        // The group is ours until its leader is reaped.
+        if let Some(signal) = Signal::from_named_raw(signal) {
+            kill_process_group(Pid::from_child(&self.child), signal).ok();
+        }
     }
 }
 
-impl Drop for Process {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        self.signal(libc::SIGKILL);
+        self.signal(Signal::KILL.as_raw());
         self.child.wait().ok();
         self.release();
     }

@@ -1,4 +1,4 @@
-//! The one queue on which a launcher or an agent waits.
+//! The one queue on which the `supervisor` or an `agent` waits.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! Watches a job's nodes, and ends them all when one fails or the launcher is told to stop.
+//! Watches a job's nodes, each a local `process` or behind an `agent`, and ends them all when one fails or
+//! the launcher is told to stop.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
@@ -7,79 +8,76 @@ use std::time::{Duration, Instant};
 use kvscope::Result;
 use signal_hook::consts::{SIGCHLD, SIGKILL, SIGTERM};
 
-use super::job::Node;
-use super::process::{self, Process};
-use super::remote::Link;
+use super::agent::connection::{AgentConnection, NodeExit};
+use super::job::NodeName;
+use super::process::{self, ProcessGroup};
 use super::signals::Signals;
 use crate::text::printable;
 
 /// How long the other nodes get to report a failure and exit, and then to obey a signal.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long the servers and the scheduler may outlive the last worker.
-const LINGER: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the agents may all be silent while they hand over their last lines and their traces.
-const HANDOVER: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A node's exit status, or why it has none.
-pub type Ending = Result<ExitStatus, String>;
-
-enum Place {
-    Here(Process),
-    Remote(Link),
+enum NodeHandle {
+    Local(ProcessGroup),
+    Remote(AgentConnection),
 }
 
-struct Member {
-    node: Node,
-    place: Place,
-    ending: Option<Ending>,
+struct SupervisedNode {
+    name: NodeName,
+    handle: NodeHandle,
+    exit: Option<NodeExit>,
 }
 
-impl Member {
+impl SupervisedNode {
     fn is_worker(&self) -> bool {
-        matches!(self.node, Node::Worker(_))
+        matches!(self.name, NodeName::Worker(_))
     }
 
-    fn link(&self) -> Option<&Link> {
-        match &self.place {
-            Place::Here(_) => None,
-            Place::Remote(link) => Some(link),
+    fn agent(&self) -> Option<&AgentConnection> {
+        match &self.handle {
+            NodeHandle::Local(_) => None,
+            NodeHandle::Remote(agent) => Some(agent),
         }
     }
 
     fn signal(&self, signal: i32) {
-        match &self.place {
-            Place::Here(process) => process.signal(signal),
-            Place::Remote(link) => link.signal(signal),
+        match &self.handle {
+            NodeHandle::Local(process) => process.signal(signal),
+            NodeHandle::Remote(agent) => agent.signal(signal),
         }
     }
 
     fn status(&self) -> Option<ExitStatus> {
-        self.ending.as_ref()?.as_ref().ok().copied()
+        self.exit.as_ref()?.as_ref().ok().copied()
     }
 
     /// What to say of its failure, and the status to exit with.
-    fn verdict(&self) -> Option<(String, u8)> {
-        let host = self.link().map(|link| format!(" on {}", link.host)).unwrap_or_default();
-        let cause = self.ending.as_ref()?.as_ref().map_or_else(String::clone, ExitStatus::to_string);
+    fn failure(&self) -> Option<(String, u8)> {
+        let host = self.agent().map(|agent| format!(" on {}", agent.host)).unwrap_or_default();
+        let cause = self.exit.as_ref()?.as_ref().map_or_else(String::clone, ExitStatus::to_string);
         let code =
             self.status().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        Some((printable(&format!("{} failed{host} ({cause})", self.node)), code.unwrap_or(1) as u8))
+        Some((printable(&format!("{} failed{host} ({cause})", self.name)), code.unwrap_or(1) as u8))
     }
 }
 
 /// The running job. Dropping it stops every process.
 pub struct Supervisor<'a> {
-    members: Vec<Member>,
+    nodes: Vec<SupervisedNode>,
     /// The programs that run the agents: ssh, mpirun or srun.
-    carriers: Vec<Process>,
+    spawners: Vec<ProcessGroup>,
     signals: &'a Signals,
-    /// The members that have failed, in order.
+    /// The nodes that have failed, in order.
     failures: Vec<usize>,
     interruption: Option<i32>,
 }
 
 /// How a job ended.
-pub enum Outcome {
+pub enum JobOutcome {
     Succeeded,
     /// With this exit status.
     Failed(u8),
@@ -90,75 +88,75 @@ pub enum Outcome {
 impl<'a> Supervisor<'a> {
     pub fn new(signals: &'a Signals) -> Self {
         process::adopt_orphans();
-        Self { members: Vec::new(), carriers: Vec::new(), signals, failures: Vec::new(), interruption: None }
+        Self { nodes: Vec::new(), spawners: Vec::new(), signals, failures: Vec::new(), interruption: None }
     }
 
     /// Starts a node on this machine.
-    pub fn start(&mut self, node: Node, command: Command) -> Result<()> {
-        let process = Process::start_node(&node.to_string(), command, process::print)?;
-        self.members.push(Member { node, place: Place::Here(process), ending: None });
+    pub fn start(&mut self, node: NodeName, command: Command) -> Result<()> {
+        let process = ProcessGroup::start_node(&node.to_string(), command, process::print)?;
+        self.nodes.push(SupervisedNode { name: node, handle: NodeHandle::Local(process), exit: None });
         Ok(())
     }
 
     /// Takes charge of a node that an agent runs.
-    pub fn add_remote(&mut self, node: Node, link: Link) {
-        self.members.push(Member { node, place: Place::Remote(link), ending: None });
+    pub fn add_remote(&mut self, node: NodeName, agent: AgentConnection) {
+        self.nodes.push(SupervisedNode { name: node, handle: NodeHandle::Remote(agent), exit: None });
     }
 
-    /// Takes charge of a program that runs agents, and returns its place in [`Self::carriers`].
-    pub fn add_carrier(&mut self, carrier: Process) -> usize {
-        self.carriers.push(carrier);
-        self.carriers.len() - 1
+    /// Takes charge of a program that runs agents, and returns its index in [`Self::spawners`].
+    pub fn add_spawner(&mut self, spawner: ProcessGroup) -> usize {
+        self.spawners.push(spawner);
+        self.spawners.len() - 1
     }
 
-    pub fn carriers(&self) -> &[Process] {
-        &self.carriers
+    pub fn spawners(&self) -> &[ProcessGroup] {
+        &self.spawners
     }
 
     /// Waits for the job to end.
-    pub fn wait(mut self) -> Outcome {
-        // If we die now, the agents notice and the carriers follow them. One that was signalled would
+    pub fn wait(mut self) -> JobOutcome {
+        // If we die now, the agents notice and the spawners follow them. One that was signalled would
         // kill its agents before they had tidied up.
-        self.carriers.iter_mut().for_each(Process::release);
-        let in_trouble = |job: &Self| !job.failures.is_empty() || job.interruption.is_some();
+        self.spawners.iter_mut().for_each(ProcessGroup::release);
+        let is_aborting = |job: &Self| !job.failures.is_empty() || job.interruption.is_some();
         self.wait_until(Duration::MAX, |job| {
-            in_trouble(job) || job.members.iter().all(|member| !member.is_worker() || member.ending.is_some())
+            is_aborting(job) || job.nodes.iter().all(|node| !node.is_worker() || node.exit.is_some())
         });
-        self.wait_until(LINGER, |job| in_trouble(job) || job.has_ended());
+        self.wait_until(SHUTDOWN_TIMEOUT, |job| is_aborting(job) || job.has_ended());
         self.wait_until(GRACE, |job| {
             job.failures.is_empty() || job.interruption.is_some() || job.has_ended()
         });
-        let verdict = self.culprit().and_then(Member::verdict);
-        if !in_trouble(&self) && !self.has_ended() {
+        let failure = self.root_failure().and_then(SupervisedNode::failure);
+        if !is_aborting(&self) && !self.has_ended() {
             eprintln!(
                 "kvscope: the workers have exited without ending their job; did they create a distributed store?"
             );
         }
         self.stop();
-        match (self.interruption, verdict) {
-            (Some(signal), _) => Outcome::Interrupted(signal),
-            (None, Some((failure, status))) => {
-                eprintln!("kvscope: {failure}");
-                Outcome::Failed(status)
+        match (self.interruption, failure) {
+            (Some(signal), _) => JobOutcome::Interrupted(signal),
+            (None, Some((message, status))) => {
+                eprintln!("kvscope: {message}");
+                JobOutcome::Failed(status)
             }
-            (None, None) => Outcome::Succeeded,
+            (None, None) => JobOutcome::Succeeded,
         }
     }
 
     fn has_ended(&self) -> bool {
-        self.members.iter().all(|member| member.ending.is_some())
+        self.nodes.iter().all(|node| node.exit.is_some())
     }
 
-    fn links(&self) -> impl Iterator<Item = &Link> {
-        self.members.iter().filter_map(Member::link)
+    fn agents(&self) -> impl Iterator<Item = &AgentConnection> {
+        self.nodes.iter().filter_map(SupervisedNode::agent)
     }
 
     /// The first failure. Other nodes can exit on seeing a node's sockets close before that node has
     /// itself finished dying, so one that only reports another's loss comes last.
-    fn culprit(&self) -> Option<&Member> {
-        self.failures.iter().map(|&at| &self.members[at]).min_by_key(|member| {
-            let may_be_a_report = member.status().is_some_and(|status| status.code() == Some(1));
-            (may_be_a_report, may_be_a_report && !member.is_worker())
+    fn root_failure(&self) -> Option<&SupervisedNode> {
+        self.failures.iter().map(|&at| &self.nodes[at]).min_by_key(|node| {
+            let may_be_a_report = node.status().is_some_and(|status| status.code() == Some(1));
+            (may_be_a_report, may_be_a_report && !node.is_worker())
         })
     }
 
@@ -166,14 +164,12 @@ impl<'a> Supervisor<'a> {
     fn wait_until(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let started = Instant::now();
         loop {
-            for (at, member) in
-                self.members.iter_mut().enumerate().filter(|(_, member)| member.ending.is_none())
-            {
-                member.ending = match &member.place {
-                    Place::Here(process) => process.status().map(Ok),
-                    Place::Remote(link) => link.ending(),
+            for (at, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.exit.is_none()) {
+                node.exit = match &node.handle {
+                    NodeHandle::Local(process) => process.status().map(Ok),
+                    NodeHandle::Remote(agent) => agent.exit(),
                 };
-                if member.ending.is_some() && !member.status().is_some_and(|status| status.success()) {
+                if node.exit.is_some() && !node.status().is_some_and(|status| status.success()) {
                     self.failures.push(at);
                 }
             }
@@ -190,38 +186,39 @@ impl<'a> Supervisor<'a> {
 
     /// Asks every node to stop, and kills those that do not.
     fn stop(&mut self) {
-        self.members.iter().for_each(|member| member.signal(self.interruption.unwrap_or(SIGTERM)));
+        self.nodes.iter().for_each(|node| node.signal(self.interruption.unwrap_or(SIGTERM)));
         self.wait_until(GRACE, Self::has_ended);
-        self.members.iter().for_each(|member| member.signal(SIGKILL));
-        self.dismiss_agents();
-        let nodes = self.members.drain(..).filter_map(|member| match member.place {
-            Place::Here(process) => Some(process),
-            Place::Remote(_) => None,
+        self.nodes.iter().for_each(|node| node.signal(SIGKILL));
+        self.drain_agents();
+        let nodes = self.nodes.drain(..).filter_map(|node| match node.handle {
+            NodeHandle::Local(process) => Some(process),
+            NodeHandle::Remote(_) => None,
         });
-        process::end_all(nodes.chain(self.carriers.drain(..)), GRACE);
+        process::end_all(nodes.chain(self.spawners.drain(..)), GRACE);
     }
 
     /// Waits while the agents hand over what they hold, unless the user interrupts that, and then for
-    /// the carriers, which have their own tidying up to do.
-    fn dismiss_agents(&mut self) {
+    /// the spawners, which have their own tidying up to do.
+    fn drain_agents(&mut self) {
         let earlier = self.interruption.take();
-        let received = |job: &Self| job.links().map(Link::received).sum::<u64>();
-        let done = |job: &Self| job.interruption.is_some() || job.links().all(Link::is_closed);
-        let (mut count, mut heard) = (received(self), Instant::now());
-        while !self.wait_until(HANDOVER / 10, done) && heard.elapsed() < HANDOVER {
+        let received = |job: &Self| job.agents().map(AgentConnection::received).sum::<u64>();
+        let done = |job: &Self| job.interruption.is_some() || job.agents().all(AgentConnection::is_closed);
+        let mut count = received(self);
+        let mut heard = Instant::now();
+        while !self.wait_until(DRAIN_TIMEOUT / 10, done) && heard.elapsed() < DRAIN_TIMEOUT {
             if received(self) > count {
                 (count, heard) = (received(self), Instant::now());
             }
         }
-        for member in &self.members {
-            if let Some(link) = member.link().filter(|link| !link.is_closed()) {
-                eprintln!("kvscope: gave up waiting for {} on {}", member.node, printable(&link.host));
+        for node in &self.nodes {
+            if let Some(agent) = node.agent().filter(|agent| !agent.is_closed()) {
+                eprintln!("kvscope: gave up waiting for {} on {}", node.name, printable(&agent.host));
             }
         }
-        let carriers_ended = |job: &Self| job.carriers.iter().all(|carrier| carrier.status().is_some());
-        if self.links().next().is_none() || !self.wait_until(GRACE, carriers_ended) {
-            self.carriers.iter().for_each(|carrier| carrier.signal(SIGTERM));
-            self.wait_until(2 * GRACE, carriers_ended);
+        let spawners_ended = |job: &Self| job.spawners.iter().all(|spawner| spawner.status().is_some());
+        if self.agents().next().is_none() || !self.wait_until(GRACE, spawners_ended) {
+            self.spawners.iter().for_each(|spawner| spawner.signal(SIGTERM));
+            self.wait_until(2 * GRACE, spawners_ended);
         }
         self.interruption = earlier.or(self.interruption);
     }

@@ -1,4 +1,4 @@
-//! The environment variables that a user gives the nodes.
+//! The environment variables that a user gives the nodes, which `options` puts into the `job`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

@@ -1,13 +1,10 @@
 //! Runs a job's servers and workers on a cluster. The scheduler stays with the launcher.
 //!
-//! A *carrier* (ssh, mpirun or srun) starts one *agent* for each node. The agent runs the node, sends
-//! back its output, exit status and trace, and kills it when its connection to the launcher ends.
+//! `ssh` or `tasks` makes the commands that start one `agent` for each node. The `rendezvous` runs them and
+//! waits for every agent, and the `supervisor` then takes over.
 
-mod address;
-mod agent;
-mod channel;
-mod link;
-mod lobby;
+mod rendezvous;
+mod spawner;
 mod ssh;
 mod tasks;
 
@@ -17,39 +14,25 @@ use std::path::{Path, PathBuf};
 
 use kvscope::{Error, Result};
 
-pub use self::agent::run_agent;
-use self::channel::{Plan, SUMMONS, Summons, VERSION};
-use self::link::Arrival;
-pub use self::link::Link;
-use self::lobby::{Carrier, Door, Lobby};
-use super::hostfile::Host;
-use super::job::{Job, Node, own_path};
+use self::rendezvous::{AgentListener, AgentRendezvous};
+use self::spawner::{Spawner, agent_command};
+use super::address;
+use super::agent::channel::{AgentBootstrap, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
+use super::agent::connection::{AgentConnection, PendingAgent};
+use super::hostfile::HostEntry;
+use super::job::{JobSpec, NodeName, own_path};
 use super::ports::{self, Reservation};
 use super::signals::Signals;
-use super::supervisor::{Outcome, Supervisor};
-
-/// Runs the first of its arguments that is a program, as an agent.
-const FIND_AGENT: &str = "for program do command -v \"$program\" >/dev/null && exec \"$program\" agent; done; \
-                          echo \"kvscope is not on $(uname -n): looked for $*\" >&2; exit 127";
+use super::supervisor::{JobOutcome, Supervisor};
 
 /// Who places the nodes. Without hosts, mpirun and srun choose their own.
-pub enum Cluster {
-    Ssh { hosts: Vec<Host>, destination: Option<PathBuf> },
-    Mpi(Vec<Host>),
-    Slurm(Vec<Host>),
+pub enum RemoteLauncher {
+    Ssh { hosts: Vec<HostEntry>, destination: Option<PathBuf> },
+    Mpi(Vec<HostEntry>),
+    Slurm(Vec<HostEntry>),
 }
 
-fn agent_command(programs: &[OsString]) -> Vec<OsString> {
-    [&["/bin/sh", "-c", FIND_AGENT, "sh"].map(OsString::from), programs, &["kvscope".into()]].concat()
-}
-
-/// As with MXNet's launcher, the workers begin at the host after the last server's.
-fn for_workers<'a>(hosts: &'a [Host], job: &Job) -> impl Iterator<Item = &'a Host> + Clone + use<'a> {
-    let (early, late) = hosts.split_at(usize::from(job.servers).checked_rem(hosts.len()).unwrap_or(0));
-    late.iter().chain(early)
-}
-
-impl Cluster {
+impl RemoteLauncher {
     /// Does what `--sync-dst-dir` asks for.
     pub fn copy_directory(&self) -> Result<()> {
         match self {
@@ -59,7 +42,7 @@ impl Cluster {
     }
 
     /// Runs the job once. Each node's trace ends up in `traces`.
-    pub fn run(&self, job: &Job, traces: Option<&Path>, signals: &Signals) -> Result<Outcome> {
+    pub fn run(&self, job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Result<JobOutcome> {
         let here = std::env::current_dir()
             .map_err(|cause| Error::new(format!("cannot find the working directory: {cause}")))?;
         let mut files = Vec::new();
@@ -71,7 +54,7 @@ impl Cluster {
             chosen: address::chosen()?,
             supervisor: Supervisor::new(signals),
         };
-        let names = |hosts: &[Host]| {
+        let names = |hosts: &[HostEntry]| {
             hosts.iter().map(|host| host.name.clone()).chain([address::host_name()]).collect()
         };
         match self {
@@ -86,7 +69,7 @@ impl Cluster {
 
 /// One run of a job on a cluster.
 struct Attempt<'a> {
-    job: &'a Job,
+    job: &'a JobSpec,
     traces: Option<&'a Path>,
     signals: &'a Signals,
     /// The working directory.
@@ -99,75 +82,95 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     /// The agents talk through ssh, and say where their connections came from. That is the scheduler's
     /// address, whatever the hosts are called in the user's ssh configuration.
-    fn over_ssh(mut self, hosts: &[Host], destination: Option<&Path>) -> Result<Outcome> {
-        let (directory, program) =
-            (destination.map_or(self.here.clone().into(), ssh::from_home), own_path()?);
+    fn over_ssh(mut self, hosts: &[HostEntry], destination: Option<&Path>) -> Result<JobOutcome> {
+        let directory = destination.map_or(self.here.clone().into(), ssh::from_home);
+        let program = own_path()?;
         let copied = program.strip_prefix(&self.here).ok().filter(|_| destination.is_some());
         let copied = copied.map(|inside| Path::new(&directory).join(inside));
         let programs: Vec<OsString> = copied.into_iter().chain([program.clone()]).map(Into::into).collect();
         let places = ssh::place(hosts, self.job);
-        let mut arrivals = match self.gather(None, ssh::waves(&places, &programs))? {
-            Ok(arrivals) => arrivals,
-            Err(signal) => return Ok(Outcome::Interrupted(signal)),
+        let mut agents = match self.gather(None, ssh::batches(&places, &programs))? {
+            Ok(agents) => agents,
+            Err(signal) => return Ok(JobOutcome::Interrupted(signal)),
         };
-        arrivals.iter_mut().zip(places).for_each(|(arrival, host)| arrival.hello.host.clone_from(&host.name));
-        let clients = arrivals.iter().filter_map(|arrival| arrival.hello.client);
+        agents.iter_mut().zip(places).for_each(|(agent, host)| agent.hello.host.clone_from(&host.name));
+        let clients = agents.iter().filter_map(|agent| agent.hello.client);
         let (plan, _port) =
             self.plan(self.chosen.map_or_else(|| address::first_outside(clients), Ok)?, directory)?;
-        self.start(&plan, arrivals, |seat| serde_json::to_vec(&(seat, &plan)).map_err(Error::new))
+        self.start(&plan, agents, |task| serde_json::to_vec(&(task, &plan)).map_err(Error::new))
     }
 
     /// The agents find the plan in their environment, and call back from the `hosts`.
-    fn through_tasks(mut self, runs: Vec<tasks::Run>, hosts: impl Fn() -> Vec<String>) -> Result<Outcome> {
+    fn through_tasks(
+        mut self,
+        runs: Vec<tasks::TaskRun>,
+        hosts: impl Fn() -> Vec<String>,
+    ) -> Result<JobOutcome> {
         let ip = self.chosen.map_or_else(|| address::facing(&hosts()), Ok)?;
-        let ((plan, _port), door) = (self.plan(ip, self.here.clone().into())?, Door::open(ip)?);
-        let mut waves = Vec::new();
-        for (mut command, seats) in runs {
-            let (launcher, key) = (door.address, door.key.clone());
-            let summons =
-                Summons { version: VERSION.to_owned(), launcher, key, first_seat: seats.start, plan: &plan };
-            command.env(SUMMONS, serde_json::to_string(&summons).map_err(Error::new)?);
+        let (plan, _port) = self.plan(ip, self.here.clone().into())?;
+        let listener = AgentListener::open(ip)?;
+        let mut batches = Vec::new();
+        for (mut command, tasks) in runs {
+            let launcher = listener.address;
+            let key = listener.key.clone();
+            let bootstrap = AgentBootstrap {
+                version: VERSION.to_owned(),
+                launcher,
+                key,
+                first_task: tasks.start,
+                plan: plan.clone(),
+            };
+            command.env(BOOTSTRAP_VARIABLE, serde_json::to_string(&bootstrap).map_err(Error::new)?);
             // A launcher that is itself an MPI task must not pass its own rank on to srun's.
             command.env_remove("OMPI_COMM_WORLD_RANK").args(agent_command(&[own_path()?.into()]));
-            // Each has a wave to itself, because two mpiruns that start together race to make one directory.
-            waves.push(vec![Carrier { name: command.get_program().display().to_string(), command, seats }]);
+            // Each has a batch to itself, because two mpiruns that start together race to make one directory.
+            batches.push(vec![Spawner { name: command.get_program().display().to_string(), command, tasks }]);
         }
-        match self.gather(Some(door), waves)? {
-            Ok(arrivals) => self.start(&plan, arrivals, |_| Ok(Vec::new())),
-            Err(signal) => Ok(Outcome::Interrupted(signal)),
+        match self.gather(Some(listener), batches)? {
+            Ok(agents) => self.start(&plan, agents, |_| Ok(Vec::new())),
+            Err(signal) => Ok(JobOutcome::Interrupted(signal)),
         }
     }
 
-    fn plan(&self, ip: IpAddr, directory: OsString) -> Result<(Plan, Reservation)> {
+    fn plan(&self, ip: IpAddr, directory: OsString) -> Result<(LaunchPlan, Reservation)> {
         let port = ports::reserve(ip, 1)?.remove(0);
-        let (job, scheduler) = (self.job.clone(), self.job.scheduler_at(&port));
-        Ok((Plan { job, scheduler, directory, profile: self.traces.is_some() }, port))
+        let job = self.job.clone();
+        let scheduler = self.job.scheduler_at(&port);
+        Ok((LaunchPlan { job, scheduler, directory, profile: self.traces.is_some() }, port))
     }
 
-    /// An agent for each seat, or the signal that interrupted the wait for them.
-    fn gather(&mut self, door: Option<Door>, waves: Vec<Vec<Carrier>>) -> Result<Result<Vec<Arrival>, i32>> {
-        let mut lobby = Lobby::new(self.job.seats().len(), door);
-        for wave in waves {
-            if let Some(signal) = lobby.fill(wave, &mut self.supervisor, self.signals)? {
+    /// An agent for each task, or the signal that interrupted the wait for them.
+    fn gather(
+        &mut self,
+        listener: Option<AgentListener>,
+        batches: Vec<Vec<Spawner>>,
+    ) -> Result<Result<Vec<PendingAgent>, i32>> {
+        let mut rendezvous = AgentRendezvous::new(self.job.tasks().len(), listener);
+        for batch in batches {
+            if let Some(signal) = rendezvous.gather(batch, &mut self.supervisor, self.signals)? {
                 return Ok(Err(signal));
             }
         }
-        Ok(Ok(lobby.arrivals()))
+        Ok(Ok(rendezvous.into_agents()))
     }
 
-    /// Starts the scheduler, sends each seat's agent its `order`, and waits for the job to end.
+    /// Starts the scheduler, sends each task's agent its `payload`, and waits for the job to end.
     fn start(
         mut self,
-        plan: &Plan,
-        arrivals: Vec<Arrival>,
-        order: impl Fn(usize) -> Result<Vec<u8>>,
-    ) -> Result<Outcome> {
-        self.supervisor
-            .start(Node::Scheduler, self.job.command(Node::Scheduler, plan.scheduler, self.traces)?)?;
-        for (seat, (node, arrival)) in self.job.seats().into_iter().zip(arrivals).enumerate() {
+        plan: &LaunchPlan,
+        agents: Vec<PendingAgent>,
+        payload: impl Fn(usize) -> Result<Vec<u8>>,
+    ) -> Result<JobOutcome> {
+        self.supervisor.start(
+            NodeName::Scheduler,
+            self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?,
+        )?;
+        for (task, (node, agent)) in self.job.tasks().into_iter().zip(agents).enumerate() {
             let trace = self.traces.map(|directory| directory.join(format!("{node}.json")));
-            self.supervisor
-                .add_remote(node, Link::start(arrival, order(seat)?, trace, self.signals.sender())?);
+            self.supervisor.add_remote(
+                node,
+                AgentConnection::start(agent, payload(task)?, trace, self.signals.sender())?,
+            );
         }
         Ok(self.supervisor.wait())
     }

@@ -1,4 +1,4 @@
-//! Places nodes on the hosts of a host file, with one ssh for each.
+//! Places nodes on the hosts of a host file, with one ssh as the `spawner` of each.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -7,10 +7,9 @@ use std::process::Command;
 
 use kvscope::{Error, Result};
 
-use super::lobby::Carrier;
-use super::{agent_command, for_workers};
-use crate::launch::hostfile::Host;
-use crate::launch::job::Job;
+use super::spawner::{Spawner, agent_command};
+use crate::launch::hostfile::{HostEntry, in_worker_order};
+use crate::launch::job::JobSpec;
 use crate::launch::process;
 
 /// By default an sshd begins to drop connections once ten are logging in.
@@ -19,7 +18,7 @@ const LOGINS_AT_ONCE: usize = 8;
 const OPTIONS: [&str; 5] =
     ["-T", "-oBatchMode=yes", "-oControlMaster=no", "-oServerAliveInterval=15", "-oConnectTimeout=30"];
 
-fn options(host: &Host) -> Vec<String> {
+fn options(host: &HostEntry) -> Vec<String> {
     OPTIONS.map(str::to_owned).into_iter().chain(host.port.map(|port| format!("-p{port}"))).collect()
 }
 
@@ -32,24 +31,26 @@ fn shell_line(words: &[impl AsRef<OsStr>]) -> OsString {
     OsString::from_vec(words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(&b' '))
 }
 
-/// The host of each seat.
-pub fn place<'a>(hosts: &'a [Host], job: &Job) -> Vec<&'a Host> {
-    let slots = for_workers(hosts, job).flat_map(|host| std::iter::repeat_n(host, host.slots.into()));
+/// The host of each task.
+pub fn place<'a>(hosts: &'a [HostEntry], job: &JobSpec) -> Vec<&'a HostEntry> {
+    let slots =
+        in_worker_order(hosts, job.servers).flat_map(|host| std::iter::repeat_n(host, host.slots.into()));
     slots.cycle().take(job.workers.into()).chain(hosts.iter().cycle().take(job.servers.into())).collect()
 }
 
-/// The carriers for seats on these hosts, in groups that may start together. `programs` are the
+/// The spawners for tasks on these hosts, in groups that may start together. `programs` are the
 /// places where kvscope may be.
-pub fn waves(places: &[&Host], programs: &[OsString]) -> Vec<Vec<Carrier>> {
-    let (mut waves, line) = (Vec::new(), shell_line(&agent_command(programs)));
-    for (seat, host) in places.iter().enumerate() {
+pub fn batches(places: &[&HostEntry], programs: &[OsString]) -> Vec<Vec<Spawner>> {
+    let mut batches = Vec::new();
+    let line = shell_line(&agent_command(programs));
+    for (task, host) in places.iter().enumerate() {
         let mut command = Command::new("ssh");
         command.args(options(host)).arg(host.user_prefix() + &host.name).arg(&line);
-        let wave = places[..seat].iter().filter(|other| other.name == host.name).count() / LOGINS_AT_ONCE;
-        waves.resize_with(waves.len().max(wave + 1), Vec::new);
-        waves[wave].push(Carrier { name: format!("ssh {}", host.name), command, seats: seat..seat + 1 });
+        let batch = places[..task].iter().filter(|other| other.name == host.name).count() / LOGINS_AT_ONCE;
+        batches.resize_with(batches.len().max(batch + 1), Vec::new);
+        batches[batch].push(Spawner { name: format!("ssh {}", host.name), command, tasks: task..task + 1 });
     }
-    waves
+    batches
 }
 
 /// A remote path as ssh and rsync take it. Both start in the home directory.
@@ -59,7 +60,7 @@ pub fn from_home(path: &Path) -> OsString {
 
 /// Copies the working directory's contents to `destination` on each host. The hosts take turns, since
 /// they may share that directory.
-pub fn copy_directory(hosts: &[Host], destination: &Path) -> Result<()> {
+pub fn copy_directory(hosts: &[HostEntry], destination: &Path) -> Result<()> {
     let destination = from_home(destination);
     let mut remote_rsync = shell_line(&["mkdir".as_ref(), "-p".as_ref(), destination.as_os_str()]);
     remote_rsync.push(" && rsync");

@@ -1,4 +1,4 @@
-//! `kvscope agent`: runs one node for a launcher elsewhere, and kills it if the launcher goes.
+//! `kvscope agent`, the far end of the `channel`: runs one node, and kills it if the launcher goes.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 use signal_hook::consts::{SIGCHLD, SIGKILL, SIGUSR1, SIGUSR2};
 use tempfile::TempDir;
 
-use super::address;
-use super::channel::{Hello, Message, Plan, SUMMONS, Summons, VERSION};
-use crate::launch::process::{self, Process};
+use super::channel::{AgentBootstrap, AgentHello, AgentMessage, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
+use crate::launch::address;
+use crate::launch::process::{self, OutputStream, ProcessGroup};
 use crate::launch::signals::Signals;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,10 +26,10 @@ const TRACE_PIECE: u64 = 1 << 18;
 
 /// The way to the launcher. If that has gone the reading thread finds out, so failures are ignored.
 #[derive(Clone)]
-struct Outbox(Arc<Mutex<File>>);
+struct LauncherConnection(Arc<Mutex<File>>);
 
-impl Outbox {
-    fn send(&self, message: Message) {
+impl LauncherConnection {
+    fn send(&self, message: AgentMessage) {
         message.write(&*self.0.lock()).ok();
     }
 }
@@ -37,47 +37,54 @@ impl Outbox {
 /// The node's fate goes to the launcher and not into the exit status, which would have mpirun or srun
 /// kill the other agents.
 pub fn run_agent() -> Result<()> {
-    let summons = std::env::var(SUMMONS).ok().map(|text| read_summons(&text)).transpose()?;
-    let seat =
-        summons.as_ref().map(|summons| task_rank().map(|rank| summons.first_seat + rank)).transpose()?;
-    let hello = Hello {
-        claim: summons.as_ref().map(|summons| summons.key.clone()).zip(seat),
+    let bootstrap = std::env::var(BOOTSTRAP_VARIABLE).ok().map(|text| read_bootstrap(&text)).transpose()?;
+    let task = bootstrap
+        .as_ref()
+        .map(|bootstrap| task_rank().map(|rank| bootstrap.first_task + rank))
+        .transpose()?;
+    let hello = AgentHello {
+        claim: bootstrap.as_ref().map(|bootstrap| bootstrap.key.clone()).zip(task),
         host: address::host_name(),
         client: std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').next()?.parse().ok()),
     };
-    let (reader, writer) = connect(summons.as_ref())?;
+    let (reader, writer) = connect(bootstrap.as_ref())?;
     let mut reader = BufReader::new(reader);
-    let Ok(Message::Start(order)) = hello.write(&writer).and_then(|()| Message::read(&mut reader)) else {
+    let Ok(AgentMessage::Start(payload)) =
+        hello.write(&writer).and_then(|()| AgentMessage::read(&mut reader))
+    else {
         // The launcher could not place the whole job, and has said why.
         return Ok(());
     };
-    let (seat, plan) = match seat.zip(summons) {
-        Some((seat, summons)) => (seat, summons.plan),
-        None => serde_json::from_slice(&order).map_err(|_| Error::new("the launcher's plan is malformed"))?,
+    let (task, plan) = match task.zip(bootstrap) {
+        Some((task, bootstrap)) => (task, bootstrap.plan),
+        None => {
+            serde_json::from_slice(&payload).map_err(|_| Error::new("the launcher's plan is malformed"))?
+        }
     };
 
     // Slurm warns of a time limit with a user signal, which is meant for the node.
     let signals = Signals::watch(&[SIGUSR1, SIGUSR2])?;
-    let orders = signals.sender();
-    let obey = move || {
-        while let Ok(Message::Signal(signal)) = Message::read(&mut reader) {
-            orders.send(signal).ok();
+    let queue = signals.sender();
+    let read_signals = move || {
+        while let Ok(AgentMessage::Signal(signal)) = AgentMessage::read(&mut reader) {
+            queue.send(signal).ok();
         }
-        orders.send(SIGKILL).ok();
+        queue.send(SIGKILL).ok();
     };
-    std::thread::Builder::new().spawn(obey).map_err(Error::new)?;
-    let outbox = Outbox(Arc::new(Mutex::new(writer)));
-    if let Err(error) = run_node(&plan, seat, &signals, &outbox) {
-        outbox.send(Message::Failed(error.to_string()));
+    std::thread::Builder::new().spawn(read_signals).map_err(Error::new)?;
+    let launcher = LauncherConnection(Arc::new(Mutex::new(writer)));
+    if let Err(error) = run_node(&plan, task, &signals, &launcher) {
+        launcher.send(AgentMessage::Failed(error.to_string()));
     }
-    outbox.send(Message::Done);
+    launcher.send(AgentMessage::Done(()));
     Ok(())
 }
 
-fn read_summons(text: &str) -> Result<Summons<Plan>> {
-    let summons = serde_json::from_str(text).ok().filter(|summons: &Summons<_>| summons.version == VERSION);
+fn read_bootstrap(text: &str) -> Result<AgentBootstrap> {
+    let bootstrap =
+        serde_json::from_str(text).ok().filter(|bootstrap: &AgentBootstrap| bootstrap.version == VERSION);
     let host = address::host_name();
-    summons.ok_or_else(|| {
+    bootstrap.ok_or_else(|| {
         Error::new(format!("{host} has kvscope {VERSION}, and the launcher is another version"))
     })
 }
@@ -89,10 +96,10 @@ fn task_rank() -> Result<usize> {
         .ok_or_else(|| Error::new("neither Open MPI nor Slurm gave this task a rank"))
 }
 
-/// The two directions to the launcher: a new connection, or without a summons those that ssh gave.
-fn connect(summons: Option<&Summons<Plan>>) -> Result<(File, File)> {
+/// The two directions to the launcher: a new connection, or without a bootstrap, those that ssh gave.
+fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
     let copy = |end: &dyn AsFd| end.as_fd().try_clone_to_owned().map(File::from).map_err(Error::new);
-    let Some(Summons { launcher, .. }) = summons else {
+    let Some(AgentBootstrap { launcher, .. }) = bootstrap else {
         return Ok((copy(&io::stdin())?, copy(&io::stdout())?));
     };
     let stream = TcpStream::connect_timeout(launcher, CONNECT_TIMEOUT).and_then(address::keep_alive);
@@ -106,12 +113,12 @@ fn connect(summons: Option<&Summons<Plan>>) -> Result<(File, File)> {
     Ok((copy(&stream)?, OwnedFd::from(stream).into()))
 }
 
-/// Runs the node until the launcher dismisses us, and then sends its trace.
-fn run_node(plan: &Plan, seat: usize, signals: &Signals, outbox: &Outbox) -> Result<()> {
+/// Runs the node until the launcher sends `SIGKILL` or goes, and then sends its trace.
+fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &LauncherConnection) -> Result<()> {
     let traces = plan.profile.then(|| TempDir::with_prefix("kvscope-")).transpose();
     let traces =
         traces.map_err(|cause| Error::new(format!("cannot make a directory for the trace: {cause}")))?;
-    let process = start_node(plan, seat, traces.as_ref().map(TempDir::path), outbox.clone())?;
+    let process = start_node(plan, task, traces.as_ref().map(TempDir::path), launcher.clone())?;
     let mut running = true;
     loop {
         match signals.next(Duration::MAX) {
@@ -120,19 +127,24 @@ fn run_node(plan: &Plan, seat: usize, signals: &Signals, outbox: &Outbox) -> Res
             Some(signal) => process.signal(signal),
         }
         if running && let Some(status) = process.status() {
-            outbox.send(Message::Exited(status.into_raw()));
+            launcher.send(AgentMessage::Exited(status.into_raw()));
             running = false;
         }
     }
     process::end_all([process], LAST_LINES);
-    if let Some(Err(cause)) = traces.map(|traces| send_trace(traces.path(), outbox)) {
+    if let Some(Err(cause)) = traces.map(|traces| send_trace(traces.path(), launcher)) {
         eprintln!("kvscope: cannot read the trace on {}: {cause}", address::host_name());
     }
     Ok(())
 }
 
-fn start_node(plan: &Plan, seat: usize, traces: Option<&Path>, outbox: Outbox) -> Result<Process> {
-    let node = *plan.job.seats().get(seat).ok_or_else(|| Error::new("there are more tasks than nodes"))?;
+fn start_node(
+    plan: &LaunchPlan,
+    task: usize,
+    traces: Option<&Path>,
+    launcher: LauncherConnection,
+) -> Result<ProcessGroup> {
+    let node = *plan.job.tasks().get(task).ok_or_else(|| Error::new("there are more tasks than nodes"))?;
     let mut command = plan.job.command(node, plan.scheduler, traces)?;
     let directory = std::fs::canonicalize(&plan.directory)
         .and_then(|directory| std::env::set_current_dir(&directory).map(|()| directory));
@@ -142,7 +154,7 @@ fn start_node(plan: &Plan, seat: usize, traces: Option<&Path>, outbox: Outbox) -
             plan.directory.display()
         ))
     })?;
-    command.env("PWD", directory).env_remove(SUMMONS);
+    command.env("PWD", directory).env_remove(BOOTSTRAP_VARIABLE);
     // Left to itself, a stock node would take the first interface, whether or not that leads anywhere.
     let given = command.get_envs().find(|(name, _)| *name == "DMLC_INTERFACE").and_then(|(_, value)| value);
     if given.map(ToOwned::to_owned).or(std::env::var_os("DMLC_INTERFACE")).is_none_or(|name| name.is_empty())
@@ -157,13 +169,16 @@ fn start_node(plan: &Plan, seat: usize, traces: Option<&Path>, outbox: Outbox) -
         command.env("DMLC_NODE_HOST", own.to_string());
     }
     process::adopt_orphans();
-    Process::start_node(&node.to_string(), command, move |stream, line| {
-        outbox.send(Message::Output(stream, line.to_vec()))
+    ProcessGroup::start_node(&node.to_string(), command, move |stream, line| {
+        launcher.send(match stream {
+            OutputStream::Out => AgentMessage::Stdout(line.to_vec()),
+            OutputStream::Err => AgentMessage::Stderr(line.to_vec()),
+        })
     })
 }
 
-/// Sends the one trace in `directory`, if the node made it. A hidden file is an unfinished draft.
-fn send_trace(directory: &Path, outbox: &Outbox) -> io::Result<()> {
+/// Sends the one trace in `directory`, if the node made it. A hidden file is unfinished.
+fn send_trace(directory: &Path, launcher: &LauncherConnection) -> io::Result<()> {
     let mut entries = directory.read_dir()?.flatten();
     let Some(entry) = entries.find(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) else {
         return Ok(());
@@ -174,6 +189,6 @@ fn send_trace(directory: &Path, outbox: &Outbox) -> io::Result<()> {
         if (&file).take(TRACE_PIECE).read_to_end(&mut piece)? == 0 {
             return Ok(());
         }
-        outbox.send(Message::Trace(piece));
+        launcher.send(AgentMessage::Trace(piece));
     }
 }

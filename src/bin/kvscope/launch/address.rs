@@ -1,4 +1,5 @@
-//! Finds the one address at which a cluster's hosts reach this machine.
+//! Finds the one address at which a cluster's hosts reach this machine, for `remote`, and the route back to
+//! it, for an `agent`.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};

@@ -1,0 +1,140 @@
+//! What the launcher's `connection` and an agent's `run` say to each other. Both must be the same version.
+//!
+//! The agent begins with one line, its [`AgentHello`]. Then both send [`AgentMessage`]s, each a 32-bit
+//! length and that many bytes of protobuf.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+
+use prost::Message as _;
+use serde::{Deserialize, Serialize};
+
+use crate::launch::job::JobSpec;
+
+/// The variable in which mpirun and srun bring an agent its [`AgentBootstrap`].
+pub const BOOTSTRAP_VARIABLE: &str = "KVSCOPE_AGENT";
+/// The suffix counts changes to this file's formats, so that two builds of one version cannot misread
+/// each other.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
+/// Marks the hello, since a shell's startup files may print before it.
+const MARK: &str = "kvscope-agent ";
+/// How much may come before the hello's end.
+const MAX_PREAMBLE: u64 = 1 << 16;
+/// Room for a line of output, and for the longest command that a system can run.
+const MAX_MESSAGE: u32 = 16 << 20;
+
+/// All that an agent needs to run any node. It holds the token, so it goes only through ssh's input or
+/// in the environment: never on a command line, or on a connection of our own.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct LaunchPlan {
+    pub job: JobSpec,
+    pub scheduler: SocketAddr,
+    /// Where the node runs.
+    pub directory: OsString,
+    pub profile: bool,
+}
+
+/// Tells the tasks of one mpirun or srun how to call the launcher.
+#[derive(Deserialize, Serialize)]
+pub struct AgentBootstrap {
+    pub version: String,
+    pub launcher: SocketAddr,
+    /// Shows that a caller is one of those tasks.
+    pub key: String,
+    /// The task that has rank 0 in this run.
+    pub first_task: usize,
+    pub plan: LaunchPlan,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct AgentHello {
+    /// The bootstrap's key, and the task that it gives this agent.
+    pub claim: Option<(String, usize)>,
+    pub host: String,
+    /// Where the ssh connection came from.
+    pub client: Option<IpAddr>,
+}
+
+impl AgentHello {
+    pub fn write(&self, mut writer: impl Write) -> io::Result<()> {
+        writer.write_all(format!("\n{MARK}{VERSION} {}\n", serde_json::to_string(self)?).as_bytes())
+    }
+
+    /// Nothing, if the other end is no agent or never started.
+    pub fn read(reader: impl BufRead) -> Option<Result<Self, String>> {
+        let mut lines = reader.take(MAX_PREAMBLE).split(b'\n').map_while(Result::ok);
+        let line = lines.find(|line| line.starts_with(MARK.as_bytes()))?;
+        match str::from_utf8(&line[MARK.len()..]).ok()?.split_once(' ')? {
+            (VERSION, json) => serde_json::from_str(json).ok().map(Ok),
+            (version, _) => Some(Err(format!("it has kvscope {version}, and the launcher is {VERSION}"))),
+        }
+    }
+}
+
+/// All that follows the hello, in either direction.
+#[derive(prost::Oneof)]
+pub enum AgentMessage {
+    /// To the agent: run your node. Over ssh this holds the task and the [`LaunchPlan`], as JSON.
+    #[prost(bytes, tag = "1")]
+    Start(Vec<u8>),
+    /// To the agent: pass this on to the node. `SIGKILL` also ends the agent.
+    #[prost(int32, tag = "2")]
+    Signal(i32),
+    /// Whole labelled lines of the node's standard output.
+    #[prost(bytes, tag = "3")]
+    Stdout(Vec<u8>),
+    /// The same of its standard error.
+    #[prost(bytes, tag = "4")]
+    Stderr(Vec<u8>),
+    /// The node's wait status.
+    #[prost(int32, tag = "5")]
+    Exited(i32),
+    /// Why the node could not be run.
+    #[prost(string, tag = "6")]
+    Failed(String),
+    /// The next piece of the node's trace.
+    #[prost(bytes, tag = "7")]
+    Trace(Vec<u8>),
+    /// The agent has left no process, and has sent all that it had.
+    #[prost(message, tag = "8")]
+    Done(()),
+}
+
+#[derive(prost::Message)]
+struct AgentFrame {
+    #[prost(oneof = "AgentMessage", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
+    message: Option<AgentMessage>,
+}
+
+impl AgentMessage {
+    pub fn write(self, mut writer: impl Write) -> io::Result<()> {
+        let frame = AgentFrame { message: Some(self) };
+        let mut bytes = (frame.encoded_len() as u32).to_le_bytes().to_vec();
+        frame.encode(&mut bytes)?;
+        writer.write_all(&bytes)
+    }
+
+    pub fn read(mut reader: impl Read) -> io::Result<Self> {
+        let mut length = [0; 4];
+        reader.read_exact(&mut length)?;
+        let length = u32::from_le_bytes(length);
+        if length > MAX_MESSAGE {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let mut bytes = vec![0; length as usize];
+        reader.read_exact(&mut bytes)?;
+        AgentFrame::decode(&bytes[..])?.message.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_version_is_named() {
+        let error = AgentHello::read(&b"Welcome\nkvscope-agent 0.0.1 anything\n"[..]).unwrap().err().unwrap();
+        assert!(error.starts_with("it has kvscope 0.0.1"), "{error}");
+    }
+}
