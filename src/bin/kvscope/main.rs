@@ -1,6 +1,10 @@
 //! The `kvscope` command. It reads the arguments, calls `launch`, `observe`, `traces` or the library, and
 //! reports the error.
 
+// `eprintln!` and `println!` panic if the reader has gone.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
+mod console;
 mod launch;
 mod observe;
 mod text;
@@ -51,6 +55,6 @@ fn main() -> ExitCode {
 }
 
 fn fail(error: kvscope::Error) -> ExitCode {
-    eprintln!("kvscope: {}", text::printable(&error.to_string()));
+    console::warn(error);
     ExitCode::FAILURE
 }

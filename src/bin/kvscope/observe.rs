@@ -12,7 +12,8 @@ use kvscope::internal::{Input, JobStatus, NodeStatus, Observer, Table, human_byt
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::text::{offer, table, wrap};
+use crate::console::{print_error, try_print, warn};
+use crate::text::{table, wrap};
 use crate::traces::write_timeline_and_report;
 
 const SHOWN_ROUNDS: usize = 10;
@@ -86,12 +87,12 @@ pub fn profile(options: &ProfileOptions) -> Result<()> {
         let registered = signal_hook::flag::register_conditional_default(signal, stop.clone());
         registered.and_then(|_| signal_hook::flag::register(signal, stop.clone())).map_err(Error::new)?;
     }
-    eprintln!("Recording for {}...", humantime::format_duration(options.duration));
+    print_error(&format!("Recording for {}...", humantime::format_duration(options.duration)));
     let gathered = observer.capture(options.duration, &stop, &options.output)?;
     gathered
         .problems
         .iter()
-        .for_each(|problem| eprintln!("kvscope: the trace is missing or ends early for {problem}"));
+        .for_each(|problem| warn(format!("the trace is missing or ends early for {problem}")));
     write_timeline_and_report(&gathered.files.iter().map(Input::from).collect::<Vec<_>>(), &options.output)
 }
 
@@ -100,14 +101,14 @@ pub fn status(options: &StatusOptions) -> Result<()> {
     let clear = if options.watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
     let mut status = observer.status(options.interval)?;
     loop {
-        let is_read = offer(&if options.json {
+        let is_read = try_print(&if options.json {
             serde_json::to_string(&status).map_err(Error::new)? + "\n"
         } else {
             format!("{clear}{}", status_text(&status))
         })?;
         match (options.watch && is_read).then(|| observer.status(options.interval)) {
             Some(Ok(next)) => status = next,
-            Some(Err(cause)) => break eprintln!("kvscope: the job has ended: {cause}"),
+            Some(Err(cause)) => break warn(format!("the job has ended: {cause}")),
             None => break,
         }
     }

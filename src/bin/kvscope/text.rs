@@ -1,27 +1,9 @@
-//! Lays out text for a terminal, for `observe` and `traces`.
-
-use std::io::{ErrorKind, Write};
+//! Lays out text for a terminal, for `observe` and `traces`. `console` prints it.
 
 use comfy_table::{CellAlignment, presets};
 use kvscope::internal::Table;
-use kvscope::{Error, Result};
 
 const LINE_WIDTH: usize = 100;
-
-/// Prints, and says whether anyone still reads. It is no error if the reader has gone, as `head` does.
-pub fn offer(text: &str) -> Result<bool> {
-    let mut out = std::io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Ok(()) => Ok(true),
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        Err(cause) => Err(Error::new(format!("cannot print: {cause}"))),
-    }
-}
-
-/// Prints, whether or not anyone reads.
-pub fn print(text: &str) -> Result<()> {
-    offer(text).map(drop)
-}
 
 /// Spells out control characters, so that a name from a file cannot command the terminal.
 pub fn printable(text: &str) -> String {

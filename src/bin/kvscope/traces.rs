@@ -9,7 +9,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kvscope::internal::{Input, Recording, Report, human_ms};
 use kvscope::{Error, Result};
 
-use crate::text::{print, printable, table, wrap};
+use crate::console::{print, warn};
+use crate::text::{printable, table, wrap};
 
 const SHOWN_KEYS: usize = 10;
 /// Work on fewer bytes than this is over before a progress bar could be read.
@@ -63,7 +64,7 @@ pub fn write_timeline(inputs: &[Input], output: &Path) -> Result<Recording> {
     let mut recording = Recording::load(inputs, &|bytes| bar.inc(bytes))?;
     recording.write(output, &|bytes| bar.inc(bytes))?;
     drop(bar);
-    recording.warnings().iter().for_each(|warning| eprintln!("kvscope: {}", printable(warning)));
+    recording.warnings().iter().for_each(warn);
     let nodes: Vec<&str> = recording.nodes().collect();
     let nodes =
         if nodes.len() > 8 { format!("{} processes", nodes.len()) } else { printable(&nodes.join(", ")) };

@@ -29,6 +29,7 @@ pub use self::options::Options;
 use self::remote::RemoteLauncher;
 use self::signals::Signals;
 use self::supervisor::{JobOutcome, Supervisor};
+use crate::console::warn;
 use crate::traces::write_timeline_and_report;
 
 /// Runs the job to its end. Its profile is written even if it fails.
@@ -48,7 +49,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     match inputs.and_then(|inputs| write_timeline_and_report(&inputs, &directory.join("timeline.json"))) {
         Err(error) if status == ExitCode::SUCCESS => Err(error),
         Err(error) => {
-            eprintln!("kvscope: {error}");
+            warn(error);
             Ok(status)
         }
         Ok(()) => Ok(status),
@@ -74,7 +75,7 @@ fn run_job(
             JobOutcome::Interrupted(signal) => return Ok(ExitCode::from(128 + signal as u8)),
             JobOutcome::Succeeded => return Ok(ExitCode::SUCCESS),
         }
-        eprintln!("kvscope: restarting the job ({} of {})", job.restart, options.restarts);
+        warn(format!("restarting the job ({} of {})", job.restart, options.restarts));
     }
 }
 

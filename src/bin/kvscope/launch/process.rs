@@ -1,29 +1,21 @@
 //! A child process with everything that it starts, as the `supervisor` and an `agent` hold it.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use kvscope::{Error, Result};
-use rustix::pipe::PIPE_BUF;
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, kill_process, kill_process_group,
     set_child_subreaper, set_parent_process_death_signal, waitid, waitpid,
 };
 
-/// A longer line is passed on in pieces, so that memory stays bounded.
-pub const MAX_LINE: u64 = 1 << 20;
+use crate::console::{LabelledOutput, OutputStream};
 
 /// A process's input and output.
 pub type Pipes = (ChildStdin, ChildStdout);
-
-#[derive(Clone, Copy)]
-pub enum OutputStream {
-    Out,
-    Err,
-}
 
 /// A process that leads its own process group. Dropping it kills the group.
 pub struct ProcessGroup {
@@ -32,37 +24,27 @@ pub struct ProcessGroup {
     relays: Vec<JoinHandle<()>>,
 }
 
-/// Prints whole lines. If nobody reads our output the job still runs, so a failure is ignored.
-pub fn print(stream: OutputStream, lines: &[u8]) {
-    match stream {
-        OutputStream::Out => io::stdout().write_all(lines).ok(),
-        OutputStream::Err => io::stderr().write_all(lines).ok(),
-    };
-}
-
-/// Copies lines to `sink`, each whole and behind the label.
+/// Hands `sink` what each read of `source` gives, and an empty chunk at the end.
 fn relay(
-    name: &str,
-    source: impl Read + Send + 'static,
-    sink: impl Fn(&[u8]) + Send + 'static,
+    mut source: impl Read + Send + 'static,
+    mut sink: impl FnMut(&[u8]) + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
-    let label = format!("[{name}] ").into_bytes();
-    let mut source = BufReader::new(source);
     std::thread::Builder::new().spawn(move || {
-        let mut lines = label.clone();
-        while source.by_ref().take(MAX_LINE).read_until(b'\n', &mut lines).is_ok_and(|count| count > 0) {
-            if !lines.ends_with(b"\n") {
-                lines.push(b'\n');
+        let mut chunk = [0; 8 << 10];
+        loop {
+            match source.read(&mut chunk) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Ok(0) | Err(_) => return sink(&[]),
+                Ok(count) => sink(&chunk[..count]),
             }
-            // Lines that are already here go together, as long as a pipe would take them in one piece.
-            let next = source.buffer().iter().position(|&byte| byte == b'\n');
-            if next.is_none_or(|length| lines.len() + label.len() + length >= PIPE_BUF) {
-                sink(&lines);
-                lines.clear();
-            }
-            lines.extend_from_slice(&label);
         }
     })
+}
+
+/// A sink that prints a process's output behind its name.
+pub fn labelled(name: &str, stream: OutputStream) -> impl FnMut(&[u8]) + use<> {
+    let mut output = LabelledOutput::new(name, stream);
+    move |chunk| output.write(chunk)
 }
 
 /// Makes this process the parent of any descendant whose own parent dies.
@@ -122,11 +104,11 @@ pub fn run_to_end(name: &str, command: Command) -> Result<ExitStatus> {
 }
 
 impl ProcessGroup {
-    /// Starts a node, whose lines go to `sink` behind its name.
-    pub fn start_node(
+    /// Starts a node, each of whose streams goes to a `sink` of its own.
+    pub fn start_node<S: FnMut(&[u8]) + Send + 'static>(
         name: &str,
         mut command: Command,
-        sink: impl Fn(OutputStream, &[u8]) + Clone + Send + 'static,
+        sink: impl Fn(OutputStream) -> S,
     ) -> Result<Self> {
         let die_with_parent = || {
             set_parent_process_death_signal(Some(Signal::KILL)).ok();
@@ -135,7 +117,7 @@ impl ProcessGroup {
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.
         unsafe { command.pre_exec(die_with_parent) };
         let started = Self::spawn(command.stdin(Stdio::null()), "KILL")
-            .and_then(|mut process| process.relay_output(name, sink).map(|()| process));
+            .and_then(|mut process| process.relay_output(sink).map(|()| process));
         let program = command.get_program().display();
         started.map_err(|cause| Error::new(format!("cannot run {program} as {name}: {cause}")))
     }
@@ -147,7 +129,7 @@ impl ProcessGroup {
         let started = Self::spawn(&mut command, "TERM").and_then(|mut process| {
             let Child { stdin, stdout, .. } = &mut process.child;
             let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
-            process.relay_output(name, |_, line| print(OutputStream::Err, line)).map(|()| (process, pipes))
+            process.relay_output(|_| labelled(name, OutputStream::Err)).map(|()| (process, pipes))
         });
         started
             .map_err(|cause| Error::new(format!("cannot run {}: {cause}", command.get_program().display())))
@@ -167,17 +149,15 @@ impl ProcessGroup {
         }
     }
 
-    fn relay_output(
+    fn relay_output<S: FnMut(&[u8]) + Send + 'static>(
         &mut self,
-        name: &str,
-        sink: impl Fn(OutputStream, &[u8]) + Clone + Send + 'static,
+        sink: impl Fn(OutputStream) -> S,
     ) -> io::Result<()> {
         if let Some(source) = self.child.stdout.take() {
-            let sink = sink.clone();
-            self.relays.push(relay(name, source, move |line| sink(OutputStream::Out, line))?);
+            self.relays.push(relay(source, sink(OutputStream::Out))?);
         }
         if let Some(source) = self.child.stderr.take() {
-            self.relays.push(relay(name, source, move |line| sink(OutputStream::Err, line))?);
+            self.relays.push(relay(source, sink(OutputStream::Err))?);
         }
         Ok(())
     }

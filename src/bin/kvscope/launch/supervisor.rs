@@ -12,7 +12,7 @@ use super::agent::connection::{AgentConnection, NodeExit};
 use super::job::NodeName;
 use super::process::{self, ProcessGroup};
 use super::signals::Signals;
-use crate::text::printable;
+use crate::console::warn;
 
 /// How long the other nodes get to report a failure and exit, and then to obey a signal.
 const GRACE: Duration = Duration::from_secs(2);
@@ -61,7 +61,7 @@ impl SupervisedNode {
         let cause = self.exit.as_ref()?.as_ref().map_or_else(String::clone, ExitStatus::to_string);
         let code =
             self.status().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        Some((printable(&format!("{} failed{host} ({cause})", self.name)), code.unwrap_or(1) as u8))
+        Some((format!("{} failed{host} ({cause})", self.name), code.unwrap_or(1) as u8))
     }
 }
 
@@ -93,7 +93,8 @@ impl<'a> Supervisor<'a> {
 
     /// Starts a node on this machine.
     pub fn start(&mut self, node: NodeName, command: Command) -> Result<()> {
-        let process = ProcessGroup::start_node(&node.to_string(), command, process::print)?;
+        let name = node.to_string();
+        let process = ProcessGroup::start_node(&name, command, |stream| process::labelled(&name, stream))?;
         self.nodes.push(SupervisedNode { name: node, handle: NodeHandle::Local(process), exit: None });
         Ok(())
     }
@@ -128,15 +129,13 @@ impl<'a> Supervisor<'a> {
         });
         let failure = self.root_failure().and_then(SupervisedNode::failure);
         if !is_aborting(&self) && !self.has_ended() {
-            eprintln!(
-                "kvscope: the workers have exited without ending their job; did they create a distributed store?"
-            );
+            warn("the workers have exited without ending their job; did they create a distributed store?");
         }
         self.stop();
         match (self.interruption, failure) {
             (Some(signal), _) => JobOutcome::Interrupted(signal),
             (None, Some((message, status))) => {
-                eprintln!("kvscope: {message}");
+                warn(message);
                 JobOutcome::Failed(status)
             }
             (None, None) => JobOutcome::Succeeded,
@@ -212,7 +211,7 @@ impl<'a> Supervisor<'a> {
         }
         for node in &self.nodes {
             if let Some(agent) = node.agent().filter(|agent| !agent.is_closed()) {
-                eprintln!("kvscope: gave up waiting for {} on {}", node.name, printable(&agent.host));
+                warn(format!("gave up waiting for {} on {}", node.name, agent.host));
             }
         }
         let spawners_ended = |job: &Self| job.spawners.iter().all(|spawner| spawner.status().is_some());

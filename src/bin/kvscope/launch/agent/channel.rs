@@ -21,7 +21,7 @@ pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
 const MARK: &str = "kvscope-agent ";
 /// How much may come before the hello's end.
 const MAX_PREAMBLE: u64 = 1 << 16;
-/// Room for a line of output, and for the longest command that a system can run.
+/// Room for the longest command that a system can run.
 const MAX_MESSAGE: u32 = 16 << 20;
 
 /// All that an agent needs to run any node. It holds the token, so it goes only through ssh's input or
@@ -81,7 +81,7 @@ pub enum AgentMessage {
     /// To the agent: pass this on to the node. `SIGKILL` also ends the agent.
     #[prost(int32, tag = "2")]
     Signal(i32),
-    /// Whole labelled lines of the node's standard output.
+    /// The next bytes of the node's standard output, or none at its end.
     #[prost(bytes, tag = "3")]
     Stdout(Vec<u8>),
     /// The same of its standard error.

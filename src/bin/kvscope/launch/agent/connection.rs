@@ -13,7 +13,8 @@ use kvscope::{Error, Result};
 use signal_hook::consts::SIGCHLD;
 
 use super::channel::{AgentHello, AgentMessage};
-use crate::launch::process::{self, OutputStream};
+use crate::console::{LabelledOutput, OutputStream, warn};
+use crate::launch::job::NodeName;
 
 /// A node's exit status, or why it has none.
 pub type NodeExit = Result<ExitStatus, String>;
@@ -42,6 +43,7 @@ pub struct AgentConnection {
 impl AgentConnection {
     /// Starts the node. Its trace goes to `trace`, and `wake` gets `SIGCHLD` when its state changes.
     pub fn start(
+        node: NodeName,
         agent: PendingAgent,
         payload: Vec<u8>,
         trace: Option<PathBuf>,
@@ -51,7 +53,7 @@ impl AgentConnection {
         let agent = Self { host: hello.host, writer, state: Arc::default() };
         let state = agent.state.clone();
         let listen = move || {
-            listen(reader, &state, TraceDownload { path: trace, file: None }, &wake);
+            listen(node, reader, &state, TraceDownload { path: trace, file: None }, &wake);
             state.exit.get_or_init(|| Err("the launcher lost its connection to the host".to_owned()));
             state.closed.store(true, Ordering::Release);
             wake.send(SIGCHLD).ok();
@@ -85,22 +87,33 @@ impl AgentConnection {
     }
 }
 
-fn listen(mut reader: impl BufRead, state: &AgentState, mut trace: TraceDownload, wake: &Sender<i32>) {
+fn listen(
+    node: NodeName,
+    mut reader: impl BufRead,
+    state: &AgentState,
+    mut trace: TraceDownload,
+    wake: &Sender<i32>,
+) {
     let end = |exit| {
         state.exit.set(exit).ok();
         wake.send(SIGCHLD).ok();
     };
+    let mut stdout = LabelledOutput::new(&node.to_string(), OutputStream::Out);
+    let mut stderr = LabelledOutput::new(&node.to_string(), OutputStream::Err);
     while let Ok(message) = AgentMessage::read(&mut reader) {
         state.received.fetch_add(1, Ordering::Relaxed);
         match message {
-            AgentMessage::Stdout(lines) => process::print(OutputStream::Out, &lines),
-            AgentMessage::Stderr(lines) => process::print(OutputStream::Err, &lines),
+            AgentMessage::Stdout(chunk) => stdout.write(&chunk),
+            AgentMessage::Stderr(chunk) => stderr.write(&chunk),
             AgentMessage::Exited(status) => end(Ok(ExitStatus::from_raw(status))),
             AgentMessage::Failed(cause) => end(Err(cause)),
             AgentMessage::Trace(piece) => trace.add(&piece),
             AgentMessage::Done(()) | AgentMessage::Start(_) | AgentMessage::Signal(_) => break,
         }
     }
+    // A connection that was lost may have left a line unfinished.
+    stdout.write(&[]);
+    stderr.write(&[]);
 }
 
 /// A trace as it arrives. A node that never joined has none, so the file is made at the first piece.
@@ -114,7 +127,7 @@ impl TraceDownload {
         let Some(path) = &self.path else { return };
         let file = self.file.take().map_or_else(|| File::create(path), io::Result::Ok);
         if let Err(cause) = file.and_then(|file| self.file.insert(file).write_all(piece)) {
-            eprintln!("kvscope: cannot write {}: {cause}", path.display());
+            warn(format!("cannot write {}: {cause}", path.display()));
             self.path = None;
         }
     }

@@ -15,8 +15,9 @@ use signal_hook::consts::{SIGCHLD, SIGKILL, SIGUSR1, SIGUSR2};
 use tempfile::TempDir;
 
 use super::channel::{AgentBootstrap, AgentHello, AgentMessage, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
+use crate::console::{OutputStream, warn};
 use crate::launch::address;
-use crate::launch::process::{self, OutputStream, ProcessGroup};
+use crate::launch::process::{self, ProcessGroup};
 use crate::launch::signals::Signals;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -118,7 +119,7 @@ fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &Launch
     let traces = plan.profile.then(|| TempDir::with_prefix("kvscope-")).transpose();
     let traces =
         traces.map_err(|cause| Error::new(format!("cannot make a directory for the trace: {cause}")))?;
-    let process = start_node(plan, task, traces.as_ref().map(TempDir::path), launcher.clone())?;
+    let process = start_node(plan, task, traces.as_ref().map(TempDir::path), launcher)?;
     let mut running = true;
     loop {
         match signals.next(Duration::MAX) {
@@ -133,7 +134,7 @@ fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &Launch
     }
     process::end_all([process], LAST_LINES);
     if let Some(Err(cause)) = traces.map(|traces| send_trace(traces.path(), launcher)) {
-        eprintln!("kvscope: cannot read the trace on {}: {cause}", address::host_name());
+        warn(format!("cannot read the trace on {}: {cause}", address::host_name()));
     }
     Ok(())
 }
@@ -142,7 +143,7 @@ fn start_node(
     plan: &LaunchPlan,
     task: usize,
     traces: Option<&Path>,
-    launcher: LauncherConnection,
+    launcher: &LauncherConnection,
 ) -> Result<ProcessGroup> {
     let node = *plan.job.tasks().get(task).ok_or_else(|| Error::new("there are more tasks than nodes"))?;
     let mut command = plan.job.command(node, plan.scheduler, traces)?;
@@ -169,11 +170,14 @@ fn start_node(
         command.env("DMLC_NODE_HOST", own.to_string());
     }
     process::adopt_orphans();
-    ProcessGroup::start_node(&node.to_string(), command, move |stream, line| {
-        launcher.send(match stream {
-            OutputStream::Out => AgentMessage::Stdout(line.to_vec()),
-            OutputStream::Err => AgentMessage::Stderr(line.to_vec()),
-        })
+    ProcessGroup::start_node(&node.to_string(), command, |stream| {
+        let launcher = launcher.clone();
+        move |chunk: &[u8]| {
+            launcher.send(match stream {
+                OutputStream::Out => AgentMessage::Stdout(chunk.to_vec()),
+                OutputStream::Err => AgentMessage::Stderr(chunk.to_vec()),
+            })
+        }
     })
 }
 

@@ -169,7 +169,7 @@ impl Attempt<'_> {
             let trace = self.traces.map(|directory| directory.join(format!("{node}.json")));
             self.supervisor.add_remote(
                 node,
-                AgentConnection::start(agent, payload(task)?, trace, self.signals.sender())?,
+                AgentConnection::start(node, agent, payload(task)?, trace, self.signals.sender())?,
             );
         }
         Ok(self.supervisor.wait())
