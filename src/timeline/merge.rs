@@ -12,11 +12,12 @@ use serde_json::json;
 
 use super::event::{RawEvent, nanoseconds, unquote};
 use super::input::OnProgress;
+use super::output::replace_file;
 use super::process::ProcessTrace;
 use super::recording::{Recording, TraceFile};
 use super::writer::{TraceWriter, TrackId};
 use super::{derived, json};
-use crate::base::{Context, Error, Result, draft_for, ensure};
+use crate::base::{Context, Error, Result, ensure};
 use crate::trace::lanes::Nested;
 use crate::trace::text::{put, put_microseconds};
 use crate::trace::{ClockSample, Description, FORMAT_VERSION, Origin};
@@ -33,17 +34,17 @@ impl Recording {
             "{}: it is not a regular file",
             failure()
         );
-        let draft = target.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| draft_for(&target));
-        let mut draft = draft.context(failure)?;
-        if path.extension().is_some_and(|extension| extension == "gz") {
-            let mut zipped = GzEncoder::new(&mut draft, Compression::fast());
-            self.write_to(&mut zipped, progress)
-                .and_then(|()| zipped.try_finish().map_err(Error::new))
-                .context(failure)?;
-        } else {
-            self.write_to(&mut draft, progress).context(failure)?;
-        }
-        draft.persist(&target).map(drop).context(failure)
+        target.parent().map_or(Ok(()), std::fs::create_dir_all).context(failure)?;
+        let written = replace_file(path, |file| {
+            if path.extension().is_some_and(|extension| extension == "gz") {
+                let mut zipped = GzEncoder::new(file, Compression::fast());
+                self.write_to(&mut zipped, progress)?;
+                zipped.try_finish().map_err(Error::new)
+            } else {
+                self.write_to(file, progress)
+            }
+        });
+        written.context(failure)
     }
 
     fn write_to(&mut self, sink: &mut dyn Write, progress: OnProgress) -> Result<()> {

@@ -13,6 +13,7 @@ mod event;
 mod input;
 mod json;
 mod merge;
+mod output;
 mod pair;
 mod process;
 mod recording;

@@ -6,6 +6,7 @@
 
 mod console;
 mod launch;
+mod limits;
 mod observe;
 mod text;
 mod traces;
@@ -42,7 +43,13 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse() {
+    let cli = Cli::parse();
+    limits::catch_file_size_signal();
+    // These have a connection to every node, and no child to inherit the limit.
+    if matches!(cli, Cli::Serve | Cli::Profile(_) | Cli::Status(_)) {
+        limits::allow_open_files(u64::MAX);
+    }
+    let outcome = match cli {
         Cli::Serve => kvscope::serve(),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),

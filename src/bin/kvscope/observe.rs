@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::console::{print_error, try_print, warn};
 use crate::text::{table, wrap};
-use crate::traces::write_timeline_and_report;
+use crate::traces::finish_capture;
 
 const SHOWN_ROUNDS: usize = 10;
 
@@ -93,7 +93,8 @@ pub fn profile(options: &ProfileOptions) -> Result<()> {
         .problems
         .iter()
         .for_each(|problem| warn(format!("the trace is missing or ends early for {problem}")));
-    write_timeline_and_report(&gathered.files.iter().map(Input::from).collect::<Vec<_>>(), &options.output)
+    let inputs: Vec<Input> = gathered.files.iter().map(Input::from).collect();
+    finish_capture(&inputs, gathered, &options.output)
 }
 
 pub fn status(options: &StatusOptions) -> Result<()> {

@@ -1,4 +1,7 @@
-//! Lays out text for a terminal, for `observe` and `traces`. `console` prints it.
+//! Lays out text for a terminal, which `console` prints, and quotes it for a shell.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use comfy_table::{CellAlignment, presets};
 use kvscope::internal::Table;
@@ -39,4 +42,13 @@ pub fn table(Table { title, header, rows }: &Table) -> String {
     table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     let lines: String = table.lines().map(|line| format!(" {}\n", line.trim_end())).collect();
     format!("\n{title}\n{lines}")
+}
+
+/// A command line that a shell splits into exactly these words.
+pub fn shell_line(words: &[impl AsRef<OsStr>]) -> OsString {
+    let quote = |word: &OsStr| {
+        let pieces: Vec<&[u8]> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+        [b"'", &pieces.join(&b"'\\''"[..])[..], b"'"].concat()
+    };
+    OsString::from_vec(words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(&b' '))
 }

@@ -10,7 +10,7 @@ use kvscope::internal::{Input, Recording, Report, human_ms};
 use kvscope::{Error, Result};
 
 use crate::console::{print, warn};
-use crate::text::{printable, table, wrap};
+use crate::text::{printable, shell_line, table, wrap};
 
 const SHOWN_KEYS: usize = 10;
 /// Work on fewer bytes than this is over before a progress bar could be read.
@@ -58,30 +58,56 @@ fn progress_bar(inputs: &[Input], passes: u64) -> ProgressBar {
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// Merges the inputs into `output`, and says so.
-pub fn write_timeline(inputs: &[Input], output: &Path) -> Result<Recording> {
+fn write_timeline(inputs: &[Input], output: &Path) -> Result<Recording> {
     let bar = progress_bar(inputs, 2);
     let mut recording = Recording::load(inputs, &|bytes| bar.inc(bytes))?;
     recording.write(output, &|bytes| bar.inc(bytes))?;
-    drop(bar);
+    Ok(recording)
+}
+
+fn announce_timeline(recording: &Recording, output: &Path) -> Result<()> {
     recording.warnings().iter().for_each(warn);
     let nodes: Vec<&str> = recording.nodes().collect();
     let nodes =
         if nodes.len() > 8 { format!("{} processes", nodes.len()) } else { printable(&nodes.join(", ")) };
-    print(&format!("Wrote {} ({nodes}). Open it at https://ui.perfetto.dev\n", output.display()))?;
-    Ok(recording)
+    print(&format!("Wrote {} ({nodes}). Open it at https://ui.perfetto.dev\n", output.display()))
 }
 
-/// As [`write_timeline`], followed by the report if the job pushed anything.
-pub fn write_timeline_and_report(inputs: &[Input], output: &Path) -> Result<()> {
-    match write_timeline(inputs, output)?.report() {
+/// Merges the traces of a capture into `output`, and prints the report if the job pushed anything.
+///
+/// The `inputs` lie in one temporary directory, which `cleanup` deletes when it is dropped. A capture
+/// cannot be made again, so that happens only once the timeline is written.
+pub fn finish_capture(inputs: &[Input], cleanup: impl Sized, output: &Path) -> Result<()> {
+    let recording =
+        match (write_timeline(inputs, output), inputs.first().and_then(|input| input.path().parent())) {
+            (Err(error), Some(directory)) => {
+                std::mem::forget(cleanup);
+                let kept = unhide(directory);
+                return Err(Error::new(format!(
+                    "{error}; the traces are kept, and this merges them: kvscope merge {} -o {}",
+                    shell_line(&[kept]).display(),
+                    shell_line(&[output]).display()
+                )));
+            }
+            (written, _) => written?,
+        };
+    announce_timeline(&recording, output)?;
+    match recording.report() {
         Ok(report) => print(&format!("\n{}", report_text(&report))),
         Err(error) => print(&format!("No report: {error}.\n")),
     }
 }
 
+/// Gives a temporary directory a name that `ls` shows, if the disk allows, and returns its path.
+fn unhide(directory: &Path) -> PathBuf {
+    let name = directory.file_name().unwrap_or_default().to_string_lossy();
+    let visible = directory.with_file_name(format!("traces-{}", name.trim_start_matches(".kvscope-")));
+    std::fs::rename(directory, &visible).map_or_else(|_| directory.to_owned(), |()| visible)
+}
+
 pub fn merge(options: MergeOptions) -> Result<()> {
-    write_timeline(&Input::parse(&[options.files, options.profile_path].concat())?, &options.output).map(drop)
+    let inputs = Input::parse(&[options.files, options.profile_path].concat())?;
+    announce_timeline(&write_timeline(&inputs, &options.output)?, &options.output)
 }
 
 pub fn report(options: &ReportOptions) -> Result<()> {
@@ -93,12 +119,10 @@ pub fn report(options: &ReportOptions) -> Result<()> {
         let is_input = path.canonicalize().is_ok_and(|page| {
             inputs.iter().any(|input| input.path().canonicalize().is_ok_and(|input| input == page))
         });
-        let written = if is_input {
-            Err(std::io::Error::other("it is one of the traces"))
-        } else {
-            std::fs::write(path, report.html())
-        };
-        written.map_err(|cause| Error::new(format!("cannot write {}: {cause}", path.display())))?;
+        if is_input {
+            return Err(Error::new(format!("cannot write {}: it is one of the traces", path.display())));
+        }
+        report.write_html(path)?;
     }
     print(&if options.json {
         serde_json::to_string_pretty(&report).map_err(Error::new)? + "\n"

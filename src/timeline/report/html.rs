@@ -1,7 +1,12 @@
 //! The report as one page, with the tables of `text` and some charts. It has no script and loads nothing.
 
+use std::io::Write;
+use std::path::Path;
+
 use super::model::{Report, Split};
 use super::text::{Table, human_ms};
+use crate::base::{Context, Error, Result};
+use crate::timeline::output::replace_file;
 
 const SHOWN_KEYS: usize = 25;
 /// The charts' width, and the room for their labels on the left.
@@ -45,6 +50,12 @@ fn table(Table { title, header, rows }: &Table, bars: Vec<String>) -> String {
 }
 
 impl Report {
+    /// Writes the page to `path`. If that fails, an earlier page stays whole.
+    pub fn write_html(&self, path: &Path) -> Result<()> {
+        replace_file(path, |file| file.write_all(self.html().as_bytes()).map_err(Error::new))
+            .context(|| format!("cannot write {}", path.display()))
+    }
+
     /// A self-contained page.
     pub fn html(&self) -> String {
         let notes: String = self

@@ -66,6 +66,12 @@ impl JobSpec {
         self.workers().chain(self.servers()).collect()
     }
 
+    /// How many open files are enough for the launcher, mpirun, srun or any node. Nodes inherit the limit,
+    /// and some programs are slow or wrong under a huge one, so it is not simply the highest possible.
+    pub fn open_files(&self) -> u64 {
+        256 + 8 * (u64::from(self.workers) + u64::from(self.servers))
+    }
+
     /// Where the scheduler listens, given a port that is free on its host.
     pub fn scheduler_at(&self, free: &Reservation) -> SocketAddr {
         SocketAddr::new(free.address.ip(), self.port.unwrap_or(free.address.port()))

@@ -30,11 +30,13 @@ use self::remote::RemoteLauncher;
 use self::signals::Signals;
 use self::supervisor::{JobOutcome, Supervisor};
 use crate::console::warn;
-use crate::traces::write_timeline_and_report;
+use crate::limits;
+use crate::traces::finish_capture;
 
 /// Runs the job to its end. Its profile is written even if it fails.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let job = options.job();
+    limits::allow_open_files(job.open_files());
     let cluster = options.cluster()?;
     cluster.as_ref().map_or(Ok(()), RemoteLauncher::copy_directory)?;
     let run_job = |traces| run_job(options, job, cluster.as_ref(), traces);
@@ -43,17 +45,18 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         .and_then(|()| TempDir::with_prefix_in(".kvscope-", directory.canonicalize()?));
     let traces =
         made.map_err(|cause| Error::new(format!("cannot write to {}: {cause}", directory.display())))?;
-    let status = run_job(Some(traces.path()))?;
-    let inputs = Input::parse(&[traces.path()])
-        .map_err(|_| Error::new("there is no profile, because no node joined the job"));
-    match inputs.and_then(|inputs| write_timeline_and_report(&inputs, &directory.join("timeline.json"))) {
-        Err(error) if status == ExitCode::SUCCESS => Err(error),
-        Err(error) => {
-            warn(error);
-            Ok(status)
-        }
-        Ok(()) => Ok(status),
+    let status = run_job(Some(traces.path()));
+    let profiled = match Input::parse(&[traces.path()]) {
+        Ok(inputs) => finish_capture(&inputs, traces, &directory.join("timeline.json")),
+        Err(_) if status.is_err() => Ok(()),
+        Err(_) => Err(Error::new("there is no profile, because no node joined the job")),
+    };
+    if matches!(status, Ok(ExitCode::SUCCESS)) {
+        return profiled.and(status);
     }
+    // The job's own failure matters more.
+    profiled.unwrap_or_else(warn);
+    status
 }
 
 /// Runs the job until it succeeds or has no restarts left. Each node's trace goes into `traces`.

@@ -6,6 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use kvscope::{Error, Result};
 use socket2::{Domain, Socket, Type};
 
+use crate::limits::explain;
+
 /// A port that no other program can be given, but that a node can still listen at.
 pub struct Reservation {
     pub address: SocketAddr,
@@ -22,8 +24,8 @@ pub fn reserve(ip: IpAddr, count: usize) -> Result<Vec<Reservation>> {
         Ok(Reservation { address: socket.local_addr()?.as_socket().unwrap_or(any_port), _socket: socket })
     };
     let reserved: io::Result<Vec<_>> = std::iter::repeat_with(one).take(count).collect();
-    let mut reserved =
-        reserved.map_err(|cause| Error::new(format!("cannot reserve {count} ports at {ip}: {cause}")))?;
+    let mut reserved = reserved
+        .map_err(|cause| Error::new(format!("cannot reserve {count} ports at {ip}: {}", explain(&cause))))?;
     reserved.sort_by_key(|reservation| reservation.address);
     Ok(reserved)
 }

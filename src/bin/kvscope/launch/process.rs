@@ -13,6 +13,7 @@ use rustix::process::{
 };
 
 use crate::console::{LabelledOutput, OutputStream};
+use crate::limits::explain;
 
 /// A process's input and output.
 pub type Pipes = (ChildStdin, ChildStdout);
@@ -119,7 +120,7 @@ impl ProcessGroup {
         let started = Self::spawn(command.stdin(Stdio::null()), "KILL")
             .and_then(|mut process| process.relay_output(sink).map(|()| process));
         let program = command.get_program().display();
-        started.map_err(|cause| Error::new(format!("cannot run {program} as {name}: {cause}")))
+        started.map_err(|cause| Error::new(format!("cannot run {program} as {name}: {}", explain(&cause))))
     }
 
     /// Starts a program that runs agents. With `talk`, its input and output are returned, and only its
@@ -131,8 +132,9 @@ impl ProcessGroup {
             let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
             process.relay_output(|_| labelled(name, OutputStream::Err)).map(|()| (process, pipes))
         });
-        started
-            .map_err(|cause| Error::new(format!("cannot run {}: {cause}", command.get_program().display())))
+        started.map_err(|cause| {
+            Error::new(format!("cannot run {}: {}", command.get_program().display(), explain(&cause)))
+        })
     }
 
     /// The process's group gets the signal `death_signal` if we die.

@@ -19,6 +19,7 @@ use crate::console::{OutputStream, warn};
 use crate::launch::address;
 use crate::launch::process::{self, ProcessGroup};
 use crate::launch::signals::Signals;
+use crate::limits;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last lines may take to reach the launcher.
@@ -169,6 +170,7 @@ fn start_node(
         })?;
         command.env("DMLC_NODE_HOST", own.to_string());
     }
+    limits::allow_open_files(plan.job.open_files());
     process::adopt_orphans();
     ProcessGroup::start_node(&node.to_string(), command, |stream| {
         let launcher = launcher.clone();

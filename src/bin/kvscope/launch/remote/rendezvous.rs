@@ -20,6 +20,7 @@ use crate::launch::agent::connection::PendingAgent;
 use crate::launch::process::{Pipes, ProcessGroup};
 use crate::launch::signals::Signals;
 use crate::launch::supervisor::Supervisor;
+use crate::limits::explain;
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 /// How long a caller may take over its hello.
@@ -113,7 +114,10 @@ impl AgentRendezvous {
                 Ok((stream, _)) => self.greet(move || greet_caller(stream, &key))?,
                 Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => break,
                 Err(cause) => {
-                    return Err(Error::new(format!("cannot accept an agent's connection: {cause}")));
+                    return Err(Error::new(format!(
+                        "cannot accept an agent's connection: {}",
+                        explain(&cause)
+                    )));
                 }
             }
         }

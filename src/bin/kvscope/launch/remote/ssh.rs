@@ -1,7 +1,6 @@
 //! Places nodes on the hosts of a host file, with one ssh as the `spawner` of each.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
@@ -11,6 +10,7 @@ use super::spawner::{Spawner, agent_command};
 use crate::launch::hostfile::{HostEntry, in_worker_order};
 use crate::launch::job::JobSpec;
 use crate::launch::process;
+use crate::text::shell_line;
 
 /// By default an sshd begins to drop connections once ten are logging in.
 const LOGINS_AT_ONCE: usize = 8;
@@ -20,15 +20,6 @@ const OPTIONS: [&str; 5] =
 
 fn options(host: &HostEntry) -> Vec<String> {
     OPTIONS.map(str::to_owned).into_iter().chain(host.port.map(|port| format!("-p{port}"))).collect()
-}
-
-/// A command line that the remote user's shell splits into exactly these words.
-fn shell_line(words: &[impl AsRef<OsStr>]) -> OsString {
-    let quote = |word: &OsStr| {
-        let pieces: Vec<&[u8]> = word.as_bytes().split(|&byte| byte == b'\'').collect();
-        [b"'", &pieces.join(&b"'\\''"[..])[..], b"'"].concat()
-    };
-    OsString::from_vec(words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(&b' '))
 }
 
 /// The host of each task.
