@@ -17,6 +17,10 @@ pub struct HostEntry {
 }
 
 impl HostEntry {
+    fn is_same_login(&self, other: &Self) -> bool {
+        (&self.user, &self.name, self.port) == (&other.user, &other.name, other.port)
+    }
+
     /// `user@`, or nothing.
     pub fn user_prefix(&self) -> String {
         self.user.as_ref().map_or_else(String::new, |user| format!("{user}@"))
@@ -29,11 +33,32 @@ pub fn in_worker_order(hosts: &[HostEntry], servers: u16) -> impl Iterator<Item 
     late.iter().chain(early)
 }
 
-/// The file's hosts, of which there is at least one. A host on several lines has the slots of them all.
-pub fn read(path: &Path) -> Result<Vec<HostEntry>> {
-    let hosts =
-        std::fs::read(path).map_err(|cause| cause.to_string()).and_then(|bytes| parse(&decode(&bytes)));
-    hosts.map_err(|cause| Error::new(format!("the host file {}: {cause}", path.display())))
+#[derive(Default)]
+pub struct HostFile {
+    /// A host on several lines has the slots of them all.
+    pub hosts: Vec<HostEntry>,
+    /// Those given as `HOST:N` with no slots. N is a port here and in MXNet, but counts slots in MPICH.
+    ambiguous: Vec<HostEntry>,
+}
+
+impl HostFile {
+    /// Reads a file that names at least one host.
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = std::fs::read(path).map(|bytes| decode(&bytes)).map_err(|cause| cause.to_string());
+        let file = text.and_then(|text| Ok(Self { hosts: parse(&text)?, ambiguous: ambiguous(&text) }));
+        file.map_err(|cause| Error::new(format!("the host file {}: {cause}", path.display())))
+    }
+
+    /// What to add to the error when one of these hosts cannot be reached. It is usually nothing.
+    pub fn hint(&self, hosts: &[HostEntry]) -> String {
+        let is_ambiguous = |host: &&HostEntry| self.ambiguous.iter().any(|other| other.is_same_login(host));
+        let Some(HostEntry { name, port: Some(port), .. }) = hosts.iter().find(is_ambiguous) else {
+            return String::new();
+        };
+        format!(
+            "; in the host file, \":{port}\" after {name} means ssh port {port}: for {port} slots, write \"{name} slots={port}\""
+        )
+    }
 }
 
 /// Windows saves UTF-16 as readily as UTF-8. Bytes that are neither can only be in a comment.
@@ -49,17 +74,23 @@ fn decode(bytes: &[u8]) -> String {
     text.replace('\u{feff}', "").replace("\r\n", "\n")
 }
 
+/// The lines, without their comments.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default())
+}
+
+/// The hosts whose lines hold a login with a port, and nothing else.
+fn ambiguous(text: &str) -> Vec<HostEntry> {
+    lines(text).filter_map(|line| parse_login(line.trim()).ok()).filter(|host| host.port.is_some()).collect()
+}
+
 fn parse(text: &str) -> Result<Vec<HostEntry>, String> {
     let mut hosts: Vec<HostEntry> = Vec::new();
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-        let line = line.split('#').next().unwrap_or_default();
+    for (number, line) in (1..).zip(lines(text)) {
         let Some(host) = parse_line(line).map_err(|cause| format!("line {number}: {cause}"))? else {
             continue;
         };
-        match hosts
-            .iter_mut()
-            .find(|old| (&old.user, &old.name, old.port) == (&host.user, &host.name, host.port))
-        {
+        match hosts.iter_mut().find(|old| old.is_same_login(&host)) {
             Some(old) => old.slots = old.slots.saturating_add(host.slots),
             None => hosts.push(host),
         }

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum, value_parser};
 use kvscope::internal::parse_steps;
 use kvscope::{Error, Result};
 
-use super::hostfile;
+use super::hostfile::HostFile;
 use super::job::JobSpec;
 use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
@@ -100,13 +100,15 @@ impl Options {
 
     /// Where the job runs, unless that is this machine.
     pub(super) fn cluster(&self) -> Result<Option<RemoteLauncher>> {
-        let hosts = self.hostfile.as_deref().map(hostfile::read).transpose()?;
+        let hosts = self.hostfile.as_deref().map(HostFile::read).transpose()?;
         match (self.launcher(), hosts, self.sync_dst_dir.clone()) {
-            (Launcher::Ssh, Some(hosts), destination) => Ok(Some(RemoteLauncher::Ssh { hosts, destination })),
+            (Launcher::Ssh, Some(file), destination) => Ok(Some(RemoteLauncher::Ssh { file, destination })),
             (Launcher::Ssh, None, _) => Err(Error::new("--launcher ssh needs a host file: -H FILE")),
             (_, _, Some(_)) => Err(Error::new("--sync-dst-dir works only with --launcher ssh")),
             (Launcher::Mpi, hosts, None) => Ok(Some(RemoteLauncher::Mpi(hosts.unwrap_or_default()))),
-            (Launcher::Slurm, hosts, None) => Ok(Some(RemoteLauncher::Slurm(hosts.unwrap_or_default()))),
+            (Launcher::Slurm, hosts, None) => {
+                Ok(Some(RemoteLauncher::Slurm(hosts.unwrap_or_default().hosts)))
+            }
             (Launcher::Local, Some(_), None) => Err(Error::new("--launcher local takes no host file")),
             (Launcher::Local, None, None) => Ok(None),
         }

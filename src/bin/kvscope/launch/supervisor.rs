@@ -1,6 +1,7 @@
 //! Watches a job's nodes, each a local `process` or behind an `agent`, and ends them all when one fails or
 //! the launcher is told to stop.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -131,7 +132,13 @@ impl<'a> Supervisor<'a> {
         if !is_aborting(&self) && !self.has_ended() {
             warn("the workers have exited without ending their job; did they create a distributed store?");
         }
-        self.stop();
+        let failure = match self.stop() {
+            // The nodes that failed had only noticed the silence.
+            Some(lost_hosts) if failure.is_some() => {
+                Some((format!("the job failed because the launcher lost contact with {lost_hosts}"), 1))
+            }
+            _ => failure,
+        };
         match (self.interruption, failure) {
             (Some(signal), _) => JobOutcome::Interrupted(signal),
             (None, Some((message, status))) => {
@@ -183,17 +190,36 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Asks every node to stop, and kills those that do not.
-    fn stop(&mut self) {
+    /// Asks every node to stop, and kills those that do not. Returns the [`Self::lost_hosts`].
+    fn stop(&mut self) -> Option<String> {
+        self.nodes
+            .iter()
+            .filter(|node| node.exit.is_none())
+            .filter_map(SupervisedNode::agent)
+            .for_each(AgentConnection::ping);
         self.nodes.iter().for_each(|node| node.signal(self.interruption.unwrap_or(SIGTERM)));
         self.wait_until(GRACE, Self::has_ended);
         self.nodes.iter().for_each(|node| node.signal(SIGKILL));
         self.drain_agents();
+        let lost_hosts = self.lost_hosts();
         let nodes = self.nodes.drain(..).filter_map(|node| match node.handle {
             NodeHandle::Local(process) => Some(process),
             NodeHandle::Remote(_) => None,
         });
         process::end_all(nodes.chain(self.spawners.drain(..)), GRACE);
+        lost_hosts
+    }
+
+    /// The hosts whose agents did not answer while the job was stopped, as in `node2 (worker1, server0)`.
+    fn lost_hosts(&self) -> Option<String> {
+        let mut hosts = BTreeMap::<&str, Vec<String>>::new();
+        for node in &self.nodes {
+            if let Some(agent) = node.agent().filter(|agent| agent.is_silent()) {
+                hosts.entry(&agent.host).or_default().push(node.name.to_string());
+            }
+        }
+        let described = hosts.into_iter().map(|(host, nodes)| format!("{host} ({})", nodes.join(", ")));
+        described.reduce(|earlier, next| format!("{earlier} and {next}"))
     }
 
     /// Waits while the agents hand over what they hold, unless the user interrupts that, and then for

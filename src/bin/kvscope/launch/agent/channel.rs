@@ -99,11 +99,14 @@ pub enum AgentMessage {
     /// The agent has left no process, and has sent all that it had.
     #[prost(message, tag = "8")]
     Done(()),
+    /// To the agent: answer with this same message, to show that your host can be reached.
+    #[prost(message, tag = "9")]
+    Ping(()),
 }
 
 #[derive(prost::Message)]
 struct AgentFrame {
-    #[prost(oneof = "AgentMessage", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
+    #[prost(oneof = "AgentMessage", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9")]
     message: Option<AgentMessage>,
 }
 

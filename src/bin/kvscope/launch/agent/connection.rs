@@ -31,6 +31,10 @@ struct AgentState {
     exit: OnceLock<NodeExit>,
     received: AtomicU64,
     closed: AtomicBool,
+    /// Whether a ping has been sent and nothing has arrived since.
+    is_pinged: AtomicBool,
+    /// Whether a message is being printed or stored. That can block, and then nothing more is read.
+    is_busy: AtomicBool,
 }
 
 /// A node that an agent runs.
@@ -72,6 +76,19 @@ impl AgentConnection {
         self.send(AgentMessage::Signal(signal));
     }
 
+    /// Asks for a sign of life, unless the connection has already ended.
+    pub fn ping(&self) {
+        if !self.is_closed() {
+            self.state.is_pinged.store(true, Ordering::SeqCst);
+            self.send(AgentMessage::Ping(()));
+        }
+    }
+
+    /// Whether the agent has sent nothing since [`Self::ping`], although we were listening.
+    pub fn is_silent(&self) -> bool {
+        self.state.is_pinged.load(Ordering::SeqCst) && !self.state.is_busy.load(Ordering::SeqCst)
+    }
+
     pub fn exit(&self) -> Option<NodeExit> {
         self.state.exit.get().cloned()
     }
@@ -102,14 +119,18 @@ fn listen(
     let mut stderr = LabelledOutput::new(&node.to_string(), OutputStream::Err);
     while let Ok(message) = AgentMessage::read(&mut reader) {
         state.received.fetch_add(1, Ordering::Relaxed);
+        state.is_busy.store(true, Ordering::SeqCst);
+        state.is_pinged.store(false, Ordering::SeqCst);
         match message {
             AgentMessage::Stdout(chunk) => stdout.write(&chunk),
             AgentMessage::Stderr(chunk) => stderr.write(&chunk),
             AgentMessage::Exited(status) => end(Ok(ExitStatus::from_raw(status))),
             AgentMessage::Failed(cause) => end(Err(cause)),
             AgentMessage::Trace(piece) => trace.add(&piece),
+            AgentMessage::Ping(()) => {}
             AgentMessage::Done(()) | AgentMessage::Start(_) | AgentMessage::Signal(_) => break,
         }
+        state.is_busy.store(false, Ordering::SeqCst);
     }
     // A connection that was lost may have left a line unfinished.
     stdout.write(&[]);

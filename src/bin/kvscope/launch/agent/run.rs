@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use kvscope::{Error, Result};
@@ -67,19 +68,30 @@ pub fn run_agent() -> Result<()> {
     // Slurm warns of a time limit with a user signal, which is meant for the node.
     let signals = Signals::watch(&[SIGUSR1, SIGUSR2])?;
     let queue = signals.sender();
-    let read_signals = move || {
-        while let Ok(AgentMessage::Signal(signal)) = AgentMessage::read(&mut reader) {
-            queue.send(signal).ok();
-        }
-        queue.send(SIGKILL).ok();
-    };
-    std::thread::Builder::new().spawn(read_signals).map_err(Error::new)?;
     let launcher = LauncherConnection(Arc::new(Mutex::new(writer)));
+    let replies = launcher.clone();
+    std::thread::Builder::new().spawn(move || listen(reader, &queue, &replies)).map_err(Error::new)?;
     if let Err(error) = run_node(&plan, task, &signals, &launcher) {
         launcher.send(AgentMessage::Failed(error.to_string()));
     }
     launcher.send(AgentMessage::Done(()));
     Ok(())
+}
+
+/// Puts the launcher's signals in the `queue`, and `SIGKILL` when the launcher goes.
+fn listen(mut reader: impl Read, queue: &Sender<i32>, launcher: &LauncherConnection) {
+    loop {
+        match AgentMessage::read(&mut reader) {
+            Ok(AgentMessage::Signal(signal)) => queue.send(signal).unwrap_or_default(),
+            Ok(ping @ AgentMessage::Ping(())) => {
+                // The answer may wait behind output that nobody reads, which must not hold up a signal.
+                let launcher = launcher.clone();
+                std::thread::Builder::new().spawn(move || launcher.send(ping)).ok();
+            }
+            _ => break,
+        }
+    }
+    queue.send(SIGKILL).ok();
 }
 
 fn read_bootstrap(text: &str) -> Result<AgentBootstrap> {

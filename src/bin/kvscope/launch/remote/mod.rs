@@ -19,7 +19,7 @@ use self::spawner::{Spawner, agent_command};
 use super::address;
 use super::agent::channel::{AgentBootstrap, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
 use super::agent::connection::{AgentConnection, PendingAgent};
-use super::hostfile::HostEntry;
+use super::hostfile::{HostEntry, HostFile};
 use super::job::{JobSpec, NodeName, own_path};
 use super::ports::{self, Reservation};
 use super::signals::Signals;
@@ -27,8 +27,8 @@ use super::supervisor::{JobOutcome, Supervisor};
 
 /// Who places the nodes. Without hosts, mpirun and srun choose their own.
 pub enum RemoteLauncher {
-    Ssh { hosts: Vec<HostEntry>, destination: Option<PathBuf> },
-    Mpi(Vec<HostEntry>),
+    Ssh { file: HostFile, destination: Option<PathBuf> },
+    Mpi(HostFile),
     Slurm(Vec<HostEntry>),
 }
 
@@ -36,7 +36,7 @@ impl RemoteLauncher {
     /// Does what `--sync-dst-dir` asks for.
     pub fn copy_directory(&self) -> Result<()> {
         match self {
-            Self::Ssh { hosts, destination: Some(destination) } => ssh::copy_directory(hosts, destination),
+            Self::Ssh { file, destination: Some(destination) } => ssh::copy_directory(file, destination),
             _ => Ok(()),
         }
     }
@@ -58,11 +58,12 @@ impl RemoteLauncher {
             hosts.iter().map(|host| host.name.clone()).chain([address::host_name()]).collect()
         };
         match self {
-            Self::Ssh { hosts, destination } => attempt.over_ssh(hosts, destination.as_deref()),
-            Self::Mpi(hosts) => {
-                attempt.through_tasks(tasks::mpirun(hosts, job, &mut files)?, || names(hosts))
+            Self::Ssh { file, destination } => attempt.over_ssh(file, destination.as_deref()),
+            Self::Mpi(file @ HostFile { hosts, .. }) => {
+                attempt
+                    .through_tasks(tasks::mpirun(hosts, job, &mut files)?, &file.hint(hosts), || names(hosts))
             }
-            Self::Slurm(hosts) => attempt.through_tasks(tasks::srun(hosts, job), tasks::slurm_nodes),
+            Self::Slurm(hosts) => attempt.through_tasks(tasks::srun(hosts, job), "", tasks::slurm_nodes),
         }
     }
 }
@@ -82,14 +83,14 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     /// The agents talk through ssh, and say where their connections came from. That is the scheduler's
     /// address, whatever the hosts are called in the user's ssh configuration.
-    fn over_ssh(mut self, hosts: &[HostEntry], destination: Option<&Path>) -> Result<JobOutcome> {
+    fn over_ssh(mut self, file: &HostFile, destination: Option<&Path>) -> Result<JobOutcome> {
         let directory = destination.map_or(self.here.clone().into(), ssh::from_home);
         let program = own_path()?;
         let copied = program.strip_prefix(&self.here).ok().filter(|_| destination.is_some());
         let copied = copied.map(|inside| Path::new(&directory).join(inside));
         let programs: Vec<OsString> = copied.into_iter().chain([program.clone()]).map(Into::into).collect();
-        let places = ssh::place(hosts, self.job);
-        let mut agents = match self.gather(None, ssh::batches(&places, &programs))? {
+        let places = ssh::place(&file.hosts, self.job);
+        let mut agents = match self.gather(None, ssh::batches(file, &places, &programs))? {
             Ok(agents) => agents,
             Err(signal) => return Ok(JobOutcome::Interrupted(signal)),
         };
@@ -104,6 +105,7 @@ impl Attempt<'_> {
     fn through_tasks(
         mut self,
         runs: Vec<tasks::TaskRun>,
+        hint: &str,
         hosts: impl Fn() -> Vec<String>,
     ) -> Result<JobOutcome> {
         let ip = self.chosen.map_or_else(|| address::facing(&hosts()), Ok)?;
@@ -124,7 +126,12 @@ impl Attempt<'_> {
             // A launcher that is itself an MPI task must not pass its own rank on to srun's.
             command.env_remove("OMPI_COMM_WORLD_RANK").args(agent_command(&[own_path()?.into()]));
             // Each has a batch to itself, because two mpiruns that start together race to make one directory.
-            batches.push(vec![Spawner { name: command.get_program().display().to_string(), command, tasks }]);
+            batches.push(vec![Spawner {
+                name: command.get_program().display().to_string(),
+                command,
+                tasks,
+                hint: hint.to_owned(),
+            }]);
         }
         match self.gather(Some(listener), batches)? {
             Ok(agents) => self.start(&plan, agents, |_| Ok(Vec::new())),

@@ -69,30 +69,30 @@ impl AgentRendezvous {
         signals: &Signals,
     ) -> Result<Option<i32>> {
         let mut started = Vec::new();
-        for Spawner { name, command, tasks } in spawners {
+        for Spawner { name, command, tasks, hint } in spawners {
             let (process, pipes) = ProcessGroup::start_spawner(&name, command, self.listener.is_none())?;
             if let Some(pipes) = pipes {
                 let task = tasks.start;
                 self.greet(move || greet_through(pipes).map(|agent| (task, agent)))?;
             }
-            started.push((name, tasks, supervisor.add_spawner(process)));
+            started.push((name, tasks, supervisor.add_spawner(process), hint));
         }
         loop {
             self.accept_callers()?;
             for (task, agent) in self.greetings.1.try_iter() {
-                let Some((name, ..)) = started.iter().find(|(_, tasks, _)| tasks.contains(&task)) else {
+                let Some((name, ..)) = started.iter().find(|(_, tasks, ..)| tasks.contains(&task)) else {
                     continue;
                 };
                 let agent = agent.map_err(|cause| Error::new(format!("{name}: {cause}")))?;
                 self.agents[task].get_or_insert(agent);
             }
-            started.retain(|(_, tasks, _)| self.agents[tasks.clone()].iter().any(Option::is_none));
+            started.retain(|(_, tasks, ..)| self.agents[tasks.clone()].iter().any(Option::is_none));
             if started.is_empty() {
                 return Ok(None);
             }
-            for (name, _, at) in &started {
+            for (name, _, at, hint) in &started {
                 if let Some(status) = supervisor.spawners()[*at].status() {
-                    return Err(Error::new(format!("{name} ended before the job began ({status})")));
+                    return Err(Error::new(format!("{name} ended before the job began ({status}){hint}")));
                 }
             }
             if let Some(signal) = signals.next(POLL_PERIOD).filter(|&signal| signal != SIGCHLD) {

@@ -16,6 +16,8 @@ pub struct Spawner {
     pub command: Command,
     /// The tasks whose agents it starts.
     pub tasks: Range<usize>,
+    /// What is added to the error if it ends too soon.
+    pub hint: String,
 }
 
 /// The command that runs an agent. `programs` are the places where kvscope may be, apart from the `PATH`.

@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
+use std::slice;
 
 use kvscope::{Error, Result};
 
 use super::spawner::{Spawner, agent_command};
-use crate::launch::hostfile::{HostEntry, in_worker_order};
+use crate::launch::hostfile::{HostEntry, HostFile, in_worker_order};
 use crate::launch::job::JobSpec;
 use crate::launch::process;
 use crate::text::shell_line;
@@ -31,7 +32,7 @@ pub fn place<'a>(hosts: &'a [HostEntry], job: &JobSpec) -> Vec<&'a HostEntry> {
 
 /// The spawners for tasks on these hosts, in groups that may start together. `programs` are the
 /// places where kvscope may be.
-pub fn batches(places: &[&HostEntry], programs: &[OsString]) -> Vec<Vec<Spawner>> {
+pub fn batches(file: &HostFile, places: &[&HostEntry], programs: &[OsString]) -> Vec<Vec<Spawner>> {
     let mut batches = Vec::new();
     let line = shell_line(&agent_command(programs));
     for (task, host) in places.iter().enumerate() {
@@ -39,7 +40,12 @@ pub fn batches(places: &[&HostEntry], programs: &[OsString]) -> Vec<Vec<Spawner>
         command.args(options(host)).arg(host.user_prefix() + &host.name).arg(&line);
         let batch = places[..task].iter().filter(|other| other.name == host.name).count() / LOGINS_AT_ONCE;
         batches.resize_with(batches.len().max(batch + 1), Vec::new);
-        batches[batch].push(Spawner { name: format!("ssh {}", host.name), command, tasks: task..task + 1 });
+        batches[batch].push(Spawner {
+            name: format!("ssh {}", host.name),
+            command,
+            tasks: task..task + 1,
+            hint: file.hint(slice::from_ref(host)),
+        });
     }
     batches
 }
@@ -51,11 +57,11 @@ pub fn from_home(path: &Path) -> OsString {
 
 /// Copies the working directory's contents to `destination` on each host. The hosts take turns, since
 /// they may share that directory.
-pub fn copy_directory(hosts: &[HostEntry], destination: &Path) -> Result<()> {
+pub fn copy_directory(file: &HostFile, destination: &Path) -> Result<()> {
     let destination = from_home(destination);
     let mut remote_rsync = shell_line(&["mkdir".as_ref(), "-p".as_ref(), destination.as_os_str()]);
     remote_rsync.push(" && rsync");
-    for host in hosts {
+    for host in &file.hosts {
         let name = if host.name.contains(':') { format!("[{}]", host.name) } else { host.name.clone() };
         let mut target = OsString::from(format!("{}{name}:", host.user_prefix()));
         target.push(&destination);
@@ -67,8 +73,9 @@ pub fn copy_directory(hosts: &[HostEntry], destination: &Path) -> Result<()> {
         let status = process::run_to_end("rsync", rsync)?;
         if !status.success() {
             return Err(Error::new(format!(
-                "rsync could not copy this directory to {} ({status})",
-                target.display()
+                "rsync could not copy this directory to {} ({status}){}",
+                target.display(),
+                file.hint(slice::from_ref(host))
             )));
         }
     }
