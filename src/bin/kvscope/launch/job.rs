@@ -10,7 +10,7 @@ use kvscope::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ports::Reservation;
-use super::variables::Variables;
+use super::variables::{Variables, is_set_for};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum NodeName {
@@ -105,6 +105,10 @@ impl JobSpec {
             .envs(rank.map(|(name, rank)| (name, rank.to_string())))
             .envs(traces.map(|directory| ("KVSCOPE_CAPTURE", directory)))
             .envs(self.profile_steps.iter().map(|steps| ("KVSCOPE_CAPTURE_STEPS", steps)));
+        // The workers may then create one store after another.
+        if node == NodeName::Scheduler && !is_set_for(&command, "KVSCOPE_LINGER") {
+            command.env("KVSCOPE_LINGER", "inf");
+        }
         Ok(command)
     }
 }

@@ -50,6 +50,9 @@ pub struct Options {
     /// As --env, for the workers only.
     #[arg(long, value_name = "VARIABLE", value_parser = variable_parser())]
     env_worker: Vec<Variables>,
+    /// Have stock MXNet workers use P3: give every node DMLC_PS_VAN_TYPE=p3 and DMLC_PS_WATER_MARK=10.
+    #[arg(long)]
+    p3: bool,
     /// With ssh: copy the working directory to DIR on each host, and run there.
     #[arg(long, value_name = "DIR")]
     sync_dst_dir: Option<PathBuf>,
@@ -84,12 +87,13 @@ impl Options {
 
     pub(super) fn job(&self) -> JobSpec {
         let forwarded = if self.launcher() == Launcher::Local { Vec::new() } else { variables::forwarded() };
+        let p3 = if self.p3 { variables::p3() } else { Vec::new() };
         JobSpec {
             workers: self.workers,
             servers: self.servers.unwrap_or(self.workers),
             worker_command: self.command.clone(),
             server_line: self.server_cmd.clone(),
-            variables: [forwarded, self.env.concat()].concat(),
+            variables: [forwarded, p3, self.env.concat()].concat(),
             server_variables: self.env_server.concat(),
             worker_variables: self.env_worker.concat(),
             port: self.port,

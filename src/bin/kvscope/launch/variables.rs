@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
 
 /// Names and values. Of two with one name, the later counts.
 pub type Variables = Vec<(OsString, OsString)>;
@@ -41,6 +42,18 @@ fn name(text: &[u8]) -> Result<OsString, String> {
     } else {
         Ok(name.to_owned())
     }
+}
+
+/// What `--p3` sets, as in MXNet's launcher.
+pub fn p3() -> Variables {
+    vec![("DMLC_PS_VAN_TYPE".into(), "p3".into()), ("DMLC_PS_WATER_MARK".into(), "10".into())]
+}
+
+/// Whether `command` will have a value for this variable, of its own or from us. An empty one is none.
+pub fn is_set_for(command: &Command, name: &str) -> bool {
+    let given =
+        command.get_envs().find(|(given, _)| *given == name).map(|(_, value)| value.map(ToOwned::to_owned));
+    given.unwrap_or_else(|| std::env::var_os(name)).is_some_and(|value| !value.is_empty())
 }
 
 /// This process's variables that follow a job to other hosts without being asked for.

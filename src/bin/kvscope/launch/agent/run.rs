@@ -20,6 +20,7 @@ use crate::console::{OutputStream, warn};
 use crate::launch::address;
 use crate::launch::process::{self, ProcessGroup};
 use crate::launch::signals::Signals;
+use crate::launch::variables::is_set_for;
 use crate::limits;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -170,9 +171,7 @@ fn start_node(
     })?;
     command.env("PWD", directory).env_remove(BOOTSTRAP_VARIABLE);
     // Left to itself, a stock node would take the first interface, whether or not that leads anywhere.
-    let given = command.get_envs().find(|(name, _)| *name == "DMLC_INTERFACE").and_then(|(_, value)| value);
-    if given.map(ToOwned::to_owned).or(std::env::var_os("DMLC_INTERFACE")).is_none_or(|name| name.is_empty())
-    {
+    if !is_set_for(&command, "DMLC_INTERFACE") {
         let own = address::towards(plan.scheduler).map_err(|cause| {
             Error::new(format!(
                 "no route to the scheduler at {}: {cause}; {}",
