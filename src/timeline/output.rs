@@ -1,21 +1,21 @@
 //! Writes an output file, for `merge` and the report's page, so that a failure leaves the old one whole.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem, ResourceBusy};
 use std::path::Path;
 
 use crate::base::{Error, Result, draft_for};
 
 /// Has `write` fill a new file, which replaces the one at `path` only once it is safely on the disk.
 ///
-/// What cannot be replaced is written in place: a pipe, a device, a link to nothing, or a file in a
-/// directory that we may not write to.
+/// What cannot be replaced is written in place: a pipe, a device, a link to nothing, a file that is a
+/// mount point, or one in a directory that we may not write to.
 pub fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let is_special = target.symlink_metadata().is_ok_and(|old| !old.is_file());
-    let is_forbidden = |cause: &io::Error| {
-        matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
-    };
+    let is_forbidden =
+        |cause: &io::Error| matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem | ResourceBusy);
     let mut replacement = match (!is_special).then(|| draft_for(&target)) {
         Some(Ok(replacement)) => replacement,
         Some(Err(cause)) if !is_forbidden(&cause) => return Err(Error::new(cause)),
@@ -28,5 +28,11 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) ->
     write(replacement.as_file_mut())?;
     // A network file system may not report a full disk before this.
     replacement.as_file().sync_data().map_err(Error::new)?;
-    replacement.persist(&target).map(drop).map_err(Error::new)
+    match replacement.persist(&target) {
+        Ok(_) => Ok(()),
+        Err(failure) if is_forbidden(&failure.error) => {
+            std::fs::copy(failure.file.path(), &target).map(drop).map_err(Error::new)
+        }
+        Err(failure) => Err(Error::new(failure.error)),
+    }
 }

@@ -121,6 +121,10 @@ impl LabelledOutput {
     /// Takes what one read gave, so an empty `chunk` is the end. If nobody reads our output the job still
     /// runs, so a failure to print is ignored.
     pub fn write(&mut self, chunk: &[u8]) {
+        // With nothing to print, do not wait behind a writer that is blocked.
+        if chunk.is_empty() && self.line.is_empty() {
+            return;
+        }
         let mut owner = self.stream.line_owner().lock();
         let mut text = Vec::new();
         for piece in chunk.split_inclusive(|byte| b"\r\n".contains(byte)) {
@@ -131,7 +135,7 @@ impl LabelledOutput {
                 self.stream.write(text.drain(..earlier).as_slice()).ok();
             }
         }
-        if chunk.is_empty() && !self.line.is_empty() {
+        if chunk.is_empty() {
             self.finish_line(&mut owner, &mut text);
         } else if self.is_redrawn {
             self.show_unfinished(&mut owner, &mut text);
