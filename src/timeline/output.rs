@@ -1,62 +1,38 @@
-//! Writes the text of a merged trace.
+//! Writes an output file, for `merge` and the report's page, so that a failure leaves the old one whole.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem, ResourceBusy};
+use std::path::Path;
 
-use crate::trace::text::{put, put_microseconds, put_number};
+use crate::base::{Error, Result, draft_for};
 
-const CHUNK_BYTES: usize = 1 << 20;
-
-/// A process and a thread of the timeline.
-#[derive(Clone, Copy)]
-pub struct Place {
-    /// A place in the list of processes.
-    pub process: usize,
-    pub track: u32,
-}
-
-pub struct Output<'a> {
-    sink: &'a mut dyn Write,
-    pub text: Vec<u8>,
-    /// The time that is written as zero.
-    origin: i64,
-    is_first: bool,
-}
-
-impl<'a> Output<'a> {
-    pub fn new(sink: &'a mut dyn Write, origin: i64) -> Self {
-        Self { sink, text: b"{\"traceEvents\":[".to_vec(), origin, is_first: true }
+/// Has `write` fill a new file, which replaces the one at `path` only once it is safely on the disk.
+///
+/// What cannot be replaced is written in place: a pipe, a device, a link to nothing, a file that is a
+/// mount point, or one in a directory that we may not write to.
+pub fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let is_special = target.symlink_metadata().is_ok_and(|old| !old.is_file());
+    let is_forbidden =
+        |cause: &io::Error| matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem | ResourceBusy);
+    let mut replacement = match (!is_special).then(|| draft_for(&target)) {
+        Some(Ok(replacement)) => replacement,
+        Some(Err(cause)) if !is_forbidden(&cause) => return Err(Error::new(cause)),
+        _ => return write(&mut File::create(path).map_err(Error::new)?),
+    };
+    if let Ok(old) = target.metadata() {
+        // Some file systems have no permissions to set.
+        replacement.as_file().set_permissions(old.permissions()).ok();
     }
-
-    /// Begins an event. `kind` is JSON.
-    pub fn open(&mut self, kind: &str, place: Place, time: Option<i64>) {
-        let comma = if std::mem::take(&mut self.is_first) { "" } else { "," };
-        put(&mut self.text, &[comma, "\n{\"ph\":", kind]);
-        put_number(&mut self.text, ",\"pid\":", place.process + 1);
-        put_number(&mut self.text, ",\"tid\":", place.track);
-        if let Some(time) = time {
-            put_microseconds(&mut self.text, ",\"ts\":", time.saturating_sub(self.origin).max(0) as u64);
+    write(replacement.as_file_mut())?;
+    // A network file system may not report a full disk before this.
+    replacement.as_file().sync_data().map_err(Error::new)?;
+    match replacement.persist(&target) {
+        Ok(_) => Ok(()),
+        Err(failure) if is_forbidden(&failure.error) => {
+            std::fs::copy(failure.file.path(), &target).map(drop).map_err(Error::new)
         }
-    }
-
-    /// Adds a field unless its value is empty. Both are JSON.
-    pub fn field(&mut self, name: &str, value: &str) {
-        if !value.is_empty() {
-            put(&mut self.text, &[",", name, ":", value]);
-        }
-    }
-
-    pub fn close(&mut self) -> io::Result<()> {
-        self.text.push(b'}');
-        if self.text.len() >= CHUNK_BYTES { self.flush() } else { Ok(()) }
-    }
-
-    pub fn metadata(&mut self, place: Place, name: &str, arguments: serde_json::Value) -> io::Result<()> {
-        self.open("\"M\"", place, None);
-        put(&mut self.text, &[",\"name\":\"", name, "\",\"args\":", &arguments.to_string()]);
-        self.close()
-    }
-
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.sink.write_all(&self.text).map(|()| self.text.clear())
+        Err(failure) => Err(Error::new(failure.error)),
     }
 }

@@ -1,6 +1,12 @@
-//! The `kvscope` command.
+//! The `kvscope` command. It reads the arguments, calls `launch`, `observe`, `traces` or the library, and
+//! reports the error.
 
+// `eprintln!` and `println!` panic if the reader has gone.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
+mod console;
 mod launch;
+mod limits;
 mod observe;
 mod text;
 mod traces;
@@ -37,7 +43,13 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse() {
+    let cli = Cli::parse();
+    limits::catch_file_size_signal();
+    // These have a connection to every node, and no child to inherit the limit.
+    if matches!(cli, Cli::Serve | Cli::Profile(_) | Cli::Status(_)) {
+        limits::allow_open_files(u64::MAX);
+    }
+    let outcome = match cli {
         Cli::Serve => kvscope::serve(),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),
@@ -50,6 +62,6 @@ fn main() -> ExitCode {
 }
 
 fn fail(error: kvscope::Error) -> ExitCode {
-    eprintln!("kvscope: {}", text::printable(&error.to_string()));
+    console::warn(error);
     ExitCode::FAILURE
 }

@@ -1,4 +1,5 @@
-//! `kvscope profile` and `kvscope status`, which look at a job that is already running.
+//! `kvscope profile` and `kvscope status`, which look at a running job through the library's observer.
+//! `traces` merges what a profile gathers.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -11,13 +12,14 @@ use kvscope::internal::{Input, JobStatus, NodeStatus, Observer, Table, human_byt
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::text::{offer, table, wrap};
-use crate::traces::write_timeline_and_report;
+use crate::console::{print_error, try_print, warn};
+use crate::text::{table, wrap};
+use crate::traces::finish_capture;
 
 const SHOWN_ROUNDS: usize = 10;
 
 #[derive(Args)]
-struct Target {
+struct JobAddress {
     /// The job's scheduler [default: DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT].
     #[arg(long, value_name = "HOST:PORT")]
     scheduler: Option<String>,
@@ -26,7 +28,7 @@ struct Target {
 #[derive(Args)]
 pub struct ProfileOptions {
     #[command(flatten)]
-    target: Target,
+    target: JobAddress,
     /// How long to record, such as 5s or 500ms. Ctrl-C ends it early and keeps what there is.
     #[arg(long, default_value = "5s", value_parser = parse_duration)]
     duration: Duration,
@@ -38,7 +40,7 @@ pub struct ProfileOptions {
 #[derive(Args)]
 pub struct StatusOptions {
     #[command(flatten)]
-    target: Target,
+    target: JobAddress,
     /// Keep showing the status until the job ends.
     #[arg(long)]
     watch: bool,
@@ -58,7 +60,7 @@ fn parse_duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a time above zero, such as 5s or 500ms".to_owned())
 }
 
-impl Target {
+impl JobAddress {
     fn connect(&self) -> Result<Observer> {
         let inherited = || {
             Some(format!(
@@ -78,19 +80,21 @@ impl Target {
 }
 
 pub fn profile(options: &ProfileOptions) -> Result<()> {
-    let (mut observer, stop) = (options.target.connect()?, Arc::new(AtomicBool::new(false)));
+    let mut observer = options.target.connect()?;
+    let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         // The first signal ends the capture, and a second ends the command.
         let registered = signal_hook::flag::register_conditional_default(signal, stop.clone());
         registered.and_then(|_| signal_hook::flag::register(signal, stop.clone())).map_err(Error::new)?;
     }
-    eprintln!("Recording for {}...", humantime::format_duration(options.duration));
+    print_error(&format!("Recording for {}...", humantime::format_duration(options.duration)));
     let gathered = observer.capture(options.duration, &stop, &options.output)?;
     gathered
         .problems
         .iter()
-        .for_each(|problem| eprintln!("kvscope: the trace is missing or ends early for {problem}"));
-    write_timeline_and_report(&gathered.files.iter().map(Input::from).collect::<Vec<_>>(), &options.output)
+        .for_each(|problem| warn(format!("the trace is missing or ends early for {problem}")));
+    let inputs: Vec<Input> = gathered.files.iter().map(Input::from).collect();
+    finish_capture(&inputs, gathered, &options.output)
 }
 
 pub fn status(options: &StatusOptions) -> Result<()> {
@@ -98,14 +102,14 @@ pub fn status(options: &StatusOptions) -> Result<()> {
     let clear = if options.watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
     let mut status = observer.status(options.interval)?;
     loop {
-        let is_read = offer(&if options.json {
+        let is_read = try_print(&if options.json {
             serde_json::to_string(&status).map_err(Error::new)? + "\n"
         } else {
             format!("{clear}{}", status_text(&status))
         })?;
         match (options.watch && is_read).then(|| observer.status(options.interval)) {
             Some(Ok(next)) => status = next,
-            Some(Err(cause)) => break eprintln!("kvscope: the job has ended: {cause}"),
+            Some(Err(cause)) => break warn(format!("the job has ended: {cause}")),
             None => break,
         }
     }
@@ -143,7 +147,8 @@ fn status_text(status: &JobStatus) -> String {
             vec![open.key.clone(), node.node.clone(), open.round.to_string(), open.waiting_for.join(", ")]
         })
     });
-    let (count, rows) = (rounds.clone().count(), rounds.take(SHOWN_ROUNDS).collect());
+    let count = rounds.clone().count();
+    let rows = rounds.take(SHOWN_ROUNDS).collect();
     text += &match count {
         0 => "\nNo round is open.\n".to_owned(),
         _ => {

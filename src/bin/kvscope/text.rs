@@ -1,27 +1,12 @@
-//! Text for a terminal.
+//! Lays out text for a terminal, which `console` prints, and quotes it for a shell.
 
-use std::io::{ErrorKind, Write};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use comfy_table::{CellAlignment, presets};
 use kvscope::internal::Table;
-use kvscope::{Error, Result};
 
 const LINE_WIDTH: usize = 100;
-
-/// Prints, and says whether anyone still reads. It is no error if the reader has gone, as `head` does.
-pub fn offer(text: &str) -> Result<bool> {
-    let mut out = std::io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Ok(()) => Ok(true),
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        Err(cause) => Err(Error::new(format!("cannot print: {cause}"))),
-    }
-}
-
-/// Prints, whether or not anyone reads.
-pub fn print(text: &str) -> Result<()> {
-    offer(text).map(drop)
-}
 
 /// Spells out control characters, so that a name from a file cannot command the terminal.
 pub fn printable(text: &str) -> String {
@@ -36,7 +21,8 @@ pub fn printable(text: &str) -> String {
 
 /// A paragraph that hangs from `lead`.
 pub fn wrap(lead: &str, paragraph: &str) -> String {
-    let (mut text, mut column) = (lead.to_owned(), 0);
+    let mut text = lead.to_owned();
+    let mut column = 0;
     for word in paragraph.split(' ') {
         if column > 0 && lead.len() + column + word.len() >= LINE_WIDTH {
             text.extend(["\n", &" ".repeat(lead.len())]);
@@ -56,4 +42,13 @@ pub fn table(Table { title, header, rows }: &Table) -> String {
     table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     let lines: String = table.lines().map(|line| format!(" {}\n", line.trim_end())).collect();
     format!("\n{title}\n{lines}")
+}
+
+/// A command line that a shell splits into exactly these words.
+pub fn shell_line(words: &[impl AsRef<OsStr>]) -> OsString {
+    let quote = |word: &OsStr| {
+        let pieces: Vec<&[u8]> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+        [b"'", &pieces.join(&b"'\\''"[..])[..], b"'"].concat()
+    };
+    OsString::from_vec(words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(&b' '))
 }

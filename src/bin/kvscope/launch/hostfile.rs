@@ -1,4 +1,4 @@
-//! Reads host files, in MXNet's form and Open MPI's.
+//! Reads host files, in MXNet's form and Open MPI's. `remote` places the nodes on their hosts.
 
 use std::net::Ipv6Addr;
 use std::num::NonZeroU16;
@@ -7,7 +7,7 @@ use std::path::Path;
 use kvscope::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Host {
+pub struct HostEntry {
     pub user: Option<String>,
     pub name: String,
     /// The port of its sshd.
@@ -16,18 +16,49 @@ pub struct Host {
     pub slots: u16,
 }
 
-impl Host {
+impl HostEntry {
+    fn is_same_login(&self, other: &Self) -> bool {
+        (&self.user, &self.name, self.port) == (&other.user, &other.name, other.port)
+    }
+
     /// `user@`, or nothing.
     pub fn user_prefix(&self) -> String {
         self.user.as_ref().map_or_else(String::new, |user| format!("{user}@"))
     }
 }
 
-/// The file's hosts, of which there is at least one. A host on several lines has the slots of them all.
-pub fn read(path: &Path) -> Result<Vec<Host>> {
-    let hosts =
-        std::fs::read(path).map_err(|cause| cause.to_string()).and_then(|bytes| parse(&decode(&bytes)));
-    hosts.map_err(|cause| Error::new(format!("the host file {}: {cause}", path.display())))
+/// The order in which workers take the hosts. As with MXNet's launcher, it begins after the last server's.
+pub fn in_worker_order(hosts: &[HostEntry], servers: u16) -> impl Iterator<Item = &HostEntry> + Clone {
+    let (early, late) = hosts.split_at(usize::from(servers).checked_rem(hosts.len()).unwrap_or(0));
+    late.iter().chain(early)
+}
+
+#[derive(Default)]
+pub struct HostFile {
+    /// A host on several lines has the slots of them all.
+    pub hosts: Vec<HostEntry>,
+    /// Those given as `HOST:N` with no slots. N is a port here and in MXNet, but counts slots in MPICH.
+    ambiguous: Vec<HostEntry>,
+}
+
+impl HostFile {
+    /// Reads a file that names at least one host.
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = std::fs::read(path).map(|bytes| decode(&bytes)).map_err(|cause| cause.to_string());
+        let file = text.and_then(|text| Ok(Self { hosts: parse(&text)?, ambiguous: ambiguous(&text) }));
+        file.map_err(|cause| Error::new(format!("the host file {}: {cause}", path.display())))
+    }
+
+    /// What to add to the error when one of these hosts cannot be reached. It is usually nothing.
+    pub fn hint(&self, hosts: &[HostEntry]) -> String {
+        let is_ambiguous = |host: &&HostEntry| self.ambiguous.iter().any(|other| other.is_same_login(host));
+        let Some(HostEntry { name, port: Some(port), .. }) = hosts.iter().find(is_ambiguous) else {
+            return String::new();
+        };
+        format!(
+            "; in the host file, \":{port}\" after {name} means ssh port {port}: for {port} slots, write \"{name} slots={port}\""
+        )
+    }
 }
 
 /// Windows saves UTF-16 as readily as UTF-8. Bytes that are neither can only be in a comment.
@@ -43,17 +74,23 @@ fn decode(bytes: &[u8]) -> String {
     text.replace('\u{feff}', "").replace("\r\n", "\n")
 }
 
-fn parse(text: &str) -> Result<Vec<Host>, String> {
-    let mut hosts: Vec<Host> = Vec::new();
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-        let line = line.split('#').next().unwrap_or_default();
+/// The lines, without their comments.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default())
+}
+
+/// The hosts whose lines hold a login with a port, and nothing else.
+fn ambiguous(text: &str) -> Vec<HostEntry> {
+    lines(text).filter_map(|line| parse_login(line.trim()).ok()).filter(|host| host.port.is_some()).collect()
+}
+
+fn parse(text: &str) -> Result<Vec<HostEntry>, String> {
+    let mut hosts: Vec<HostEntry> = Vec::new();
+    for (number, line) in (1..).zip(lines(text)) {
         let Some(host) = parse_line(line).map_err(|cause| format!("line {number}: {cause}"))? else {
             continue;
         };
-        match hosts
-            .iter_mut()
-            .find(|old| (&old.user, &old.name, old.port) == (&host.user, &host.name, host.port))
-        {
+        match hosts.iter_mut().find(|old| old.is_same_login(&host)) {
             Some(old) => old.slots = old.slots.saturating_add(host.slots),
             None => hosts.push(host),
         }
@@ -61,7 +98,7 @@ fn parse(text: &str) -> Result<Vec<Host>, String> {
     if hosts.is_empty() { Err("it names no host".to_owned()) } else { Ok(hosts) }
 }
 
-fn parse_line(line: &str) -> Result<Option<Host>, String> {
+fn parse_line(line: &str) -> Result<Option<HostEntry>, String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = line.split_whitespace();
     let Some(mut host) = words.next().map(parse_login).transpose()? else { return Ok(None) };
@@ -77,7 +114,7 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
 }
 
 /// Reads `[USER@]HOST[:PORT]`. An IPv6 address needs brackets before a port.
-fn parse_login(word: &str) -> Result<Host, String> {
+fn parse_login(word: &str) -> Result<HostEntry, String> {
     let (user, address) = word.rsplit_once('@').map_or((None, word), |(user, rest)| (Some(user), rest));
     let (name, port) = match address.rsplit_once(':') {
         Some((name, port)) if !name.contains(':') || name.ends_with(']') => (name, Some(port)),
@@ -93,7 +130,7 @@ fn parse_login(word: &str) -> Result<Host, String> {
         return Err(format!("{word:?} is not [USER@]HOST[:PORT]"));
     }
     let port = port.map(|port| number("the port", port)).transpose()?;
-    Ok(Host { user: user.map(str::to_owned), name: name.to_owned(), port, slots: 1 })
+    Ok(HostEntry { user: user.map(str::to_owned), name: name.to_owned(), port, slots: 1 })
 }
 
 fn number(what: &str, text: &str) -> Result<u16, String> {
@@ -106,8 +143,8 @@ fn number(what: &str, text: &str) -> Result<u16, String> {
 mod tests {
     use super::*;
 
-    fn host(user: Option<&str>, name: &str, port: Option<u16>, slots: u16) -> Host {
-        Host { user: user.map(str::to_owned), name: name.to_owned(), port, slots }
+    fn host(user: Option<&str>, name: &str, port: Option<u16>, slots: u16) -> HostEntry {
+        HostEntry { user: user.map(str::to_owned), name: name.to_owned(), port, slots }
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! The arguments of `kvscope launch`. Those that MXNet's `launch.py` has are spelled as there.
+//! The arguments of `kvscope launch`, from which come the `job` and its `remote` launcher. Those that
+//! MXNet's `launch.py` has are spelled as there.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,9 +9,9 @@ use clap::{Args, ValueEnum, value_parser};
 use kvscope::internal::parse_steps;
 use kvscope::{Error, Result};
 
-use super::hostfile;
-use super::job::Job;
-use super::remote::Cluster;
+use super::hostfile::HostFile;
+use super::job::JobSpec;
+use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -49,6 +50,9 @@ pub struct Options {
     /// As --env, for the workers only.
     #[arg(long, value_name = "VARIABLE", value_parser = variable_parser())]
     env_worker: Vec<Variables>,
+    /// Have stock MXNet workers use P3: give every node DMLC_PS_VAN_TYPE=p3 and DMLC_PS_WATER_MARK=10.
+    #[arg(long)]
+    p3: bool,
     /// With ssh: copy the working directory to DIR on each host, and run there.
     #[arg(long, value_name = "DIR")]
     sync_dst_dir: Option<PathBuf>,
@@ -81,14 +85,15 @@ impl Options {
         self.launcher.unwrap_or(if self.hostfile.is_some() { Launcher::Ssh } else { Launcher::Local })
     }
 
-    pub(super) fn job(&self) -> Job {
+    pub(super) fn job(&self) -> JobSpec {
         let forwarded = if self.launcher() == Launcher::Local { Vec::new() } else { variables::forwarded() };
-        Job {
+        let p3 = if self.p3 { variables::p3() } else { Vec::new() };
+        JobSpec {
             workers: self.workers,
             servers: self.servers.unwrap_or(self.workers),
             worker_command: self.command.clone(),
             server_line: self.server_cmd.clone(),
-            variables: [forwarded, self.env.concat()].concat(),
+            variables: [forwarded, p3, self.env.concat()].concat(),
             server_variables: self.env_server.concat(),
             worker_variables: self.env_worker.concat(),
             port: self.port,
@@ -98,14 +103,16 @@ impl Options {
     }
 
     /// Where the job runs, unless that is this machine.
-    pub(super) fn cluster(&self) -> Result<Option<Cluster>> {
-        let hosts = self.hostfile.as_deref().map(hostfile::read).transpose()?;
+    pub(super) fn cluster(&self) -> Result<Option<RemoteLauncher>> {
+        let hosts = self.hostfile.as_deref().map(HostFile::read).transpose()?;
         match (self.launcher(), hosts, self.sync_dst_dir.clone()) {
-            (Launcher::Ssh, Some(hosts), destination) => Ok(Some(Cluster::Ssh { hosts, destination })),
+            (Launcher::Ssh, Some(file), destination) => Ok(Some(RemoteLauncher::Ssh { file, destination })),
             (Launcher::Ssh, None, _) => Err(Error::new("--launcher ssh needs a host file: -H FILE")),
             (_, _, Some(_)) => Err(Error::new("--sync-dst-dir works only with --launcher ssh")),
-            (Launcher::Mpi, hosts, None) => Ok(Some(Cluster::Mpi(hosts.unwrap_or_default()))),
-            (Launcher::Slurm, hosts, None) => Ok(Some(Cluster::Slurm(hosts.unwrap_or_default()))),
+            (Launcher::Mpi, hosts, None) => Ok(Some(RemoteLauncher::Mpi(hosts.unwrap_or_default()))),
+            (Launcher::Slurm, hosts, None) => {
+                Ok(Some(RemoteLauncher::Slurm(hosts.unwrap_or_default().hosts)))
+            }
             (Launcher::Local, Some(_), None) => Err(Error::new("--launcher local takes no host file")),
             (Launcher::Local, None, None) => Ok(None),
         }
