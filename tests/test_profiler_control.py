@@ -126,7 +126,7 @@ def test_autostart_profiles_a_job_that_never_asks(cluster, perfetto):
         init(kv)
         step(kv)
 
-    modes = {"worker1": {"MXNET_PROFILER_MODE": "1"}}
+    modes = {node: {"MXNET_PROFILER_MODE": "1"} for node in ("server0", "worker0")}
     job = cluster.run(work, servers=1, env={"MXNET_PROFILER_AUTOSTART": "1"}, node_env=modes)
     assert files(job.directory) == {f"{n}_profile.json" for n in ("scheduler", "rank0", "worker0", "worker1")}
     perfetto.load(job.directory / "scheduler_profile.json")

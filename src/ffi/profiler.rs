@@ -12,7 +12,7 @@ use crate::profiler::{Config, Process};
 use crate::protocol::{ProfilerCommand, StatsQuery};
 
 /// Gives `command` to this process's profiler, or to the servers'.
-fn direct(process: c_int, store: KVStoreHandle, command: ProfilerCommand) -> Result<()> {
+fn dispatch(process: c_int, store: KVStoreHandle, command: ProfilerCommand) -> Result<()> {
     match process {
         0 => runtime().profile(&command).map(drop),
         1 => on_servers(store, command),
@@ -71,7 +71,7 @@ pub extern "C" fn MXSetProcessProfilerState(
     profile_process: c_int,
     kvStoreHandle: KVStoreHandle,
 ) -> c_int {
-    guard(|| direct(profile_process, kvStoreHandle, ProfilerCommand::State(switch(state)?)))
+    guard(|| dispatch(profile_process, kvStoreHandle, ProfilerCommand::State(switch(state)?)))
 }
 
 /// As `MXProcessProfilePause` for this process.
@@ -88,7 +88,7 @@ pub extern "C" fn MXProcessProfilePause(
     profile_process: c_int,
     kvStoreHandle: KVStoreHandle,
 ) -> c_int {
-    guard(|| direct(profile_process, kvStoreHandle, ProfilerCommand::Pause(paused != 0)))
+    guard(|| dispatch(profile_process, kvStoreHandle, ProfilerCommand::Pause(paused != 0)))
 }
 
 /// As `MXDumpProcessProfile` for this process.
@@ -105,7 +105,7 @@ pub extern "C" fn MXDumpProcessProfile(
     profile_process: c_int,
     kvStoreHandle: KVStoreHandle,
 ) -> c_int {
-    guard(|| direct(profile_process, kvStoreHandle, ProfilerCommand::Dump(finished != 0)))
+    guard(|| dispatch(profile_process, kvStoreHandle, ProfilerCommand::Dump(finished != 0)))
 }
 
 /// As `MXAggregateProfileStatsPrintEx`, for a table in descending order of total time.

@@ -1,30 +1,38 @@
 //! A program's own profiler objects: domains, tasks, frames, events, counters and markers.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
 
 use super::guard::guard;
 use super::library::runtime;
 use super::pointer::{self, text};
 use super::table::{Kind, Table};
 use crate::base::{Result, bail};
-use crate::trace::{AtomicName, Event, MarkerScope, Name, recorder};
+use crate::trace::{Event, Label, LazyName, MarkerScope, NameRef, recorder};
 
 /// A domain, task, frame, event or counter. Free it with `MXProfileDestroyHandle`.
 pub type ProfileHandle = *mut c_void;
 
-static DOMAINS: Table<AtomicName> = Table::new(Kind::Domain);
+/// Each with its name, which is the category of its objects.
+static DOMAINS: Table<Mutex<Option<Arc<str>>>> = Table::new(Kind::Domain);
 /// Each with the ticks at which it was started, or zero.
-static DURATIONS: Table<(AtomicName, AtomicU64)> = Table::new(Kind::Duration);
-static COUNTERS: Table<(AtomicName, AtomicI64)> = Table::new(Kind::Counter);
+static DURATIONS: Table<(LazyName, AtomicU64)> = Table::new(Kind::Duration);
+static COUNTERS: Table<(LazyName, AtomicI64)> = Table::new(Kind::Counter);
 
-unsafe fn name_in(domain: ProfileHandle, name: *const c_char, what: &str) -> Result<Name> {
-    Ok(Name::new(&DOMAINS.get(domain)?.get().label().category, unsafe { text(name, what) }?))
+fn category_of(domain: ProfileHandle) -> Result<Arc<str>> {
+    DOMAINS.get(domain)?.lock().clone().ok_or_else(|| DOMAINS.refusal(domain))
 }
 
-unsafe fn create_duration(name: Name, out: *mut ProfileHandle) -> Result<()> {
-    unsafe { pointer::out(out, "out") }?.set(DURATIONS.insert(|(slot, start)| {
-        slot.set(name);
+unsafe fn label(category: Arc<str>, name: *const c_char, what: &str) -> Result<Label> {
+    Ok(Label { category, text: unsafe { text(name, what) }?.into() })
+}
+
+unsafe fn create_duration(label: Label, out: *mut ProfileHandle) -> Result<()> {
+    unsafe { pointer::out(out, "out") }?.set(DURATIONS.insert(|(name, start)| {
+        name.set(Some(label));
         start.store(0, Relaxed);
     })?)
 }
@@ -35,8 +43,8 @@ pub unsafe extern "C" fn MXProfileCreateDomain(domain: *const c_char, out: *mut 
     guard(|| {
         // This may be the program's first call, which `MXNET_PROFILER_AUTOSTART` must not miss.
         runtime();
-        let name = Name::new(unsafe { text(domain, "domain") }?, "");
-        unsafe { pointer::out(out, "out") }?.set(DOMAINS.insert(|slot| slot.set(name))?)
+        let name = unsafe { text(domain, "domain") }?;
+        unsafe { pointer::out(out, "out") }?.set(DOMAINS.insert(|slot| *slot.lock() = Some(name.into()))?)
     })
 }
 
@@ -47,7 +55,7 @@ pub unsafe extern "C" fn MXProfileCreateTask(
     task_name: *const c_char,
     out: *mut ProfileHandle,
 ) -> c_int {
-    guard(|| unsafe { create_duration(name_in(domain, task_name, "task_name")?, out) })
+    guard(|| unsafe { create_duration(label(category_of(domain)?, task_name, "task_name")?, out) })
 }
 
 /// Creates a frame. It behaves as a task does, with `,frame` after its category.
@@ -58,8 +66,8 @@ pub unsafe extern "C" fn MXProfileCreateFrame(
     out: *mut ProfileHandle,
 ) -> c_int {
     guard(|| {
-        let category = format!("{},frame", DOMAINS.get(domain)?.get().label().category);
-        unsafe { create_duration(Name::new(&category, text(frame_name, "frame_name")?), out) }
+        let category = format!("{},frame", category_of(domain)?);
+        unsafe { create_duration(label(category.into(), frame_name, "frame_name")?, out) }
     })
 }
 
@@ -68,7 +76,7 @@ pub unsafe extern "C" fn MXProfileCreateFrame(
 pub unsafe extern "C" fn MXProfileCreateEvent(event_name: *const c_char, out: *mut ProfileHandle) -> c_int {
     guard(|| {
         runtime();
-        unsafe { create_duration(Name::new("event", text(event_name, "event_name")?), out) }
+        unsafe { create_duration(label("event".into(), event_name, "event_name")?, out) }
     })
 }
 
@@ -80,9 +88,9 @@ pub unsafe extern "C" fn MXProfileCreateCounter(
     out: *mut ProfileHandle,
 ) -> c_int {
     guard(|| {
-        let name = unsafe { name_in(domain, counter_name, "counter_name") }?;
-        unsafe { pointer::out(out, "out") }?.set(COUNTERS.insert(|(slot, value)| {
-            slot.set(name);
+        let label = unsafe { label(category_of(domain)?, counter_name, "counter_name") }?;
+        unsafe { pointer::out(out, "out") }?.set(COUNTERS.insert(|(name, value)| {
+            name.set(Some(label));
             value.store(0, Relaxed);
         })?)
     })
@@ -92,9 +100,9 @@ pub unsafe extern "C" fn MXProfileCreateCounter(
 #[unsafe(no_mangle)]
 pub extern "C" fn MXProfileDestroyHandle(frame_handle: ProfileHandle) -> c_int {
     guard(|| match Kind::of(frame_handle) {
-        Some(Kind::Domain) => DOMAINS.remove(frame_handle, |_| ()),
-        Some(Kind::Counter) => COUNTERS.remove(frame_handle, |_| ()),
-        _ => DURATIONS.remove(frame_handle, |_| ()),
+        Some(Kind::Domain) => DOMAINS.remove(frame_handle, |name| *name.lock() = None),
+        Some(Kind::Counter) => COUNTERS.remove(frame_handle, |(name, _)| name.set(None)),
+        _ => DURATIONS.remove(frame_handle, |(name, _)| name.set(None)),
     })
 }
 
@@ -112,15 +120,21 @@ pub extern "C" fn MXProfileDurationStop(duration_handle: ProfileHandle) -> c_int
         let start = started.load(Relaxed);
         if start != 0 {
             started.store(0, Relaxed);
-            recorder::record(Event::Span { name: name.get(), start, end: recorder::now() });
+            // The clock comes first, since a new name takes time to intern.
+            let end = recorder::now();
+            recorder::record(Event::Span { name: name.get(), start, end });
         }
         Ok(())
     })
 }
 
-fn count(counter: ProfileHandle, change: impl FnOnce(&AtomicI64) -> i64) -> Result<()> {
+fn update_counter(counter: ProfileHandle, change: impl FnOnce(&AtomicI64) -> i64) -> Result<()> {
     let (name, value) = COUNTERS.get(counter)?;
-    recorder::record(Event::Counter { name: name.get(), value: change(value), at: recorder::now() });
+    let value = change(value);
+    let at = recorder::now();
+    if at != 0 {
+        recorder::record(Event::Counter { name: name.get(), value, at });
+    }
     Ok(())
 }
 
@@ -128,7 +142,7 @@ fn count(counter: ProfileHandle, change: impl FnOnce(&AtomicI64) -> i64) -> Resu
 #[unsafe(no_mangle)]
 pub extern "C" fn MXProfileSetCounter(counter_handle: ProfileHandle, value: u64) -> c_int {
     guard(|| {
-        count(counter_handle, |counter| {
+        update_counter(counter_handle, |counter| {
             counter.store(value as i64, Relaxed);
             value as i64
         })
@@ -138,7 +152,7 @@ pub extern "C" fn MXProfileSetCounter(counter_handle: ProfileHandle, value: u64)
 /// Adds `value`, which may be negative, to a counter. Threads may share a counter.
 #[unsafe(no_mangle)]
 pub extern "C" fn MXProfileAdjustCounter(counter_handle: ProfileHandle, value: i64) -> c_int {
-    guard(|| count(counter_handle, |counter| counter.fetch_add(value, Relaxed).wrapping_add(value)))
+    guard(|| update_counter(counter_handle, |counter| counter.fetch_add(value, Relaxed).wrapping_add(value)))
 }
 
 /// Records a moment. `scope` says how much of the timeline it is drawn across: `global`, `process`
@@ -158,8 +172,12 @@ pub unsafe extern "C" fn MXProfileSetMarker(
                 bail!("unknown marker scope {other:?}; expected global, process, thread, task or marker")
             }
         };
-        let name = unsafe { name_in(domain, instant_marker_name, "instant_marker_name") }?;
-        recorder::record(Event::Marker { name, at: recorder::now(), scope });
+        let label = unsafe { label(category_of(domain)?, instant_marker_name, "instant_marker_name") }?;
+        let at = recorder::now();
+        if at != 0 {
+            let reference = NameRef::new(label);
+            recorder::record(Event::Marker { name: reference.name(), at, scope });
+        }
         Ok(())
     })
 }

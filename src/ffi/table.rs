@@ -65,7 +65,7 @@ impl<T> Slot<T> {
     }
 }
 
-struct Spare {
+struct FreeList {
     /// The last handles of the free slots.
     freed: VecDeque<usize>,
     used: usize,
@@ -77,7 +77,7 @@ pub struct Table<T> {
     /// Most programs need no more than these, and a span's cost is mostly that of finding its slot.
     first: OnceLock<[Slot<T>; 1 << FIRST_BITS]>,
     segments: [OnceLock<Box<[Slot<T>]>>; (SLOT_BITS - FIRST_BITS) as usize],
-    spare: Mutex<Spare>,
+    free_list: Mutex<FreeList>,
 }
 
 /// The segment of a handle's slot and its place there, unless it is among the first.
@@ -93,18 +93,18 @@ impl<T: Default> Table<T> {
             kind,
             first: OnceLock::new(),
             segments: [const { OnceLock::new() }; _],
-            spare: Mutex::new(Spare { freed: VecDeque::new(), used: 0 }),
+            free_list: Mutex::new(FreeList { freed: VecDeque::new(), used: 0 }),
         }
     }
 
     /// Takes a slot, has `fill` set its value, and returns its handle.
     pub fn insert(&self, fill: impl FnOnce(&T)) -> Result<*mut c_void> {
-        let mut spare = self.spare.lock();
-        let reused = if spare.freed.len() > QUARANTINE { spare.freed.pop_front() } else { None };
-        ensure!(reused.is_some() || spare.used < 1 << SLOT_BITS, "there are too many handles; free some");
-        let numbers = reused.map_or(spare.used, |last| last + (1 << SLOT_BITS));
-        spare.used += usize::from(reused.is_none());
-        drop(spare);
+        let mut free_list = self.free_list.lock();
+        let reused = if free_list.freed.len() > QUARANTINE { free_list.freed.pop_front() } else { None };
+        ensure!(reused.is_some() || free_list.used < 1 << SLOT_BITS, "there are too many handles; free some");
+        let numbers = reused.map_or(free_list.used, |last| last + (1 << SLOT_BITS));
+        free_list.used += usize::from(reused.is_none());
+        drop(free_list);
         let kind_shift = SLOT_BITS + GENERATION_BITS;
         let handle = (self.kind as usize) << kind_shift | numbers & ((1 << kind_shift) - 1);
         let slots = |segment| {
@@ -148,7 +148,7 @@ impl<T: Default> Table<T> {
             .compare_exchange(handle.addr(), 0, Ordering::AcqRel, Ordering::Acquire)
             .map_err(|_| self.refusal(handle))?;
         let taken = empty(&slot.value);
-        self.spare.lock().freed.push_back(handle.addr());
+        self.free_list.lock().freed.push_back(handle.addr());
         Ok(taken)
     }
 
@@ -181,7 +181,7 @@ mod tests {
             assert!(table.get(first).unwrap_err().to_string().contains("freed"));
             assert_eq!(table.remove(handle, |slot| slot.load(Ordering::Relaxed)), Ok(value));
         }
-        assert!(table.spare.lock().used <= kept.len() + QUARANTINE + 2);
+        assert!(table.free_list.lock().used <= kept.len() + QUARANTINE + 2);
         assert!(
             kept.iter().enumerate().all(|(value, &handle)| table
                 .get(handle)

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 
-use super::chrome::Chrome;
+use super::chrome::ChromeWriter;
 use super::feed::Feed;
 use super::file::TraceFile;
 use super::identity::Identity;
 use crate::base::Result;
 use crate::base::clock::{Anchor, Scale};
 use crate::trace::recorder::{self, Collected};
-use crate::trace::{Description, FORMAT_VERSION, Origin, RoundTrips};
+use crate::trace::{Description, FORMAT_VERSION, Name, Origin, RoundTrips};
 
 /// How much text may gather before it is written.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -19,7 +19,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 const CHUNK_EVENTS: usize = 4 << 10;
 
 /// What is known of the clocks at a flush.
-pub struct Moment<'a> {
+pub struct ClockState<'a> {
     pub now: Anchor,
     pub scale: Scale,
     pub round_trips: &'a Mutex<RoundTrips>,
@@ -28,7 +28,7 @@ pub struct Moment<'a> {
 /// A trace in the making.
 pub struct Capture {
     file: TraceFile,
-    chrome: Chrome,
+    chrome: ChromeWriter,
     description: Description,
     /// When the first event began, in monotonic nanoseconds.
     first_event: Option<u64>,
@@ -44,7 +44,7 @@ impl Capture {
             clock,
             ..Description::default()
         };
-        let mut chrome = Chrome::new(std::process::id());
+        let mut chrome = ChromeWriter::new(std::process::id());
         chrome.name_process(&identity.name());
         // The first event has no comma before it.
         let opening = [b"{\"traceEvents\":[", &std::mem::take(chrome.text())[1..]].concat();
@@ -60,6 +60,11 @@ impl Capture {
         self.file.feed()
     }
 
+    /// Drops what it has cached for names that have been freed.
+    pub fn forget(&mut self, names: &[Name]) {
+        self.chrome.forget(names);
+    }
+
     /// Renames the file and its process.
     pub fn move_to(&mut self, path: &Path, identity: &Identity) -> Result<()> {
         self.chrome.name_process(&identity.name());
@@ -72,7 +77,7 @@ impl Capture {
     pub fn write(
         &mut self,
         collected: &Collected,
-        &Moment { now, ref scale, round_trips }: &Moment,
+        &ClockState { now, ref scale, round_trips }: &ClockState,
     ) -> Result<()> {
         self.description.origin.dropped += collected.dropped;
         if !collected.batches.is_empty() {
@@ -80,7 +85,8 @@ impl Capture {
             self.description.clock[1] = now.into();
             self.description.alignment = round_trips.lock().fit(start, now.monotonic_ns);
         }
-        let (mut outcome, mut unwritten) = (Ok(()), 0);
+        let mut outcome = Ok(());
+        let mut unwritten = 0;
         let mut added = |capture: &mut Self, count: usize| {
             unwritten += count as u64;
             if capture.chrome.text().len() >= CHUNK_BYTES {
@@ -90,7 +96,7 @@ impl Capture {
         };
         for batch in &collected.batches {
             for events in batch.events.chunks(CHUNK_EVENTS) {
-                self.chrome.events(&batch.source, events, scale);
+                self.chrome.events(&batch.thread, events, scale);
                 added(self, events.len());
             }
         }

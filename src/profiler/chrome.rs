@@ -5,34 +5,34 @@ use rustc_hash::FxHashMap;
 use super::phases::{self, Phase};
 use crate::base::clock::Scale;
 use crate::trace::lanes::{Disjoint, Nested};
-use crate::trace::recorder::Source;
+use crate::trace::recorder::ThreadInfo;
 use crate::trace::text::{put, put_microseconds, put_number};
 use crate::trace::{Event, MarkerScope, Name, Request, Side};
 
 /// A label, escaped for the inside of a JSON string.
-struct Escaped {
+struct EscapedLabel {
     category: String,
     text: String,
 }
 
 /// A thread of the program, or the requests of one peer: some lanes, each with a track.
 #[derive(Default)]
-struct Group<L> {
+struct TrackGroup<L> {
     lanes: L,
     tracks: Vec<u32>,
 }
 
 /// The events of one file.
-pub struct Chrome {
-    out: Writer,
-    labels: Vec<Option<Escaped>>,
-    threads: FxHashMap<u32, Group<Nested>>,
-    peers: FxHashMap<(Side, u32), Group<Disjoint>>,
+pub struct ChromeWriter {
+    out: Output,
+    labels: Vec<Option<EscapedLabel>>,
+    threads: FxHashMap<u32, TrackGroup<Nested>>,
+    peers: FxHashMap<(Side, u32), TrackGroup<Disjoint>>,
     /// The end that all the events of one request share.
     arguments: Vec<u8>,
 }
 
-struct Writer {
+struct Output {
     text: Vec<u8>,
     /// `,"pid":123,"tid":`
     place: String,
@@ -44,17 +44,17 @@ fn escape(text: &str) -> String {
     quoted[1..quoted.len() - 1].to_owned()
 }
 
-fn label(labels: &mut Vec<Option<Escaped>>, name: Name) -> &Escaped {
+fn label(labels: &mut Vec<Option<EscapedLabel>>, name: Name) -> &EscapedLabel {
     if labels.len() <= name.index() {
         labels.resize_with(name.index() + 1, || None);
     }
     labels[name.index()].get_or_insert_with(|| {
         let label = name.label();
-        Escaped { category: escape(&label.category), text: escape(&label.text) }
+        EscapedLabel { category: escape(&label.category), text: escape(&label.text) }
     })
 }
 
-impl Writer {
+impl Output {
     /// Writes all of an event but its last fields and its closing brace.
     #[inline]
     fn open(&mut self, kind: &str, category: &str, name: &[&str], track: u32, at: u64) {
@@ -91,11 +91,23 @@ impl Writer {
     }
 }
 
-impl Chrome {
+impl ChromeWriter {
     pub fn new(pid: u32) -> Self {
-        let out = Writer { text: Vec::new(), place: format!(",\"pid\":{pid},\"tid\":"), tracks: 0 };
-        let (labels, threads, peers, arguments) = Default::default();
-        Self { out, labels, threads, peers, arguments }
+        let out = Output { text: Vec::new(), place: format!(",\"pid\":{pid},\"tid\":"), tracks: 0 };
+        Self {
+            out,
+            labels: Vec::new(),
+            threads: FxHashMap::default(),
+            peers: FxHashMap::default(),
+            arguments: Vec::new(),
+        }
+    }
+
+    /// Drops the cached labels of names that have been freed.
+    pub fn forget(&mut self, names: &[Name]) {
+        for name in names {
+            self.labels.get_mut(name.index()).and_then(Option::take);
+        }
     }
 
     /// The text written since it was last cleared.
@@ -108,11 +120,12 @@ impl Chrome {
     }
 
     /// Writes the events of one thread.
-    pub fn events(&mut self, source: &Source, events: &[Event], scale: &Scale) {
-        let (out, thread) = (&mut self.out, self.threads.entry(source.number).or_default());
+    pub fn events(&mut self, source: &ThreadInfo, events: &[Event], scale: &Scale) {
+        let out = &mut self.out;
+        let thread = self.threads.entry(source.number).or_default();
         let thread_name = || source.name.clone().unwrap_or_else(|| "thread".to_owned());
         for event in events {
-            let Escaped { category, text } = label(&mut self.labels, event.name());
+            let EscapedLabel { category, text } = label(&mut self.labels, event.name());
             match *event {
                 Event::Span { start, end, .. } => {
                     let (start, end) = (scale.ns(start), scale.ns(end.max(start)));
@@ -142,7 +155,8 @@ impl Chrome {
     /// Writes a span for the request, and inside it one for each phase.
     pub fn request(&mut self, request: &Request, scale: &Scale) {
         let (whole, phases) = phases::expand(request, scale);
-        let (key, arguments) = (&label(&mut self.labels, request.key).text, &mut self.arguments);
+        let key = &label(&mut self.labels, request.key).text;
+        let arguments = &mut self.arguments;
         let (direction, peer) = match request.side {
             Side::Worker => ("to ", "server"),
             Side::Server => ("from ", "worker"),

@@ -47,9 +47,21 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The defaults, changed by `MXNET_PROFILER_MODE`. Its bits 1 and 2 choose among operators.
+    pub fn from_mode(mode: &str) -> Result<Self> {
+        const API: i32 = 4;
+        const MEMORY: i32 = 8;
+        let bits: i32 = mode.trim().parse().map_err(|_| {
+            error!("MXNET_PROFILER_MODE is {mode:?}; expected a sum of 4 (API calls) and 8 (memory), or 0")
+        })?;
+        Ok(Self { api: bits & API != 0, memory: bits & MEMORY != 0, ..Self::default() })
+    }
+
     /// The defaults, changed by these settings.
     pub fn parse(settings: &[(String, String)]) -> Result<Self> {
-        let (mut config, mut all, mut continuous) = (Self::default(), false, true);
+        let mut config = Self::default();
+        let mut all = false;
+        let mut continuous = true;
         for (key, value) in settings {
             let malformed = |expected| error!("the profiler setting {key} is {value:?}; expected {expected}");
             let switch = || parse_bool(value.trim()).ok_or_else(|| malformed("true, false, 1 or 0"));

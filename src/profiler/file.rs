@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::feed::{Feed, Snapshot};
 use super::path::resolve;
-use crate::base::{Context, Result, draft_for, ensure};
+use crate::base::{Context, Result, WriteSignalGuard, draft_for, ensure};
 
 /// Up to this size each write replaces the whole file at once, so that no reader sees half of it.
 const SMALL: usize = 4 << 20;
@@ -27,9 +27,12 @@ impl TraceFile {
     /// Creates or replaces the file at `path`, and any missing directories. Without a path the file
     /// has no name, and lasts as long as its feed.
     pub fn create(path: Option<&Path>, opening: &[u8], ending: &[u8]) -> Result<Self> {
-        let (body, (written, feed)) = (path.map(|_| Vec::new()), Default::default());
-        let mut trace =
-            Self { path: path.map_or_else(|| Ok(std::env::temp_dir()), resolve)?, body, written, feed };
+        let mut trace = Self {
+            path: path.map_or_else(|| Ok(std::env::temp_dir()), resolve)?,
+            body: path.map(|_| Vec::new()),
+            written: Snapshot::default(),
+            feed: Feed::default(),
+        };
         if path.is_none() {
             trace.written.file = Some(Arc::new(tempfile::tempfile().context(|| trace.failure())?));
         } else if !trace.discards() {
@@ -60,6 +63,7 @@ impl TraceFile {
         if self.discards() || (more.is_empty() && ending == self.written.ending) {
             return Ok(());
         }
+        let _signals = WriteSignalGuard::new();
         self.body.take_if(|body| body.len() > SMALL);
         let file = match (&self.body, &self.written.file) {
             (None, Some(file)) => self.overwrite_ending(file, more, ending).map(|()| file.clone()),

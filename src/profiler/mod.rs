@@ -1,7 +1,7 @@
 //! The process's profiler: it turns recording on and off, and writes what was recorded to files.
 //!
 //! The program has one capture, which MXNet's calls control. The launcher and `kvscope profile`
-//! each add a *tap*: a further reader of the same events, which the program never notices.
+//! each add an external capture of the same events, which the program never notices.
 
 mod capture;
 mod chrome;
@@ -30,9 +30,9 @@ pub use self::feed::Feed;
 pub use self::identity::Seat;
 #[cfg(fuzzing)]
 pub use self::path::confine;
-use self::state::{State, Tap};
+use self::state::{ExternalCapture, State};
 pub use self::stats::{StatsFormat, combine_stats};
-use self::window::Window;
+use self::window::StepWindow;
 use crate::base::Result;
 use crate::base::settings::Environment;
 use crate::protocol::ProfilerCommand;
@@ -64,11 +64,14 @@ impl Profiler {
         state.default_directory = env.profile_dir();
     }
 
-    /// Starts profiling if `MXNET_PROFILER_AUTOSTART` asks for that.
+    /// Takes the first settings from `MXNET_PROFILER_MODE`, and starts if `MXNET_PROFILER_AUTOSTART` is on.
     pub fn autostart(self: &Arc<Self>, env: &Environment) -> Result<()> {
+        match env.text("MXNET_PROFILER_MODE").map(|mode| Config::from_mode(&mode)) {
+            Some(Ok(config)) => self.state.lock().config = config,
+            Some(Err(error)) => log::warn!("{error}"),
+            None => {}
+        }
         if env.flag("MXNET_PROFILER_AUTOSTART")? {
-            let everything = env.text("MXNET_PROFILER_MODE").is_some_and(|mode| mode != "0");
-            self.configure(Config { api: everything, memory: everything, ..Config::default() })?;
             self.obey(&ProfilerCommand::State(true))?;
         }
         Ok(())
@@ -77,7 +80,8 @@ impl Profiler {
     /// Notes this node's place in its job. A file with the default name moves to the node's own.
     pub fn joined(&self, seat: Seat) {
         let state = &mut *self.state.lock();
-        (state.identity.role, state.identity.seat) = (Some(seat.role), Some(seat));
+        state.identity.role = Some(seat.role);
+        state.identity.seat = Some(seat);
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
@@ -94,46 +98,46 @@ impl Profiler {
     /// Replaces every setting, and begins a new file.
     pub fn configure(&self, config: Config) -> Result<()> {
         let path = config.filename.clone().map(PathBuf::from);
-        self.install(config, path)
+        self.begin_capture(config, path)
     }
 
     /// Begins a server's file for a capture that a worker's profiler leads. No earlier file is replaced.
     pub fn configure_follower(&self) -> Result<()> {
         let path = {
             let State { identity, default_directory, .. } = &*self.state.lock();
-            path::unused(
+            path::first_unused(
                 default_directory,
                 &format!("profile_ps_{}", identity.seat.map_or(0, |seat| seat.rank)),
             )
         };
-        self.install(Config::default(), Some(path))
+        self.begin_capture(Config::default(), Some(path))
     }
 
     /// Carries out a command, and returns the text of its reply. A config is taken to have come over
     /// the network, so its file gets this server's prefix and must lie in the output directory.
     pub fn obey(self: &Arc<Self>, command: &ProfilerCommand) -> Result<String> {
         let mut state = self.state.lock();
-        let (running, paused) = (state.running, state.paused);
+        let State { running, paused, .. } = *state;
         match *command {
             ProfilerCommand::Config(ref settings) => {
                 let config = Config::parse(settings)?;
                 let name = config.filename.as_deref().unwrap_or(identity::DEFAULT_FILE);
                 let path = path::confine(&state.default_directory, name, &state.identity.file_prefix())?;
                 drop(state);
-                self.install(config, Some(path))?;
+                self.begin_capture(config, Some(path))?;
             }
             ProfilerCommand::State(true) => {
                 state.open()?;
                 flusher::ensure_running(self, &mut state)?;
-                self.change(&mut state, true, false)?;
+                self.set_state(&mut state, true, false)?;
             }
             ProfilerCommand::State(false) | ProfilerCommand::Unfollow(_) => {
-                self.change(&mut state, false, false)?
+                self.set_state(&mut state, false, false)?
             }
-            ProfilerCommand::Pause(paused) => self.change(&mut state, running, paused)?,
+            ProfilerCommand::Pause(paused) => self.set_state(&mut state, running, paused)?,
             ProfilerCommand::Dump(finished) => {
                 state.open()?;
-                self.change(&mut state, running && !finished, paused)?;
+                self.set_state(&mut state, running && !finished, paused)?;
             }
             ProfilerCommand::Stats(query) => {
                 let format = StatsFormat::new(query.format, query.sort_by, query.ascending)?;
@@ -171,7 +175,7 @@ impl Profiler {
         state.drain().map(|()| state.capture.as_ref().and_then(Capture::feed))
     }
 
-    /// Starts a tap for these steps. It writes `<node>.json` in `directory`, or a nameless file.
+    /// Starts an external capture of these steps. It writes `<node>.json` in `directory`, or a nameless file.
     pub fn tap(
         self: &Arc<Self>,
         directory: Option<&Path>,
@@ -183,36 +187,38 @@ impl Profiler {
         let feed = capture.feed().unwrap_or_default();
         flusher::ensure_running(self, state)?;
         state.drain_or_warn();
-        state.taps.push(Tap { capture, window: steps.map(Window::new) });
-        state.apply();
+        state.external.push(ExternalCapture { capture, window: steps.map(StepWindow::new) });
+        state.sync_recorder();
         Ok(feed)
     }
 
-    /// Flushes and ends a tap. Its feed can still be read.
+    /// Flushes and ends an external capture. Its feed can still be read.
     pub fn untap(&self, feed: &Feed) {
         let state = &mut *self.state.lock();
         state.drain_or_warn();
-        state.taps.retain(|tap| !tap.capture.feed().is_some_and(|own| own.is(feed)));
-        state.apply();
+        state.external.retain(|each| !each.capture.feed().is_some_and(|own| own.is(feed)));
+        state.sync_recorder();
     }
 
-    fn install(&self, config: Config, path: Option<PathBuf>) -> Result<()> {
+    fn begin_capture(&self, config: Config, path: Option<PathBuf>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.drain_or_warn();
         let target = path.clone().unwrap_or_else(|| state.default_path());
         state.capture = Some(Capture::create(Some(&target), &state.identity)?);
-        (state.config, state.path) = (config, path);
+        state.config = config;
+        state.path = path;
         self.records_api.store(state.is_capturing() && state.config.api, Ordering::Relaxed);
-        state.apply();
+        state.sync_recorder();
         Ok(())
     }
 
     /// What was recorded up to here is flushed under the old state. The new one holds even if that fails.
-    fn change(&self, state: &mut State, running: bool, paused: bool) -> Result<()> {
+    fn set_state(&self, state: &mut State, running: bool, paused: bool) -> Result<()> {
         let flushed = state.drain();
-        (state.running, state.paused) = (running, paused);
+        state.running = running;
+        state.paused = paused;
         self.records_api.store(state.is_capturing() && state.config.api, Ordering::Relaxed);
-        state.apply();
+        state.sync_recorder();
         flushed
     }
 }

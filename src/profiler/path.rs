@@ -21,7 +21,7 @@ pub fn confine(directory: &Path, name: &str, prefix: &str) -> Result<PathBuf> {
 }
 
 /// The first of `stem.json`, `stem.2.json`, `stem.3.json` and so on that `directory` does not have.
-pub fn unused(directory: &Path, stem: &str) -> PathBuf {
+pub fn first_unused(directory: &Path, stem: &str) -> PathBuf {
     let numbered = |number: u64| {
         directory.join(if number == 1 { format!("{stem}.json") } else { format!("{stem}.{number}.json") })
     };

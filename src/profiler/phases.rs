@@ -6,7 +6,7 @@ use crate::base::clock::Scale;
 use crate::trace::{Request, Side};
 
 /// A wait in a queue that is shorter than this is not worth a span.
-const LEAST_QUEUE_NS: u64 = 2_000;
+const MIN_QUEUE_NS: u64 = 2_000;
 
 /// A part of a request, in monotonic nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,8 +41,5 @@ pub fn expand(request: &Request, scale: &Scale) -> (Phase, SmallVec<[Phase; 6]>)
     };
     let measured = ticks.iter().filter(|&&(_, start, end)| start != 0 && end != 0);
     let phases = measured.map(|&(name, start, end)| Phase { name, start: advance(start), end: advance(end) });
-    (
-        whole,
-        phases.filter(|phase| phase.name != "queue" || phase.end - phase.start >= LEAST_QUEUE_NS).collect(),
-    )
+    (whole, phases.filter(|phase| phase.name != "queue" || phase.end - phase.start >= MIN_QUEUE_NS).collect())
 }

@@ -1,4 +1,4 @@
-//! The profiler's readers, and the handing of recorded events to each.
+//! The profiler's captures. A flush takes the recorder's events and writes them to each.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,22 +7,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::capture::{Capture, Moment};
+use super::capture::{Capture, ClockState};
 use super::config::Config;
 use super::identity::{DEFAULT_FILE, Identity};
 use super::stats::{Stats, StatsFormat};
-use super::window::Window;
+use super::window::StepWindow;
 use crate::base::Result;
 use crate::base::clock::{Anchor, Scale};
-use crate::trace::{Name, RoundTrips, recorder};
+use crate::trace::recorder::Collected;
+use crate::trace::{Epoch, Name, RoundTrips, recorder};
 
-/// How often a tap is flushed. Its reader loses at most this much if the node dies.
-const TAP_PERIOD: Duration = Duration::from_millis(250);
+/// How often an external capture is flushed. Its reader loses at most this much if the node dies.
+const EXTERNAL_PERIOD: Duration = Duration::from_millis(250);
 
 /// A capture that someone outside the program asked for.
-pub struct Tap {
+pub struct ExternalCapture {
     pub capture: Capture,
-    pub window: Option<Window>,
+    pub window: Option<StepWindow>,
 }
 
 pub struct State {
@@ -35,7 +36,7 @@ pub struct State {
     pub capture: Option<Capture>,
     pub running: bool,
     pub paused: bool,
-    pub taps: Vec<Tap>,
+    pub external: Vec<ExternalCapture>,
     pub flusher: Option<Thread>,
     stats: Stats,
     /// The first reading of the clocks, from which the rate of the ticks is worked out.
@@ -45,20 +46,18 @@ pub struct State {
 
 impl State {
     pub fn new(round_trips: Arc<Mutex<RoundTrips>>) -> Self {
-        let (config, identity, path, default_directory, capture, taps, flusher, stats) = Default::default();
-        let origin = recorder::anchor();
         Self {
-            config,
-            identity,
-            path,
-            default_directory,
-            capture,
+            config: Config::default(),
+            identity: Identity::default(),
+            path: None,
+            default_directory: PathBuf::new(),
+            capture: None,
             running: false,
             paused: false,
-            taps,
-            flusher,
-            stats,
-            origin,
+            external: Vec::new(),
+            flusher: None,
+            stats: Stats::default(),
+            origin: recorder::anchor(),
             round_trips,
         }
     }
@@ -87,12 +86,12 @@ impl State {
     /// How often to flush without being asked.
     pub fn period(&self) -> Option<Duration> {
         let own = self.config.dump_period.filter(|_| self.is_capturing());
-        own.into_iter().chain(self.taps.first().map(|_| TAP_PERIOD)).min()
+        own.into_iter().chain(self.external.first().map(|_| EXTERNAL_PERIOD)).min()
     }
 
     /// Makes the recorder and the flusher follow a change.
-    pub fn apply(&self) {
-        recorder::set_recording(self.is_capturing() || !self.taps.is_empty());
+    pub fn sync_recorder(&self) {
+        recorder::set_recording(self.is_capturing() || !self.external.is_empty());
         self.flusher.iter().for_each(Thread::unpark);
     }
 
@@ -110,18 +109,28 @@ impl State {
         }
     }
 
-    /// Hands everything recorded to each reader. Only the program's own can make this fail.
+    /// Hands everything recorded to each capture. Only the program's own can make this fail.
     pub fn drain(&mut self) -> Result<()> {
-        let (mut collected, now) = (recorder::collect(), recorder::anchor());
-        let moment = Moment { now, scale: Scale::between(self.origin, now), round_trips: &self.round_trips };
-        self.taps.retain_mut(|Tap { capture, window }| {
+        let epoch = Epoch::begin();
+        let written = self.write(recorder::collect());
+        let freed = epoch.free_unused_names();
+        let external = self.external.iter_mut().map(|each| &mut each.capture);
+        self.capture.iter_mut().chain(external).for_each(|capture| capture.forget(&freed));
+        written
+    }
+
+    fn write(&mut self, mut collected: Collected) -> Result<()> {
+        let now = recorder::anchor();
+        let clocks =
+            ClockState { now, scale: Scale::between(self.origin, now), round_trips: &self.round_trips };
+        self.external.retain_mut(|ExternalCapture { capture, window }| {
             let selected = window.as_mut().map(|window| window.select(&collected));
-            let written = capture.write(selected.as_ref().unwrap_or(&collected), &moment);
+            let written = capture.write(selected.as_ref().unwrap_or(&collected), &clocks);
             written.inspect_err(|error| log::warn!("{error}")).is_ok()
-                && !window.as_ref().is_some_and(Window::has_passed)
+                && !window.as_ref().is_some_and(StepWindow::has_passed)
         });
         let is_capturing = self.is_capturing();
-        recorder::set_recording(is_capturing || !self.taps.is_empty());
+        recorder::set_recording(is_capturing || !self.external.is_empty());
         let Some(capture) = self.capture.as_mut().filter(|_| is_capturing) else { return Ok(()) };
         if !self.config.memory {
             let memory = [Name::of_memory(), Name::of_resident_memory()];
@@ -131,8 +140,8 @@ impl State {
                 .for_each(|batch| batch.events.retain(|event| !memory.contains(&event.name())));
         }
         if self.config.aggregate_stats {
-            self.stats.add(&collected, &moment.scale);
+            self.stats.add(&collected, &clocks.scale);
         }
-        capture.write(&collected, &moment)
+        capture.write(&collected, &clocks)
     }
 }

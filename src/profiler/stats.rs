@@ -1,15 +1,17 @@
 //! Aggregate statistics, printed as MXNet's table or JSON.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
-use serde_json::Value;
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use super::phases;
 use crate::base::clock::Scale;
 use crate::base::{Result, bail};
 use crate::trace::recorder::Collected;
-use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, Name};
+use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY};
 
 /// The category of requests and their phases.
 const STORE_CATEGORY: &str = "KVStore";
@@ -28,8 +30,8 @@ impl StatsFormat {
         let order: fn(&Row) -> f64 = match sort_by {
             0 => |row| row.total,
             1 => |row| row.average,
-            2 => |row| row.least,
-            3 => |row| row.most,
+            2 => |row| row.min,
+            3 => |row| row.max,
             4 => |row| row.count as f64,
             _ => {
                 bail!("sort_by is {sort_by}; expected 0 (total), 1 (average), 2 (min), 3 (max) or 4 (count)")
@@ -43,88 +45,82 @@ impl StatsFormat {
 }
 
 /// Microseconds for spans; for a counter its values, with the last as the total.
-struct Tally {
+#[derive(Clone, Copy)]
+struct Aggregate {
     is_counter: bool,
     count: u64,
     total: f64,
-    least: f64,
-    most: f64,
+    min: f64,
+    max: f64,
 }
 
-/// A tally in the units that are printed: thousands of its own.
+impl Aggregate {
+    fn of(is_counter: bool, value: f64) -> Self {
+        Self { is_counter, count: 1, total: value, min: value, max: value }
+    }
+
+    /// Merges this into what `aggregates` holds of earlier events.
+    fn add_to<K: Eq + Hash>(self, aggregates: &mut FxHashMap<K, Aggregate>, key: K) {
+        let merge = |earlier: &mut Aggregate| {
+            earlier.count += self.count;
+            earlier.total = if self.is_counter { self.total } else { earlier.total + self.total };
+            earlier.min = earlier.min.min(self.min);
+            earlier.max = earlier.max.max(self.max);
+        };
+        aggregates.entry(key).and_modify(merge).or_insert(self);
+    }
+}
+
+/// An aggregate in the units that are printed: thousands of its own.
 struct Row {
     name: String,
     count: u64,
     total: f64,
-    least: f64,
-    most: f64,
+    min: f64,
+    max: f64,
     average: f64,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-enum Subject {
-    Named(Name),
-    Store(&'static str),
-}
-
-/// The tallies since the last reset.
+/// The aggregates since the last reset. They are kept by label, because a name may be freed after a flush.
 #[derive(Default)]
-pub struct Stats(FxHashMap<Subject, Tally>);
+pub struct Stats(FxHashMap<Label, Aggregate>);
 
 impl Stats {
     pub fn add(&mut self, collected: &Collected, scale: &Scale) {
-        let microseconds = |start: u64, end: u64| end.saturating_sub(start) as f64 / 1000.0;
+        let span = |start: u64, end: u64| Aggregate::of(false, end.saturating_sub(start) as f64 / 1000.0);
+        let mut by_name = FxHashMap::default();
+        let mut by_phase = FxHashMap::default();
         for batch in &collected.batches {
             for event in &batch.events {
-                let subject = Subject::Named(event.name());
-                match *event {
-                    Event::Span { start, end, .. } => {
-                        self.count(subject, false, microseconds(scale.ns(start), scale.ns(end)))
-                    }
-                    Event::Counter { value, .. } => self.count(subject, true, value as f64),
-                    Event::Marker { .. } => {}
-                }
+                let aggregate = match *event {
+                    Event::Span { start, end, .. } => span(scale.ns(start), scale.ns(end)),
+                    Event::Counter { value, .. } => Aggregate::of(true, value as f64),
+                    Event::Marker { .. } => continue,
+                };
+                aggregate.add_to(&mut by_name, event.name());
             }
             for (whole, phases) in batch.requests.iter().map(|request| phases::expand(request, scale)) {
                 for phase in phases.into_iter().chain([whole]) {
-                    self.count(Subject::Store(phase.name), false, microseconds(phase.start, phase.end));
+                    span(phase.start, phase.end).add_to(&mut by_phase, phase.name);
                 }
             }
         }
-    }
-
-    fn count(&mut self, subject: Subject, is_counter: bool, value: f64) {
-        let tally = self.0.entry(subject).or_insert(Tally {
-            is_counter,
-            count: 0,
-            total: 0.0,
-            least: value,
-            most: value,
-        });
-        tally.count += 1;
-        tally.total = if is_counter { value } else { tally.total + value };
-        (tally.least, tally.most) = (tally.least.min(value), tally.most.max(value));
+        for (name, aggregate) in by_name {
+            aggregate.add_to(&mut self.0, name.label());
+        }
+        for (phase, aggregate) in by_phase {
+            aggregate.add_to(&mut self.0, Label { category: STORE_CATEGORY.into(), text: phase.into() });
+        }
     }
 
     pub fn print(&self, format: StatsFormat) -> String {
         let mut categories = BTreeMap::<String, Vec<Row>>::new();
-        for (subject, tally) in &self.0 {
-            let label = match subject {
-                Subject::Named(name) => name.label(),
-                Subject::Store(phase) => Label { category: STORE_CATEGORY.into(), text: (*phase).into() },
-            };
-            if *label.category == *NODE_CATEGORY {
-                continue;
-            }
+        for (label, aggregate) in self.0.iter().filter(|(label, _)| *label.category != *NODE_CATEGORY) {
+            let &Aggregate { is_counter, count, total, min, max } = aggregate;
             // MXNet prints half a counter's range as its average.
-            let average = if tally.is_counter {
-                (tally.most - tally.least) / 2.0
-            } else {
-                tally.total / tally.count as f64
-            };
-            let [total, least, most, average] =
-                [tally.total, tally.least, tally.most, average].map(|value| value / 1000.0);
-            let row = Row { name: label.text.to_string(), count: tally.count, total, least, most, average };
+            let average = if is_counter { (max - min) / 2.0 } else { total / count as f64 };
+            let [total, min, max, average] = [total, min, max, average].map(|value| value / 1000.0);
+            let row = Row { name: label.text.to_string(), count, total, min, max, average };
             categories.entry(label.category.to_string()).or_default().push(row);
         }
         for rows in categories.values_mut() {
@@ -141,12 +137,15 @@ impl Stats {
 
 /// Joins the statistics that the servers printed, given in rank order.
 pub fn combine_stats(servers: &[String], json: bool) -> String {
-    let named = servers.iter().enumerate().map(|(rank, text)| match (json, text.trim()) {
-        (true, "") => format!("\"server{rank}\": {{}}"),
-        (true, object) => format!("\"server{rank}\": {object}"),
-        (false, _) => format!("server{rank}{text}\n"),
-    });
-    if json { format!("{{{}}}\n", named.collect::<Vec<_>>().join(", ")) } else { named.collect() }
+    let named = servers.iter().enumerate().map(|(rank, text)| (format!("server{rank}"), text));
+    if !json {
+        return named.map(|(server, table)| format!("{server}{table}\n")).collect();
+    }
+    // A server that keeps no statistics prints nothing.
+    let empty: &RawValue = serde_json::from_str("{}").expect("this is JSON");
+    to_json(&Object(
+        named.map(|(server, text)| (server, serde_json::from_str(text).unwrap_or(empty))).collect(),
+    ))
 }
 
 fn table(categories: &BTreeMap<String, Vec<Row>>) -> String {
@@ -157,8 +156,8 @@ fn table(categories: &BTreeMap<String, Vec<Row>>) -> String {
         let unit = if is_memory { "Use  (kB)" } else { "Time (ms)" };
         let line = |name: &str, count: &str, total: &str, rest: [String; 3]| {
             let total = if is_memory { String::new() } else { format!("{total:>16} ") };
-            let [least, most, average] = rest;
-            format!("{name:<25}{count:>16} {total}{least:>16} {most:>16} {average:>16}\n")
+            let [min, max, average] = rest;
+            format!("{name:<25}{count:>16} {total}{min:>16} {max:>16} {average:>16}\n")
         };
         text += &format!("{category}\n=================\n");
         text +=
@@ -166,7 +165,7 @@ fn table(categories: &BTreeMap<String, Vec<Row>>) -> String {
         text += &line("----", &"-".repeat(11), &"-".repeat(9), [13; 3].map(|dashes| "-".repeat(dashes)));
         for row in rows {
             let [total, rest @ ..] =
-                [row.total, row.least, row.most, row.average].map(|value| format!("{value:.4}"));
+                [row.total, row.min, row.max, row.average].map(|value| format!("{value:.4}"));
             text += &line(&row.name, &row.count.to_string(), &total, rest);
         }
         text.push('\n');
@@ -174,26 +173,60 @@ fn table(categories: &BTreeMap<String, Vec<Row>>) -> String {
     text
 }
 
-/// Written by hand, because the order of an object's members carries the sorting.
+/// A JSON object whose members keep their order, which carries the sorting.
+struct Object<K, V>(Vec<(K, V)>);
+
+impl<K: Serialize, V: Serialize> Serialize for Object<K, V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct JsonStats<'a> {
+    time: JsonSection<'a>,
+    memory: JsonSection<'a>,
+    unit: Object<&'a str, &'a str>,
+}
+
+/// Rows by category, and then by name.
+type JsonSection<'a> = Object<&'a str, Object<&'a str, JsonRow>>;
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct JsonRow {
+    count: u64,
+    /// Memory has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    total: Option<f64>,
+    min: f64,
+    max: f64,
+    avg: f64,
+}
+
 fn json(categories: &BTreeMap<String, Vec<Row>>) -> String {
-    let object = |members: Vec<(&str, String)>| {
-        let members: Vec<_> =
-            members.into_iter().map(|(name, value)| format!("{}: {value}", Value::from(name))).collect();
-        format!("{{{}}}", members.join(", "))
-    };
+    // To four places, exactly as the table has it.
+    let rounded = |value: f64| format!("{value:.4}").parse().unwrap_or(value);
     let section = |is_memory: bool| {
-        let row = |row: &Row| {
-            let mut members = vec![("Count", row.count.to_string())];
-            let figures = [("Total", row.total), ("Min", row.least), ("Max", row.most), ("Avg", row.average)];
-            members.extend(
-                figures[usize::from(is_memory)..].iter().map(|&(name, value)| (name, format!("{value:.4}"))),
-            );
-            object(members)
+        let figures = |row: &Row| JsonRow {
+            count: row.count,
+            total: (!is_memory).then(|| rounded(row.total)),
+            min: rounded(row.min),
+            max: rounded(row.max),
+            avg: rounded(row.average),
         };
         let chosen = categories.iter().filter(|(category, _)| (*category == MEMORY_CATEGORY) == is_memory);
-        let category = |rows: &[Row]| object(rows.iter().map(|each| (&*each.name, row(each))).collect());
-        object(chosen.map(|(name, rows)| (&**name, category(rows))).collect())
+        let members = chosen.map(|(category, rows)| {
+            (category.as_str(), Object(rows.iter().map(|row| (row.name.as_str(), figures(row))).collect()))
+        });
+        Object(members.collect())
     };
-    let units = r#"{"Time": "ms", "Memory": "kB"}"#.to_owned();
-    object(vec![("Time", section(false)), ("Memory", section(true)), ("Unit", units)]) + "\n"
+    let unit = Object(vec![("Time", "ms"), ("Memory", "kB")]);
+    to_json(&JsonStats { time: section(false), memory: section(true), unit })
+}
+
+/// Indented, as MXNet's is.
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("every key is a string") + "\n"
 }

@@ -7,7 +7,7 @@ use crate::trace::recorder::{Batch, Collected};
 use crate::trace::{Event, Request};
 
 /// A range of steps, and what has been seen of its edges.
-pub struct Window {
+pub struct StepWindow {
     steps: RangeInclusive<u64>,
     /// When the first push of the range began, and the first after it.
     opened: Ticks,
@@ -15,7 +15,7 @@ pub struct Window {
     latest_round: u64,
 }
 
-impl Window {
+impl StepWindow {
     pub fn new(steps: RangeInclusive<u64>) -> Self {
         Self { steps, opened: Ticks::MAX, closed: Ticks::MAX, latest_round: 0 }
     }
@@ -27,7 +27,8 @@ impl Window {
 
     /// A copy of the events inside.
     pub fn select(&mut self, collected: &Collected) -> Collected {
-        let (first, last) = (*self.steps.start(), *self.steps.end());
+        let first = *self.steps.start();
+        let last = *self.steps.end();
         for push in collected
             .batches
             .iter()
@@ -46,7 +47,7 @@ impl Window {
             round => self.steps.contains(&round) && request.end >= self.opened,
         };
         let select = |batch: &Batch| Batch {
-            source: batch.source.clone(),
+            thread: batch.thread.clone(),
             events: batch.events.iter().filter(event_inside).copied().collect(),
             requests: batch.requests.iter().filter(request_inside).copied().collect(),
         };

@@ -27,9 +27,7 @@ pub struct Runtime {
 impl Runtime {
     /// Also starts the logger, unless the program has one, and the profiler if a setting asks.
     pub fn start() -> Self {
-        env_logger::Builder::from_env(env_logger::Env::new().filter_or("KVSCOPE_LOG", "warn"))
-            .try_init()
-            .ok();
+        crate::base::logging::init();
         let (environment, profiler) = (Environment::default(), Profiler::new());
         profiler.locate(&environment);
         if let Err(error) = profiler.autostart(&environment) {

@@ -19,7 +19,8 @@ impl Disjoint {
         if self.free_at.get(1).is_none_or(|&earliest| earliest > start) {
             self.double();
         }
-        let (lanes, mut node) = (self.free_at.len() / 2, 1);
+        let lanes = self.free_at.len() / 2;
+        let mut node = 1;
         while node < lanes {
             node = 2 * node + usize::from(self.free_at[2 * node] > start);
         }

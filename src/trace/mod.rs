@@ -12,7 +12,7 @@ pub mod text;
 pub use alignment::{Alignment, RoundTrip, RoundTrips};
 pub use description::{ClockSample, Description, FORMAT_VERSION, Origin};
 pub use event::{Event, MarkerScope, Operation, Request, Side};
-pub use names::{AtomicName, Label, Name};
+pub use names::{Epoch, Label, LazyName, Name, NameRef};
 
 use crate::base::clock::Ticks;
 

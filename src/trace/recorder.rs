@@ -32,16 +32,16 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
 static CLOCK: LazyLock<Clock> = LazyLock::new(Clock::detect);
 /// The ticks at which recording last began, or zero while it is off.
-static SINCE: AtomicU64 = AtomicU64::new(0);
-static SHARED: Mutex<Shared> = Mutex::new(Shared::new());
+static RECORDING_SINCE: AtomicU64 = AtomicU64::new(0);
+static COLLECTOR: Mutex<Collector> = Mutex::new(Collector::new());
 
 thread_local! {
-    static RINGS: RefCell<Option<Rings>> = const { RefCell::new(None) };
+    static PRODUCERS: RefCell<Option<Producers>> = const { RefCell::new(None) };
 }
 
 /// The thread that recorded a [`Batch`].
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct ThreadInfo {
     /// A small number, counted from 1.
     pub number: u32,
     pub name: Option<String>,
@@ -49,7 +49,7 @@ pub struct Source {
 
 /// What one thread recorded, in order.
 pub struct Batch {
-    pub source: Source,
+    pub thread: ThreadInfo,
     pub events: Vec<Event>,
     pub requests: Vec<Request>,
 }
@@ -64,21 +64,21 @@ pub struct Collected {
 
 impl Collected {
     /// The batch that takes a thread's next events. One that keeps coming back gets room for many more.
-    fn batch_with_room(&mut self, taps: &mut Taps, events: usize, requests: usize) -> &mut Batch {
-        let source = &taps.source;
-        let last = self.batches.get(taps.batch).filter(|batch| batch.source.number == source.number);
+    fn batch_with_room(&mut self, consumers: &mut Consumers, events: usize, requests: usize) -> &mut Batch {
+        let thread = &consumers.thread;
+        let last = self.batches.get(consumers.batch).filter(|batch| batch.thread.number == thread.number);
         let has_room = |batch: &Batch| {
             let fits = batch.events.capacity() - batch.events.len() >= events
                 && batch.requests.capacity() - batch.requests.len() >= requests;
             fits || size_of_val(&*batch.events) + size_of_val(&*batch.requests) < BUSY_BYTES
         };
         if !last.is_some_and(has_room) {
-            let (events, requests) =
-                if last.is_some() { (roomy_vec(), roomy_vec()) } else { Default::default() };
-            taps.batch = self.batches.len();
-            self.batches.push(Batch { source: source.clone(), events, requests });
+            let events = if last.is_some() { roomy_vec() } else { Vec::new() };
+            let requests = if last.is_some() { roomy_vec() } else { Vec::new() };
+            consumers.batch = self.batches.len();
+            self.batches.push(Batch { thread: thread.clone(), events, requests });
         }
-        &mut self.batches[taps.batch]
+        &mut self.batches[consumers.batch]
     }
 
     /// When the first event or request began.
@@ -95,64 +95,67 @@ impl Collected {
     }
 }
 
-struct Rings {
+/// A thread's own ends of its two rings.
+struct Producers {
     number: u32,
     events: Producer<Event>,
     requests: Producer<Request>,
 }
 
-struct Taps {
-    source: Source,
+/// The other ends.
+struct Consumers {
+    thread: ThreadInfo,
     events: Consumer<Event>,
     requests: Consumer<Request>,
     /// Where the thread's latest batch was put in the backlog.
     batch: usize,
 }
 
-struct Shared {
-    threads: Vec<Taps>,
+struct Collector {
+    threads: Vec<Consumers>,
     threads_seen: u32,
     backlog: Collected,
     backlog_bytes: usize,
     reader: Option<Thread>,
 }
 
-impl Shared {
+impl Collector {
     const fn new() -> Self {
         let backlog = Collected { batches: Vec::new(), dropped: 0 };
         Self { threads: Vec::new(), threads_seen: 0, backlog, backlog_bytes: 0, reader: None }
     }
 
-    fn register(&mut self) -> Rings {
+    fn register(&mut self) -> Producers {
         // Programs that start a thread per task must not pile up the rings of finished ones.
-        self.empty_rings(|taps| taps.events.is_abandoned());
+        self.empty_rings(|consumers| consumers.events.is_abandoned());
         self.threads_seen += 1;
-        let (events, event_tap) = RingBuffer::new(RING_BYTES / size_of::<Event>());
-        let (requests, request_tap) = RingBuffer::new(RING_BYTES / size_of::<Request>());
+        let (events, event_consumer) = RingBuffer::new(RING_BYTES / size_of::<Event>());
+        let (requests, request_consumer) = RingBuffer::new(RING_BYTES / size_of::<Request>());
         let name = std::fs::read_to_string("/proc/thread-self/comm").ok();
-        let source = Source { number: self.threads_seen, name: name.map(|n| n.trim_end().to_owned()) };
-        self.threads.push(Taps { source, events: event_tap, requests: request_tap, batch: 0 });
-        Rings { number: self.threads_seen, events, requests }
+        let thread = ThreadInfo { number: self.threads_seen, name: name.map(|n| n.trim_end().to_owned()) };
+        self.threads.push(Consumers { thread, events: event_consumer, requests: request_consumer, batch: 0 });
+        Producers { number: self.threads_seen, events, requests }
     }
 
     /// Moves the chosen rings to the backlog, and retires those whose thread has ended.
-    fn empty_rings(&mut self, chosen: impl Fn(&Taps) -> bool) {
-        self.threads.retain_mut(|taps| {
-            if !chosen(taps) {
+    fn empty_rings(&mut self, chosen: impl Fn(&Consumers) -> bool) {
+        self.threads.retain_mut(|consumers| {
+            if !chosen(consumers) {
                 return true;
             }
-            let ended = taps.events.is_abandoned();
-            let (events, requests) = (taps.events.slots(), taps.requests.slots());
+            let ended = consumers.events.is_abandoned();
+            let events = consumers.events.slots();
+            let requests = consumers.requests.slots();
             let bytes = events * size_of::<Event>() + requests * size_of::<Request>();
             if self.backlog_bytes + bytes > BACKLOG_BYTES {
                 self.backlog.dropped += (events + requests) as u64;
-                taps.events.read_chunk(events).into_iter().for_each(ReadChunk::commit_all);
-                taps.requests.read_chunk(requests).into_iter().for_each(ReadChunk::commit_all);
+                consumers.events.read_chunk(events).into_iter().for_each(ReadChunk::commit_all);
+                consumers.requests.read_chunk(requests).into_iter().for_each(ReadChunk::commit_all);
             } else if bytes > 0 {
                 self.backlog_bytes += bytes;
-                let batch = self.backlog.batch_with_room(taps, events, requests);
-                take(&mut taps.events, events, &mut batch.events);
-                take(&mut taps.requests, requests, &mut batch.requests);
+                let batch = self.backlog.batch_with_room(consumers, events, requests);
+                take(&mut consumers.events, events, &mut batch.events);
+                take(&mut consumers.requests, requests, &mut batch.requests);
             }
             !ended
         });
@@ -171,16 +174,16 @@ fn take<T: Copy>(ring: &mut Consumer<T>, count: usize, items: &mut Vec<T>) {
 /// Turns recording on or off.
 pub fn set_recording(on: bool) {
     if !on {
-        SINCE.store(0, Ordering::Relaxed);
+        RECORDING_SINCE.store(0, Ordering::Relaxed);
     } else if !is_recording() {
-        SINCE.store(CLOCK.now(), Ordering::Relaxed);
+        RECORDING_SINCE.store(CLOCK.now(), Ordering::Relaxed);
     }
 }
 
 /// Whether events are being recorded.
 #[inline]
 pub fn is_recording() -> bool {
-    SINCE.load(Ordering::Relaxed) != 0
+    RECORDING_SINCE.load(Ordering::Relaxed) != 0
 }
 
 /// The current ticks, or zero while recording is off.
@@ -206,16 +209,16 @@ pub fn record_request(request: &Request) {
 }
 
 #[inline(always)]
-fn push<T>(start: Ticks, item: T, ring: impl Fn(&mut Rings) -> &mut Producer<T>) {
-    let since = SINCE.load(Ordering::Relaxed);
+fn push<T>(start: Ticks, item: T, ring: impl Fn(&mut Producers) -> &mut Producer<T>) {
+    let since = RECORDING_SINCE.load(Ordering::Relaxed);
     if since == 0 || start < since {
         return;
     }
-    let stored = RINGS.try_with(|rings| {
+    let stored = PRODUCERS.try_with(|rings| {
         let mut rings = rings.borrow_mut();
         let rings = rings.get_or_insert_with(register);
         let Err(PushError::Full(item)) = ring(rings).push(item) else { return true };
-        hand_over(rings.number);
+        spill_ring(rings.number);
         ring(rings).push(item).is_ok()
     });
     // A thread's last destructors can run after its rings are gone.
@@ -225,21 +228,21 @@ fn push<T>(start: Ticks, item: T, ring: impl Fn(&mut Rings) -> &mut Producer<T>)
 }
 
 #[cold]
-fn register() -> Rings {
-    SHARED.lock().register()
+fn register() -> Producers {
+    COLLECTOR.lock().register()
 }
 
 #[cold]
 fn count_loss() {
-    SHARED.lock().backlog.dropped += 1;
+    COLLECTOR.lock().backlog.dropped += 1;
 }
 
 #[cold]
-fn hand_over(thread: u32) {
-    let mut shared = SHARED.lock();
-    shared.empty_rings(|taps| taps.source.number == thread);
-    let pressure = 2.0 * shared.backlog_bytes as f64 / BACKLOG_BYTES as f64 - 1.0;
-    drop(shared);
+fn spill_ring(thread: u32) {
+    let mut collector = COLLECTOR.lock();
+    collector.empty_rings(|consumers| consumers.thread.number == thread);
+    let pressure = 2.0 * collector.backlog_bytes as f64 / BACKLOG_BYTES as f64 - 1.0;
+    drop(collector);
     // At the limit the reader is stuck, and waiting for it would only hold the program up.
     if (0.0..0.99).contains(&pressure) {
         std::thread::sleep(LONGEST_PAUSE.mul_f64(pressure));
@@ -248,15 +251,20 @@ fn hand_over(thread: u32) {
 
 /// Names the thread to unpark when much has gathered.
 pub fn set_reader(reader: Thread) {
-    SHARED.lock().reader = Some(reader);
+    COLLECTOR.lock().reader = Some(reader);
+}
+
+/// Has the reader flush ahead of its own schedule.
+pub(super) fn wake_reader() {
+    COLLECTOR.lock().reader.iter().for_each(Thread::unpark);
 }
 
 /// Takes everything recorded so far.
 pub fn collect() -> Collected {
-    let mut shared = SHARED.lock();
+    let mut collector = COLLECTOR.lock();
     // The backlog is about to leave, so it no longer counts against the rings.
-    shared.backlog_bytes = 0;
-    shared.empty_rings(|_| true);
-    shared.backlog_bytes = 0;
-    std::mem::take(&mut shared.backlog)
+    collector.backlog_bytes = 0;
+    collector.empty_rings(|_| true);
+    collector.backlog_bytes = 0;
+    std::mem::take(&mut collector.backlog)
 }
