@@ -10,11 +10,12 @@ if(NOT EXISTS "${KVSCOPE_MXNET_DIR}/libmxnet.so" OR NOT EXISTS "${KVSCOPE_MXNET_
   set(lacking_mxnet "KVSCOPE_MXNET_DIR ('${KVSCOPE_MXNET_DIR}') is not the mxnet folder of the MXNet 1.9.1 wheel")
 endif()
 
-# kvscope_test(NAME [NEEDS mpi|mxnet|valgrind] [TIMES n] COMMAND command...)
+# kvscope_test(NAME [NEEDS mpi|mxnet|valgrind] [TIMES n] [LABELS label...] COMMAND command...)
 #
 # The command runs in an empty directory of its own. If what it needs is lacking, the test fails.
+# scripts/test runs a test labelled `both_transports` again on TCP, and one labelled `quick` under --quick.
 function(kvscope_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "NEEDS;TIMES" COMMAND)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "NEEDS;TIMES" "LABELS;COMMAND")
   if(NOT test_TIMES)
     set(test_TIMES 1)
   endif()
@@ -25,15 +26,15 @@ function(kvscope_test name)
       "${scripts}/in_empty_directory" "${CMAKE_CURRENT_BINARY_DIR}/runs/${name}" ${test_TIMES} ${test_COMMAND})
   endif()
   math(EXPR seconds "120 + 3 * ${test_TIMES}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT ${seconds})
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${seconds} LABELS "${test_LABELS}")
 endfunction()
 
-# kvscope_job_test(NAME [NEEDS valgrind] SERVER command... WORKER command...)
+# kvscope_job_test(NAME [NEEDS valgrind] [LABELS label...] SERVER command... WORKER command...)
 #
-# A job of two workers, and two servers that run a command of their own.
+# A job of two workers, and two servers that run a command of their own. It runs on both transports.
 function(kvscope_job_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 job "" NEEDS "SERVER;WORKER")
+  cmake_parse_arguments(PARSE_ARGV 1 job "" "" "LABELS;SERVER;WORKER")
   list(JOIN job_SERVER "' '" server)
-  kvscope_test(${name} NEEDS "${job_NEEDS}"
+  kvscope_test(${name} ${job_UNPARSED_ARGUMENTS} LABELS both_transports ${job_LABELS}
     COMMAND $<TARGET_FILE:kvscope::command> launch -n 2 -s 2 --server-cmd "'${server}'" -- ${job_WORKER})
 endfunction()

@@ -28,13 +28,21 @@ target_link_libraries(manual_example PRIVATE kvscope::shared)
 # Suites that share a run share a store, so their order matters: an optimizer stays set, and
 # `updaters` ends by freeing the store, which gives the later ones a new one.
 set(store_suites transfer rows bad_requests bad_handles dlpack threads optimizer)
-set(process_suites json_parser arrays views sparse settings profiler statistics cycles updaters)
+set(process_suites arrays views sparse settings profiler statistics cycles updaters)
 set(job_suites ordering server_profiler)
 
 set(suite_sources ${store_suites} ${process_suites} ${job_suites}
-  asynchronous compression server_callbacks four_traces trainer_traces)
+  asynchronous compression server_callbacks four_traces trainer_traces unique_names)
 list(TRANSFORM suite_sources REPLACE ".+" "suites/\\0.c")
-set(trace_support support/check.c support/json.c support/trace.c)
+# The programs from here on read traces.
+find_path(KVSCOPE_JANSSON_INCLUDE jansson.h)
+find_library(KVSCOPE_JANSSON jansson)
+if(NOT KVSCOPE_JANSSON OR NOT KVSCOPE_JANSSON_INCLUDE)
+  message(FATAL_ERROR "The C tests need jansson (on Debian, libjansson-dev). -DKVSCOPE_BUILD_TESTS=OFF leaves them out.")
+endif()
+include_directories(SYSTEM "${KVSCOPE_JANSSON_INCLUDE}")
+link_libraries("${KVSCOPE_JANSSON}")
+set(trace_support support/check.c support/trace.c)
 set(support ${trace_support} support/array.c support/store.c)
 
 add_library(suites OBJECT ${suite_sources} ${support} support/runner.c)

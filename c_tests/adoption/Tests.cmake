@@ -17,9 +17,10 @@ set(suite $<TARGET_FILE:backends> any_backend)
 
 foreach(keys numbers names)
   foreach(type local TestStore)
-    kvscope_test(backend.${type}.${keys} COMMAND env EXPECTED_WORKERS=1 ${suite} ${type} ${keys})
+    kvscope_test(backend.${type}.${keys} LABELS quick COMMAND env EXPECTED_WORKERS=1 ${suite} ${type} ${keys})
   endforeach()
-  kvscope_test(backend.dist_sync.${keys} COMMAND env EXPECTED_WORKERS=2 ${job} ${suite} dist_sync ${keys})
+  kvscope_test(backend.dist_sync.${keys} LABELS quick both_transports
+    COMMAND env EXPECTED_WORKERS=2 ${job} ${suite} dist_sync ${keys})
   kvscope_test(backend.mpi.${keys} NEEDS mpi COMMAND env EXPECTED_WORKERS=2 ${mpirun} ${suite} MPI ${keys})
 endforeach()
 kvscope_test(backend.registration NEEDS valgrind COMMAND ${valgrind} $<TARGET_FILE:backends> registration)

@@ -14,13 +14,15 @@ static void show_table(const char *text) {
   }
 }
 
-static void show_json(const Json *json, int depth, bool is_span) {
-  for (; json; json = json->next) {
-    printf("%*s%s", 2 * depth, "", json->name);
-    if (json->text) printf(" = %s", json->text);
-    if (json->kind == JSON_NUMBER && (!is_span || strcmp(json->name, "Count") == 0)) printf(" = %g", json->number);
+static void show_json(json_t *object, int depth, bool is_span) {
+  const char *name;
+  json_t *value;
+  json_object_foreach(object, name, value) {
+    printf("%*s%s", 2 * depth, "", name);
+    if (json_is_string(value)) printf(" = %s", json_string_value(value));
+    if (json_is_number(value) && (!is_span || strcmp(name, "Count") == 0)) printf(" = %g", json_number_value(value));
     putchar('\n');
-    show_json(json->first, depth + 1, strncmp(json->name, "span", 4) == 0);
+    show_json(value, depth + 1, strncmp(name, "span", 4) == 0);
   }
 }
 
@@ -51,9 +53,9 @@ static void show_both_forms(int sort_by, int ascending) {
   OK(MXAggregateProfileStatsPrintEx(&text, 0, 0, sort_by, ascending));
   show_table(text);
   OK(MXAggregateProfileStatsPrintEx(&text, 0, 1, sort_by, ascending));
-  Json *json = parsed(text);
-  show_json(json->first, 0, false);
-  json_free(json);
+  json_t *json = parsed(text);
+  show_json(json, 0, false);
+  json_decref(json);
 }
 
 static void start(const char *profile_memory) {

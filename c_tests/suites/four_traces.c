@@ -5,36 +5,36 @@
 
 enum { SIDE = 1200, ROUNDS = 10 };
 
-static int pushes(const Json *trace, const char *peer) {
+static int pushes(const json_t *trace, const char *peer) {
   return count_events(trace, MATCHING(.cat = "request", .op = "push", .key = "99", .peer = peer)) +
          count_events(trace, MATCHING(.cat = "request", .op = "pushpull", .key = "99", .peer = peer));
 }
 
-static Json *trace_of(const char *role, int number) {
+static json_t *trace_of(const char *role, int number) {
   char path[64], node[32];
   snprintf(path, sizeof path, "rank%d_%s.json", number, role);
   snprintf(node, sizeof node, "%s%d", role, number);
-  Json *trace = load_trace(path);
-  CHECK(json_has_text(json_member(trace, "kvscope"), "node", node));
+  json_t *trace = load_trace(path);
+  CHECK(has_text(json_object_get(trace, "kvscope"), "node", node));
   return trace;
 }
 
 static void check_traces(void) {
   /* Rank 1 may not have stopped yet, so its file need only be whole. It is read first, while it is
    * most likely to be changing. */
-  json_free(trace_of("worker", 1));
-  Json *own = trace_of("worker", 0);
+  json_decref(trace_of("worker", 1));
+  json_t *own = trace_of("worker", 0);
   EQUAL(pushes(own, "server0"), ROUNDS);
   EQUAL(pushes(own, "server1"), ROUNDS);
-  json_free(own);
+  json_decref(own);
   for (int server = 0; server < 2; server++) {
-    Json *trace = trace_of("server", server);
+    json_t *trace = trace_of("server", server);
     EQUAL(pushes(trace, "worker0"), ROUNDS);
     EQUAL(pushes(trace, "worker1"), ROUNDS);
     for (const char **phase = TEXTS("receive", "wait", "sum", "update", "reply", NULL); *phase; phase++) {
       CHECK(count_events(trace, MATCHING(.name = *phase, .key = "99")) >= ROUNDS);
     }
-    json_free(trace);
+    json_decref(trace);
   }
 }
 

@@ -13,7 +13,7 @@ static void start(const char *key, const char *value) {
   OK(MXSetProfilerState(1));
 }
 
-static Json *stop(void) {
+static json_t *stop(void) {
   OK(MXProfileDestroyHandle(task));
   OK(MXProfileDestroyHandle(domain));
   OK(MXSetProfilerState(0));
@@ -39,13 +39,13 @@ TEST(spans_nest_and_carry_their_names) {
   run(event);
   OK(MXProfileDestroyHandle(frame));
   OK(MXProfileDestroyHandle(event));
-  Json *trace = stop();
-  const Json *outer = next_event(trace, NULL, MATCHING(.cat = "tests,frame", .name = "a \\\"frame\\\"\\n"));
-  const Json *inner = next_event(trace, NULL, MATCHING(.cat = "tests", .name = "task"));
-  double lead = json_number(inner, "ts") - json_number(outer, "ts");
-  CHECK(lead >= 0 && lead + json_number(inner, "dur") <= json_number(outer, "dur") + 0.001);
+  json_t *trace = stop();
+  const json_t *outer = nth_event(trace, 0, MATCHING(.cat = "tests,frame", .name = "a \"frame\"\n"));
+  const json_t *inner = nth_event(trace, 0, MATCHING(.cat = "tests", .name = "task"));
+  double lead = number_in(inner, "ts") - number_in(outer, "ts");
+  CHECK(lead >= 0 && lead + number_in(inner, "dur") <= number_in(outer, "dur") + 0.001);
   EQUAL(count_events(trace, MATCHING(.ph = "X", .cat = "event", .name = "\xc3\xa9vent")), 2);
-  json_free(trace);
+  json_decref(trace);
 }
 
 TEST(counters_and_markers) {
@@ -57,14 +57,14 @@ TEST(counters_and_markers) {
   OK(MXProfileDestroyHandle(counter));
   OK(MXProfileSetMarker(domain, "mark", "global"));
   FAILS(MXProfileSetMarker(domain, "mark", "galaxy"), "galaxy");
-  Json *trace = stop();
-  const Json *set = next_event(trace, NULL, MATCHING(.ph = "C", .name = "level"));
-  const Json *adjusted = next_event(trace, set, MATCHING(.ph = "C", .name = "level"));
-  EQUAL(json_number(json_member(set, "args"), "value"), 10);
-  EQUAL(json_number(json_member(adjusted, "args"), "value"), -5);
+  json_t *trace = stop();
+  const json_t *set = nth_event(trace, 0, MATCHING(.ph = "C", .name = "level"));
+  const json_t *adjusted = nth_event(trace, 1, MATCHING(.ph = "C", .name = "level"));
+  EQUAL(number_in(json_object_get(set, "args"), "value"), 10);
+  EQUAL(number_in(json_object_get(adjusted, "args"), "value"), -5);
   EQUAL(count_events(trace, MATCHING(.name = "mark")), 1);
-  CHECK(json_has_text(next_event(trace, NULL, MATCHING(.ph = "i", .name = "mark")), "s", "g"));
-  json_free(trace);
+  CHECK(has_text(nth_event(trace, 0, MATCHING(.ph = "i", .name = "mark")), "s", "g"));
+  json_decref(trace);
 }
 
 TEST(the_file_is_complete_after_each_pause_dump_and_stop) {
@@ -81,7 +81,7 @@ TEST(the_file_is_complete_after_each_pause_dump_and_stop) {
   run(task);
   OK(MXDumpProfile(1));
   run(task);
-  json_free(stop());
+  json_decref(stop());
   EQUAL(tasks_in_file(), 3);
 }
 
@@ -92,7 +92,7 @@ TEST(a_span_counts_only_if_the_profiler_ran_throughout) {
   OK(MXProfilePause(1));
   OK(MXProfilePause(0));
   OK(MXProfileDurationStop(task));
-  json_free(stop());
+  json_decref(stop());
   EQUAL(tasks_in_file(), 0);
 }
 
@@ -101,12 +101,12 @@ TEST(requests_are_always_recorded_and_calls_and_memory_if_asked) {
     start(api ? "profile_memory" : "profile_api", "FALSE");
     int key = key_with(VECTOR(1, 2, 3));
     OK(push(ONE(key, VECTOR(1, 1, 1)), 0));
-    Json *trace = stop();
-    const Json *request = next_event(trace, NULL, MATCHING(.cat = "request", .op = "push"));
-    EQUAL(json_number(json_member(request, "args"), "bytes"), 12);
+    json_t *trace = stop();
+    const json_t *request = nth_event(trace, 0, MATCHING(.cat = "request", .op = "push"));
+    EQUAL(number_in(json_object_get(request, "args"), "bytes"), 12);
     EQUAL(count_events(trace, MATCHING(.cat = "MXNET_C_API", .name = "MXNDArrayCreateEx")), api ? 2 : 0);
     EQUAL(count_events(trace, MATCHING(.ph = "C", .cat = "Device Storage")), api ? 0 : 2);
-    json_free(trace);
+    json_decref(trace);
   }
 }
 
@@ -120,6 +120,6 @@ TEST(a_refused_call_leaves_the_capture_running) {
   FAILS(MXSetProcessProfilerState(0, 7, NULL), "7");
   FAILS(MXKVStoreSetServerProfilerState(store(), 1), "local store");
   run(task);
-  json_free(stop());
+  json_decref(stop());
   EQUAL(tasks_in_file(), 1);
 }

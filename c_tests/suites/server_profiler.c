@@ -83,14 +83,16 @@ TEST(statistics_come_from_every_server) {
   OK(KVScopeGetServerProfileStats(store(), &text, 0, 0, 0, 0));
   CHECK(strstr(text, "server0") && strstr(text, "server1"));
   OK(KVScopeGetServerProfileStats(store(), &text, 1, 1, 0, 0));
-  Json *stats = parsed(text);
+  json_t *stats = parsed(text);
   double sums = 0;
-  for (const Json *server = stats->first; server; server = server->next) {
-    const Json *row = json_member(json_member(json_member(server, "Time"), "KVStore"), "sum");
-    sums += row ? json_number(row, "Count") : 0;
+  const char *name;
+  json_t *server;
+  json_object_foreach(stats, name, server) {
+    const json_t *row = json_object_get(json_object_get(json_object_get(server, "Time"), "KVStore"), "sum");
+    sums += row ? number_in(row, "Count") : 0;
   }
   EQUAL(sums, workers());
-  json_free(stats);
+  json_decref(stats);
 }
 
 TEST(a_refused_command_leaves_the_job_running) {

@@ -31,7 +31,7 @@ static void record(const char *aggregate) {
   OK(MXSetProfilerState(0));
 }
 
-static const Json *levels(const Json *stats) { return json_member(json_member(stats, "Time"), "levels"); }
+static json_t *levels(const json_t *stats) { return json_object_get(json_object_get(stats, "Time"), "levels"); }
 
 TEST(there_are_none_unless_asked_for) {
   record("0");
@@ -40,13 +40,13 @@ TEST(there_are_none_unless_asked_for) {
 
 TEST(a_row_has_the_count_the_last_value_and_the_extremes) {
   record("1");
-  Json *stats = parsed(printed(0, JSON, BY_TOTAL, 0));
-  const Json *y = json_member(levels(stats), "y");
-  EQUAL(json_number(y, "Count"), 4);
-  EQUAL(json_number(y, "Total"), 3);
-  EQUAL(json_number(y, "Min"), 1);
-  EQUAL(json_number(y, "Max"), 14);
-  json_free(stats);
+  json_t *stats = parsed(printed(0, JSON, BY_TOTAL, 0));
+  const json_t *y = json_object_get(levels(stats), "y");
+  EQUAL(number_in(y, "Count"), 4);
+  EQUAL(number_in(y, "Total"), 3);
+  EQUAL(number_in(y, "Min"), 1);
+  EQUAL(number_in(y, "Max"), 14);
+  json_decref(stats);
 }
 
 TEST(the_table_and_the_json_sort_alike) {
@@ -55,15 +55,15 @@ TEST(the_table_and_the_json_sort_alike) {
   record("1");
   for (int sort_by = BY_TOTAL; sort_by <= BY_COUNT; sort_by++) {
     for (int up = 0; up <= 1; up++) {
-      Json *stats = parsed(printed(0, JSON, sort_by, up));
-      const Json *row = levels(stats)->first;
+      json_t *stats = parsed(printed(0, JSON, sort_by, up));
+      void *row = json_object_iter(levels(stats));
       const char *line = printed(0, TABLE, sort_by, up);
-      for (int i = 0; i < 3; i++, row = row->next) {
+      for (int i = 0; i < 3; i++, row = json_object_iter_next(levels(stats), row)) {
         char name = ascending[sort_by][up ? i : 2 - i];
-        CHECK(row && row->name[0] == name);
+        CHECK(row && json_object_iter_key(row)[0] == name);
         CHECK(line = strstr(line, (char[]){'\n', name, ' ', '\0'}));
       }
-      json_free(stats);
+      json_decref(stats);
     }
   }
 }

@@ -12,11 +12,11 @@ TEST(each_worker_has_its_spans) {
 }
 
 TEST(the_slow_rank_sleeps_in_each_step) {
-  Json *trace = load_trace("rank1_w.json");
-  for (const Json *load = NULL; (load = next_event(trace, load, MATCHING(.name = "load")));) {
-    CHECK(json_number(load, "dur") > 2900);
+  json_t *trace = load_trace("rank1_w.json");
+  for (int step = 0; step < STEPS; step++) {
+    CHECK(number_in(nth_event(trace, step, MATCHING(.name = "load")), "dur") > 2900);
   }
-  json_free(trace);
+  json_decref(trace);
 }
 
 TEST(the_servers_have_every_request_between_them) {
