@@ -10,6 +10,8 @@ from support.cluster import DEADLINE_SECONDS, environment
 from support.command import blamed, kvscope, report
 from support.timeline import Timeline
 
+pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+
 NODES = ["scheduler", "server0", "server1", "worker0", "worker1"]
 TRAINER = """
 import os, sys, time, numpy as np

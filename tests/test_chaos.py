@@ -8,6 +8,8 @@ import fault_run
 import soak
 import steady
 
+pytestmark = pytest.mark.both_transports
+
 # Each fault, role and phase is among these.
 SEEDS = [1, 5, 9, 12, 13, 17, 23, 29, 36, 43]
 

@@ -17,6 +17,8 @@ from support.checkpoints import load, save
 from support.faults import expect_failure, ones
 from support.training import SPLIT_EARLY
 
+pytestmark = pytest.mark.both_transports
+
 
 def fill(kv, value, **layouts):
     kv.set_optimizer("sgd", {"learning_rate": 1, "momentum": 0.5})

@@ -12,6 +12,8 @@ from support.command import kvscope
 from support.synthetic import Model, Simulation
 from support.timeline import Timeline
 
+pytestmark = pytest.mark.both_transports
+
 # Seconds ahead, and parts per million gained.
 CLOCKS = {
     "scheduler": (4, 20),

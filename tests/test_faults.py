@@ -16,6 +16,8 @@ from support.cluster import LOOPBACK, OURS, STOCK, environment, wait_until
 from support.faults import ones
 from support.training import SPLIT_EARLY
 
+pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+
 
 @pytest.mark.parametrize("kind", [OURS, STOCK])
 def test_a_ranks_second_push_waits_for_the_next_round(cluster, kind):

@@ -11,6 +11,8 @@ from support.cluster import wait_until
 from support.command import kvscope, report
 from support.faults import await_files, expect_failure, one_round, ones
 
+pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+
 ROUNDS = 300
 
 

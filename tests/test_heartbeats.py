@@ -20,6 +20,8 @@ from support.faults import (
 )
 from support.hosts import Hosts
 
+pytestmark = pytest.mark.both_transports
+
 NODES = {"scheduler", "server0", "server1", "worker0", "worker1"}
 
 

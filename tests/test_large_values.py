@@ -78,6 +78,7 @@ def test_every_way_gives_the_bits_of_a_local_store(cluster, whole, job):
         assert [CASES[at // 4] for at in range(len(whole)) if seen[at] != whole[at]] == []
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("env", [TCP, SHM], ids=["tcp", "one host"])
 def test_rows_and_dense_values_meet_in_one_round(cluster, env):
     def work(kv):

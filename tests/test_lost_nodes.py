@@ -18,6 +18,8 @@ from support.faults import (
     start_training,
 )
 
+pytestmark = pytest.mark.both_transports
+
 
 @pytest.mark.parametrize(
     ("victim", "stock"), [("scheduler", "servers"), ("server0", "workers"), ("worker0", "workers")]

@@ -55,6 +55,7 @@ def merge(tmp_path):
     return run
 
 
+@pytest.mark.quick
 def test_arrows_join_the_two_ends_of_each_request(traces, merge, tmp_path, perfetto):
     timeline = merge(traces)
     arrows = perfetto.load(tmp_path / "timeline.json").query(ARROWS)

@@ -12,6 +12,8 @@ from support.cluster import wait_until
 from support.traces import events
 from support.training import SPLIT_EARLY
 
+pytestmark = pytest.mark.both_transports
+
 
 def test_names_find_their_values_in_any_order_of_init(cluster):
     sizes = {"a": 4, "b": 4, "wide": 301, "größe": 9}
@@ -128,6 +130,7 @@ def term(dtype, factor):
     return (values * {"int32": 2**24 + 1, "int64": 2**53 + 1}.get(dtype, 1)).astype(dtype)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64", "float16", "float64", api.BFLOAT16])
 def test_sums_are_exact_in_every_type(sums, dtype):
     for summed in sums:
@@ -147,6 +150,7 @@ def test_small_bfloat16_steps_add_up_only_in_master_weights(cluster, multi_preci
     assert (bits.astype("uint32") << 16).view("f").tolist() == [expected] * 301
 
 
+@pytest.mark.quick
 def test_async_pushes_apply_at_once_and_each_counts(cluster):
     def work(kv):
         kv.set_optimizer("sgd", {"learning_rate": 1})
@@ -164,6 +168,7 @@ def test_async_pushes_apply_at_once_and_each_counts(cluster):
     assert [total for _, total in results] == [[-301] * 301] * 3
 
 
+@pytest.mark.quick
 def test_rows_are_summed_over_their_union(cluster):
     def work(kv):
         kv.init(0, Rows.of(np.full((41, 5), 7, "f")))

@@ -168,6 +168,7 @@ def test_two_bit_sums_are_stock_bit_for_bit(weights, servers):
     assert [array.tobytes() for array in actual] == [array.tobytes() for array in expected]
 
 
+@pytest.mark.both_transports
 def test_our_workers_compress_as_stock_workers_do(cluster, weights):
     def work(kv):
         kv.compress(THRESHOLD)
@@ -177,6 +178,7 @@ def test_our_workers_compress_as_stock_workers_do(cluster, weights):
     assert relative_difference(actual, weights("2bit", STOCK, STOCK, 3)) == 0
 
 
+@pytest.mark.both_transports
 @pytest.mark.parametrize("sparse", [False, True])
 def test_large_keys_get_the_same_weights_on_compute_threads(cluster, sparse):
     train = case("adam", sparse=sparse, shapes=[(1201, 1001), (300, 301)], steps=3).train

@@ -9,6 +9,8 @@ import pytest
 
 from support.package import mx
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def kv():

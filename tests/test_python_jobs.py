@@ -15,6 +15,8 @@ from support import traces
 from support.cluster import wait_until
 from support.package import SETTINGS, mx, run
 
+pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+
 BIG = 2_000_000
 
 

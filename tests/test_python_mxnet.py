@@ -10,6 +10,8 @@ from support import traces
 from support.cluster import OURS, STOCK
 from support.package import SETTINGS
 
+pytestmark = pytest.mark.both_transports
+
 PROFILING = """
 import mxnet as mx
 import json

@@ -12,6 +12,8 @@ import pytest
 from support.cluster import LOOPBACK, environment, reserved_ports, wait_until
 from support.package import SETTINGS, run, torch_python, torchrun
 
+pytestmark = pytest.mark.both_transports
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):

@@ -9,6 +9,8 @@ from support.command import blamed, kvscope, report
 from support.timeline import Timeline
 from support.traces import events
 
+pytestmark = pytest.mark.quick
+
 # A job of two workers and one server, with seven steps in which worker 1 sleeps 20 ms longer.
 V1 = Path(__file__).parent / "samples" / "v1"
 

@@ -17,6 +17,8 @@ from support.faults import await_files, expect_failure, ones
 from support.member import VECTOR, ask, member
 from support.rings import ARENA, CAPACITY, WRITTEN, RingLink
 
+pytestmark = pytest.mark.quick
+
 ON = {"KVSCOPE_SHM": "1"}
 SIZE = 300_000
 

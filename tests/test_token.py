@@ -21,6 +21,8 @@ from support.faults import (
     start_training,
 )
 
+pytestmark = pytest.mark.both_transports
+
 TOKEN = "correct horse battery staple"
 GUARDED = {"KVSCOPE_TOKEN": TOKEN}
 SMALL = {"workers": 1, "servers": 1}

@@ -15,6 +15,8 @@ from support.arrays import Rows
 from support.traces import events
 from support.training import SPLIT_EARLY
 
+pytestmark = pytest.mark.both_transports
+
 AWKWARD_NAMES = ['say "hi"\n\x01', "back\\slash", "line\nbreak\ttab", "bell\x07\x1f\x7f", "größe 😀", "}]},"]
 ROUNDS = 3
 CONCURRENT_KEYS = 400

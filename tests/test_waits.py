@@ -13,6 +13,8 @@ from support.api import refusal
 from support.cluster import OURS, STOCK, wait_until
 from support.faults import await_output, expect_failure, ones
 
+pytestmark = pytest.mark.both_transports
+
 IMPATIENT = {"KVSCOPE_DEADLOCK_TIMEOUT": "0.05"}
 # Many times what a verdict takes.
 LONG_SECONDS = 0.7
