@@ -5,8 +5,6 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::time::{ClockId, clock_gettime};
-
 /// A reading of a [`Clock`]. Zero stands for "not measured".
 pub type Ticks = u64;
 
@@ -90,8 +88,11 @@ impl Scale {
 }
 
 /// `Instant` reads the same clock but hides its value, which traces must share across processes.
+/// rustix would go straight to the vDSO, and disagree with `Instant` under a preloaded clock.
 pub fn monotonic_ns() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid place for the result.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
