@@ -2,12 +2,13 @@
 
 import pytest
 
-from support import build
+from support import build, syscalls
 from support.cluster import Cluster
 from support.perfetto import Perfetto
 
 
 def pytest_sessionstart():
+    syscalls.add_missing()
     for path in (build.COMMAND, build.LIBRARY):
         if not path.exists():
             raise pytest.UsageError(f"{path} is missing; run `cargo build --release`")

@@ -1,4 +1,4 @@
-"""What the scripts install on a machine that lacks things. Here sudo and micromamba only note their arguments."""
+"""What the scripts install on a machine that lacks things. The installers only note their arguments."""
 
 import shutil
 import subprocess
