@@ -1,5 +1,6 @@
 /* A program that makes up a new name for each object must not make the library grow. */
 #include <malloc.h>
+#include <unistd.h>
 
 #include "trace.h"
 
@@ -61,6 +62,15 @@ TEST(nothing_is_kept_while_the_profiler_is_off) { check_no_growth(false); }
 TEST(nothing_is_kept_after_a_flush) {
   start("/dev/null", "0");
   check_no_growth(true);
+  OK(MXSetProfilerState(0));
+}
+
+/* These events are too few to cause a flush by themselves. If nothing comes, the test times out. */
+TEST(many_unused_names_cause_a_flush) {
+  start("woken.json", "0");
+  usleep(100000); /* Starting wakes the profiler's thread once. */
+  run_steps(0, 2000, false);
+  while (count_events_in("woken.json", MATCHING(.name = "task 1000")) == 0) usleep(10000);
   OK(MXSetProfilerState(0));
 }
 
