@@ -13,6 +13,8 @@ from support.api import refusal
 from support.cluster import OURS, STOCK, wait_until
 from support.traces import pushed_rounds
 
+pytestmark = pytest.mark.both_transports
+
 
 def init(kv):
     kv.init(0, np.zeros(4, "f"))
@@ -126,7 +128,7 @@ def test_autostart_profiles_a_job_that_never_asks(cluster, perfetto):
         init(kv)
         step(kv)
 
-    modes = {"worker1": {"MXNET_PROFILER_MODE": "1"}}
+    modes = {node: {"MXNET_PROFILER_MODE": "1"} for node in ("server0", "worker0")}
     job = cluster.run(work, servers=1, env={"MXNET_PROFILER_AUTOSTART": "1"}, node_env=modes)
     assert files(job.directory) == {f"{n}_profile.json" for n in ("scheduler", "rank0", "worker0", "worker1")}
     perfetto.load(job.directory / "scheduler_profile.json")

@@ -6,8 +6,10 @@ pub mod clock;
 mod error;
 mod exclusive;
 pub mod limits;
+pub mod logging;
 pub mod settings;
 mod temporary;
+mod write_signals;
 
 pub use buffer::{Buffer, FreeLists, Pool, roomy_vec, size_class};
 pub use bytes::{Bytes, BytesMut, SplitBuffer};
@@ -15,3 +17,4 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
 pub use exclusive::Exclusive;
 pub use temporary::draft_for;
+pub use write_signals::WriteSignalGuard;

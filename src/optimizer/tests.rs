@@ -193,7 +193,7 @@ proptest! {
         match Spec::from_pickle(&pickle) {
             Ok(spec) => {
                 let mut state = State::default();
-                step(&Optimizer::new(spec), &mut 1.0, 1.0, &mut state);
+                step(&Optimizer::new(spec.into()), &mut 1.0, 1.0, &mut state);
                 prop_assert!(state.updates >= 1);
             }
             Err(error) => prop_assert!(error.to_string().contains("optimizer"), "{}", error),
