@@ -137,13 +137,13 @@ def test_a_round_that_a_finished_rank_will_never_join_fails(cluster):
     assert all(word in error for word in ('"w"', "round 4", "worker0")), error
 
 
-def test_a_second_store_is_refused_and_the_first_goes_on(cluster):
+def test_in_a_mixed_job_a_second_store_is_refused_and_the_first_goes_on(cluster):
     def work(kv):
         error = refusal(api.Store, "dist_sync")
         kv.init(0, ones())
         return error, kv.pushpull(0, ones()).tolist()
 
-    for error, value in cluster.run(work).results:
+    for error, value in cluster.run(work, servers=[STOCK]).results:
         assert "already has a distributed store" in error
         assert value == [2] * 4
 

@@ -67,9 +67,19 @@ def test_a_declared_length_alone_takes_no_memory(cluster, start):
         assert resident_bytes(job["server0"].process.pid) < 100 << 20
 
 
-def test_requests_that_wait_for_one_key_are_limited(cluster):
-    with member(cluster, workers=2) as (_, link):
-        assert b"limit of 128 requests" in ask(link, 130 * wire.push(DENSE, [VECTOR], 2 * ROW))[0]
+def test_requests_that_wait_for_one_key_slow_their_sender_down(cluster):
+    value = ones(1 << 20)
+    with member(cluster, workers=2) as (job, link):
+        ask(link, declared_push(DENSE, [0], value))
+        link.settimeout(1)
+        pushes = iter(range(200))
+        # The other worker never pushes, so all but the first of these wait.
+        with pytest.raises(TimeoutError):
+            for _ in pushes:
+                link.sendall(wire.push(DENSE, [0], value.tobytes()))
+        assert next(pushes) > 64
+        assert resident_bytes(job["server0"].process.pid) < 400 << 20
+        assert job["server0"].status is None
 
 
 def test_a_slow_reader_meets_back_pressure(cluster):

@@ -1,5 +1,6 @@
 """Workers and servers on one host: what they share, when they do without, and what a peer may do there."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -13,8 +14,9 @@ import pytest
 
 from support import api, wire
 from support.cluster import wait_until
-from support.faults import await_files, expect_failure, ones
+from support.faults import await_files, expect_failure, ones, spare_memory
 from support.member import VECTOR, ask, member
+from support.package import SETTINGS, mx
 from support.rings import ARENA, CAPACITY, WRITTEN, RingLink
 
 pytestmark = pytest.mark.quick
@@ -74,6 +76,94 @@ def test_without_room_to_share_the_values_travel(cluster, limit):
         return shared
 
     assert cluster.run(work, store=None, env=ON).results == [False, False]
+
+
+def test_locked_pages_stay_the_arrays_own_through_transfers_and_an_abort(cluster):
+    """A pipe holds on to the very pages that vmsplice gives it, as a device does to those it has locked."""
+
+    def work(kv):
+        array, out = api.Array([SIZE]), api.Array([SIZE])
+        view = array.view()
+        reader, writer = os.pipe()
+        first_element = (ctypes.c_size_t * 2)(view.ctypes.data, 4)
+        for _ in range(5):
+            assert ctypes.CDLL(None).vmsplice(writer, first_element, ctypes.c_size_t(1), 0) == 4
+        kv.init(0, array)
+        pinned, summed = [], []
+        for value in (1, 2, 3, 4):
+            array.view()[:] = value
+            kv.pushpull_into(0, array, out)
+            summed.append(out.numpy()[0])
+            pinned += struct.unpack("f", os.read(reader, 4))
+        kv.barrier()
+        if kv.rank == 0:
+            # The other worker never joins this round.
+            kv.pushpull_into(0, array, array)
+            api.call("KVScopeAbort", "bored")
+            view[:] = 5
+            print(is_shared(array), summed, [*pinned, *struct.unpack("f", os.read(reader, 4))], flush=True)
+            Path("printed").touch()
+        wait_until(Path("printed").exists)
+
+    job = cluster.run(work, env=ON, check=False)
+    assert "True [2.0, 4.0, 6.0, 8.0] [1.0, 2.0, 3.0, 4.0, 5.0]" in job["worker0"].output, job.report()
+
+
+def test_an_array_made_before_the_store_is_shared_and_a_child_forked_then_has_its_own(cluster):
+    def work():
+        array = api.Array.of(ones(SIZE))
+        if (child := os.fork()) == 0:
+            array.view()[:] += 1
+            fresh = api.Array.of(7 * ones(SIZE))
+            total = array.numpy()[-1] + fresh.numpy()[-1]
+            del array, fresh
+            os._exit(int(total))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with contextlib.closing(api.Store("dist_sync")) as kv:
+            kv.init(0, array)
+            return status, is_shared(array), set(kv.pushpull(0, array)), set(api.Array([SIZE]).numpy())
+
+    assert cluster.run(work, store=None, env=ON).results == [(9, True, {2}, {0})] * 2
+
+
+def test_a_child_with_no_room_for_its_copies_gets_errors_and_cannot_write_the_parents(cluster):
+    def work(kv):
+        array = api.Array([32 << 20])
+        view = array.view()
+        with spare_memory(32 << 20):
+            if (child := os.fork()) == 0:
+                view[0] = 1
+                os._exit("no room for its own copies" in api.refusal(api.Array, [1]))
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), view[0]
+
+    job = cluster.run(work, workers=1, env=ON)
+    assert job.results == [(1, 0)]
+    assert "cannot copy a shared array" in job["worker0"].output
+
+
+def test_a_server_that_cannot_map_the_arenas_has_the_values_sent(cluster):
+    def work(kv):
+        arrays = [api.Array.of(ones(5 << 20)) for _ in range(4)]
+        for key, array in enumerate(arrays):
+            kv.init(key, array)
+        for _ in range(2):
+            for key, array in enumerate(arrays):
+                kv.pushpull_into(key, array, array)
+        borrowed = ones(5 << 20)
+        staged = mx.nd.from_numpy(borrowed)
+        kv.call(
+            "MXKVStorePush",
+            1,
+            api.vector(ctypes.c_int, [0]),
+            api.vector(ctypes.c_void_p, [staged._handle]),
+            0,
+        )
+        return {array.numpy()[-1] for array in arrays}, kv.pull(0)[-1]
+
+    limit = ["sh", "-c", '[ "$DMLC_ROLE" != server ] || ulimit -v 800000; exec "$@"', "sh"]
+    job = cluster.run(work, workers=4, servers=1, env=ON | SETTINGS | {"KVSCOPE_LOG": "info"}, wrapper=limit)
+    assert job.results == [({16}, 4)] * 4
+    assert any("travel as messages" in node.output for node in job.nodes.values())
 
 
 def test_a_freed_array_gives_its_memory_back(cluster):

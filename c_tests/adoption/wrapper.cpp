@@ -40,6 +40,13 @@ void failures_throw() {
   CHECK(holds(refusal([&] { array.assign({1}); }), "3 elements"));
   CHECK(holds(refusal([&] { store.pull("absent", array); }), "absent"));
   CHECK(holds(refusal([&] { store.collect_profile("all.json"); }), "local"));
+  int kind = 0;
+  try {
+    kvscope::Array<double> huge({std::int64_t{1} << 50});
+  } catch (const kvscope::Error &error) {
+    kind = error.kind();
+  }
+  CHECK(kind == KVSCOPE_ERROR_EXHAUSTED);
 }
 
 void a_store_trains_and_resumes() {
@@ -57,6 +64,10 @@ void a_store_trains_and_resumes() {
   store.barrier();
   store.pull("w", weights);
   CHECK(weights.values()[0] == 6);
+  store.set_key_optimizer("w", "sgd", {{"learning_rate", "1"}});
+  store.update_key_optimizer("w", {{"learning_rate", "2"}});
+  store.allreduce("w", gradient, weights);
+  CHECK(weights.values()[0] == 2);
 }
 
 void a_span_ends_with_its_scope_even_by_an_exception() {

@@ -116,9 +116,8 @@ TEST(a_failed_push_surfaces_once_at_the_next_pull_or_else_at_wait_all) {
   HOLDS(pulled(key, TABLE), 0, 5, 0, 0);
 }
 
-TEST(a_worker_cannot_serve_or_join_twice) {
+TEST(a_worker_cannot_serve) {
   int key = key_with(VECTOR(3));
   FAILS(MXKVStoreRunServer(store(), NULL, NULL), "DMLC_ROLE");
-  FAILS(MXKVStoreCreate("dist_sync", &(KVStoreHandle){0}), "already has a distributed store");
   HOLDS(pulled(key, LIST(1)), 3);
 }

@@ -18,11 +18,18 @@ namespace kvscope {
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+  Error(const char *message, int kind) : std::runtime_error(message), kind_(kind) {}
+
+  /// One of `KVSCOPE_ERROR_...`.
+  int kind() const noexcept { return kind_; }
+
+ private:
+  int kind_ = KVSCOPE_ERROR_REFUSED;
 };
 
 /// Throws unless a C function returned 0.
 inline void check(int status) {
-  if (status != 0) throw Error(MXGetLastError());
+  if (status != 0) throw Error(MXGetLastError(), KVScopeGetLastErrorKind());
 }
 
 using Shape = std::vector<std::int64_t>;
@@ -146,6 +153,15 @@ class Store {
     detail::with_settings(settings, KVScopeSetOptimizer, handle(), name.c_str());
   }
   void update_optimizer(const Settings &changes) { detail::with_settings(changes, KVScopeUpdateOptimizer, handle()); }
+  /// Gives one key an optimizer of its own. The name may also be `none` or `default`.
+  void set_key_optimizer(const std::string &key, const std::string &name, const Settings &settings = {}) {
+    const char *keys[] = {key.c_str()};
+    detail::with_settings(settings, KVScopeSetKeyOptimizer, handle(), 1u, keys, name.c_str());
+  }
+  void update_key_optimizer(const std::string &key, const Settings &changes) {
+    const char *keys[] = {key.c_str()};
+    detail::with_settings(changes, KVScopeUpdateKeyOptimizer, handle(), 1u, keys);
+  }
   void save(const std::string &path) { check(KVScopeSaveCheckpoint(handle(), path.c_str())); }
   void load(const std::string &path) { check(KVScopeLoadCheckpoint(handle(), path.c_str())); }
   void collect_profile(const std::string &path) { check(KVScopeCollectProfile(handle(), path.c_str())); }

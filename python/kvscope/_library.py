@@ -13,9 +13,17 @@ from ._signals import check_interrupt, raise_pending
 
 
 class Error(RuntimeError):
-    """The library refused a call, or the job failed."""
+    """The library refused a call, or the job failed.
+
+    `kind` is `refused`, `try_again`, `job_failed`, or `exhausted` for a lack of memory or descriptors.
+    """
 
     __module__ = "kvscope"
+    kind = "refused"
+
+
+# By the numbers of `KVScopeGetLastErrorKind`.
+_ERROR_KINDS = {2: "try_again", 3: "job_failed", 4: "exhausted"}
 
 
 PATH = os.environ.get("KVSCOPE_LIBRARY") or str(Path(__file__).with_name("libkvscope.so"))
@@ -31,7 +39,13 @@ def call(function: str, *arguments: object) -> None:
     """Calls a function of the C API, without the interpreter's lock."""
     if getattr(_library, function)(*arguments) != 0:
         raise_pending()
-        raise Error(_library.MXGetLastError().decode(errors="replace"))
+        error = Error(_library.MXGetLastError().decode(errors="replace"))
+        error.kind = _ERROR_KINDS.get(_library.KVScopeGetLastErrorKind(), Error.kind)
+        try:
+            raise error
+        finally:
+            # The traceback holds this frame, so the name would keep the caller's objects in a cycle.
+            del error
 
 
 def call_out(kind: Any, function: str, *arguments: object) -> Any:

@@ -46,7 +46,7 @@ def _outputs(arrays: Any) -> Any:
 class KVScope(mxnet.kv.KVStoreBase):  # type: ignore[misc]
     """Sums MXNet's arrays in place over a `dist_sync` job, or without a launcher in this process alone."""
 
-    # Each Trainer or Module makes an instance with keys of its own, but a process joins only one job.
+    # Each Trainer or Module makes an instance with keys of its own, all in one store.
     _shared: KVStore | None = None
     _instances = itertools.count()
 

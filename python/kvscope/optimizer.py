@@ -42,7 +42,7 @@ _DEFAULT_RATES = {
 class _Store(Protocol):
     """What an optimizer needs of the stores that use it."""
 
-    def _update_optimizer(self, changes: Mapping[str, object]) -> None: ...
+    def update(self, optimizer: "Optimizer", changes: Mapping[str, object]) -> None: ...
 
 
 class Optimizer:
@@ -112,7 +112,7 @@ class Optimizer:
         settings: dict[str, object] = {**kept, **changes}
         check_settings(self._name, settings)
         for store in self._stores:
-            store._update_optimizer({replacing: None, **changes} if replacing else changes)
+            store.update(self, {replacing: None, **changes} if replacing else changes)
         self._settings = settings
 
     def __repr__(self) -> str:

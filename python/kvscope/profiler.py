@@ -135,7 +135,7 @@ class Domain(_Object):
         return Marker(self, name)
 
 
-_domain = functools.cache(Domain)
+_domain = functools.lru_cache(maxsize=256)(Domain)
 
 
 class _Duration(_Object):

@@ -42,8 +42,10 @@ class HookState:
         self._in_flight: list[tuple[_Bucket, torch.futures.Future[torch.Tensor]]] = []
 
     def _bucket(self, index: int, gradients: torch.Tensor) -> _Bucket:
-        if self._store._optimizer:
-            raise Error("allreduce_hook needs plain sums, but its store has an optimizer")
+        if self._store._optimizers.default:
+            raise Error(
+                "allreduce_hook needs plain sums, but its store has an optimizer; set that for some keys only"
+            )
         if gradients.is_sparse:
             raise TypeError("allreduce_hook cannot take sparse gradients; use kvscope.torch.Embedding")
         bucket = self._buckets.get(index)
@@ -80,7 +82,7 @@ def allreduce_hook(
 class Embedding(torch.nn.Module):  # type: ignore[misc]
     """A lookup table that the servers hold and update. Only the rows that a step uses travel.
 
-    Every worker creates it, and gives the store an optimizer. The table starts as rank 0's `weight`,
+    Every worker creates it, and gives the store or the table's key an optimizer. The table starts as rank 0's `weight`,
     or else as standard normal float32 values.
     """
 
@@ -131,7 +133,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
         In a synchronous store every worker must call it, even one that has no gradients.
         """
-        if not self._store._optimizer:
+        if not self._store._optimizers.of(self._name):
             raise Error(f"gradients would replace the table {self._name!r}; call set_optimizer on its store")
         pushed = self._no_rows()
         if self._gradients:

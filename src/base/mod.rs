@@ -16,5 +16,5 @@ pub use bytes::{Bytes, BytesMut, SplitBuffer};
 pub use error::{Context, Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
 pub use exclusive::Exclusive;
-pub use temporary::draft_for;
+pub use temporary::temporary_beside;
 pub use write_signals::WriteSignalGuard;

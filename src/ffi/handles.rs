@@ -44,7 +44,7 @@ impl<T> Objects<T> {
 pub struct Device(pub c_int, pub c_int);
 
 impl Device {
-    pub const CPU: Device = Device(1, 0);
+    pub(super) const CPU: Device = Device(1, 0);
 
     pub fn new(dev_type: c_int, dev_id: c_int) -> Result<Self> {
         ensure!(dev_id >= 0, "the device id is {dev_id}");

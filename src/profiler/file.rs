@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::feed::{Feed, Snapshot};
 use super::path::resolve;
-use crate::base::{Context, Result, WriteSignalGuard, draft_for, ensure};
+use crate::base::{Context, Result, WriteSignalGuard, ensure, temporary_beside};
 
 /// Up to this size each write replaces the whole file at once, so that no reader sees half of it.
 const SMALL: usize = 4 << 20;
@@ -78,7 +78,7 @@ impl TraceFile {
     }
 
     fn replace(&self, parts: [&[u8]; 3]) -> io::Result<File> {
-        let mut draft = draft_for(&self.path)?;
+        let mut draft = temporary_beside(&self.path)?;
         parts.iter().try_for_each(|part| draft.write_all(part))?;
         Ok(draft.persist(&self.path)?)
     }

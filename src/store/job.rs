@@ -175,7 +175,11 @@ impl Profilers for Job {
         // A worker that has left takes its trace along, which is no reason to lose the others'.
         gathered.problems.iter().for_each(|problem| log::warn!("cannot collect the profile of {problem}"));
         let inputs: Vec<Input> = gathered.files.iter().map(Input::from).collect();
-        timeline::Recording::load(&inputs, &|_| {})?.write(path, &|_| {})
+        let written = timeline::Recording::load(&inputs, &|_| {})
+            .and_then(|mut recording| recording.write(path, &|_| {}));
+        written.map_err(|error| {
+            error!("{error}; the traces are kept in {}, for `kvscope merge`", gathered.keep().display())
+        })
     }
 }
 

@@ -101,11 +101,11 @@ fn identity(key: Key) -> (Option<String>, u32) {
 }
 
 impl Directory {
-    pub fn new(servers: u32, is_async: bool) -> Self {
+    pub fn new(servers: u32) -> Self {
         Self {
             keys: KeyTable::default(),
             ledger: Ledger::default(),
-            is_async,
+            is_async: false,
             is_closing: false,
             pushes: 0,
             balancer: Balancer::new(servers),

@@ -39,9 +39,12 @@ impl Worker {
         probe: &'static dyn Probe,
         out: &mut Outbox,
     ) -> Self {
+        let mut operations = Operations::new(engine, probe);
+        // Rank 0 may publish keys of the first store before this worker knows that the job has begun.
+        operations.add_store(0, Directory::new(settings.servers));
         Self {
             member: Member::new(settings, address, out),
-            operations: Operations::new(engine, probe),
+            operations,
             calls: Calls::default(),
             deadlock: DeadlockWatch::default(),
             next_store: 0,
@@ -74,9 +77,10 @@ impl Worker {
                 "a process can have at most {MAX_OPEN_STORES} distributed stores at once"
             );
             self.member.announce(Control::Open(store), out);
+            self.operations.add_store(store, Directory::new(self.member.settings().servers));
         }
         self.next_store += 1;
-        self.operations.add_store(store, Directory::new(self.member.settings().servers, is_async));
+        self.operations.store_mut(store)?.is_async = is_async;
         Ok(store)
     }
 

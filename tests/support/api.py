@@ -1,5 +1,6 @@
 """kvscope's C API through ctypes. `call` reaches any function; the classes cover arrays and stores."""
 
+import copy
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +50,11 @@ def vector(kind: Any, items: Sequence[Any]) -> Any:
     return (kind * len(items))(*items)
 
 
+def texts(items: Sequence[Any]) -> tuple[int, Any]:
+    """The count and the array of a list of strings."""
+    return len(items), vector(c_char_p, [str(item).encode() for item in items])
+
+
 def pairs(settings: Mapping[str, Any]) -> tuple[int, Any, Any]:
     """The count, keys and values that functions with settings take."""
     keys, values = ([str(item).encode() for item in items] for items in (settings, settings.values()))
@@ -85,6 +91,13 @@ class Array:
             value = np.ascontiguousarray(value)
             call("MXNDArraySyncCopyFromCPU", array.handle, c_void_p(value.ctypes.data), c_size_t(value.size))
         return array
+
+    def slice(self, begin: int, end: int) -> "Array":
+        """A view of some rows."""
+        part = copy.copy(self)
+        part.handle = fetch(c_void_p, "MXNDArraySlice", self.handle, begin, end)
+        part.shape = (end - begin, *self.shape[1:])
+        return part
 
     def numpy(self) -> Dense:
         """Waits, and copies the elements; of a row-sparse array, those of the rows it holds."""
@@ -173,6 +186,12 @@ class Store:
 
     def set_optimizer(self, name: str, settings: Mapping[str, Any]) -> None:
         self.call("KVScopeSetOptimizer", name, *pairs(settings))
+
+    def set_key_optimizer(self, keys: Sequence[Key], name: str | None, settings: Mapping[str, Any]) -> None:
+        self.call("KVScopeSetKeyOptimizer", *texts(keys), name, *pairs(settings))
+
+    def update_key_optimizer(self, keys: Sequence[Key], settings: Mapping[str, Any]) -> None:
+        self.call("KVScopeUpdateKeyOptimizer", *texts(keys), *pairs(settings))
 
     def update_optimizer(self, settings: Mapping[str, Any]) -> None:
         self.call("KVScopeUpdateOptimizer", *pairs(settings))

@@ -1,9 +1,12 @@
 """Ways to hold up, freeze and watch the nodes of a job."""
 
+import contextlib
 import itertools
+import os
+import resource
 import signal
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +101,24 @@ def observe(job: Job, *arguments: str, token: str = "") -> subprocess.CompletedP
     )
 
 
-def resident_bytes(pid: int) -> int:
-    [line] = (line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "VmRSS" in line)
+def _status_bytes(pid: int, field: str) -> int:
+    [line] = (line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if field in line)
     return int(line.split()[1]) << 10
+
+
+def resident_bytes(pid: int) -> int:
+    return _status_bytes(pid, "VmRSS")
+
+
+@contextlib.contextmanager
+def spare_memory(spare: int, pid: int = 0) -> Iterator[None]:
+    """Lets a process map only this many more bytes, as `ulimit -v` does."""
+    limits = resource.prlimit(pid, resource.RLIMIT_AS)
+    resource.prlimit(
+        pid, resource.RLIMIT_AS, (_status_bytes(pid or os.getpid(), "VmSize") + spare, limits[1])
+    )
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_AS, limits)

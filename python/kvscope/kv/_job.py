@@ -1,4 +1,4 @@
-"""This process's part in a distributed job. A process has at most one at a time."""
+"""This process's part in a distributed job, which all its distributed stores share."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from types import TracebackType
 from .._library import Error, c_string, call, call_out
 from ._torchrun import Nodes, is_torchrun
 
-_store: c_void_p | None = None
+_stores: list[c_void_p] = []
 _nodes: Nodes | None = None
 _owner = 0
 _is_aborted = False
@@ -22,15 +22,16 @@ def is_expected() -> bool:
 
 
 def handle() -> c_void_p:
-    if _store is None:
+    """Any of the job's stores."""
+    if not _stores:
         raise Error("this process has no servers; create a distributed store first")
-    return _store
+    return _stores[0]
 
 
 def join(store_type: str) -> c_void_p:
     """Creates a distributed store. A server or the scheduler serves instead, and then exits."""
-    global _store, _nodes, _owner
-    nodes = Nodes() if _store is None and is_torchrun() else None
+    global _nodes, _owner
+    nodes = Nodes() if not _stores and is_torchrun() else None
     try:
         if nodes:
             nodes.start()
@@ -47,15 +48,22 @@ def join(store_type: str) -> c_void_p:
         sys.exit()
     if not _owner:
         _watch_for_exceptions()
-    _store, _nodes, _owner = store, nodes, os.getpid()
+    _stores.append(store)
+    _nodes = _nodes or nodes
+    _owner = os.getpid()
     return store
 
 
-def leave() -> None:
-    """Frees the store, which waits for the other workers."""
-    global _store, _nodes, _is_aborted
-    store, nodes, is_aborted = _store, _nodes, _is_aborted
-    _store, _nodes, _is_aborted = None, None, False
+def leave(store: c_void_p) -> None:
+    """Frees a store. The last one waits for the other workers."""
+    global _nodes, _is_aborted
+    _stores.remove(store)
+    nodes = None
+    is_aborted = _is_aborted
+    if not _stores:
+        nodes = _nodes
+        _nodes = None
+        _is_aborted = False
     try:
         call("MXKVStoreFree", store)
     except Error:
@@ -70,7 +78,7 @@ def leave() -> None:
 def abort(cause: BaseException) -> None:
     """Ends the job, and tells the other nodes why."""
     global _is_aborted
-    if _store is not None and _owner == os.getpid():
+    if _stores and _owner == os.getpid():
         _is_aborted = True
         reason = traceback.format_exception_only(cause)[0].strip().replace("\0", "")
         call("KVScopeAbort", reason[:1000].encode(errors="replace"))

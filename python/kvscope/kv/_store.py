@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Mapping
 from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any, Literal, Self
@@ -16,6 +15,7 @@ from ._backend import is_python_backend
 from ._base import KVStoreBase
 from ._callbacks import call_with_callbacks
 from ._job import abort, join, leave
+from ._optimizers import StoreOptimizers
 from ._updater import UpdateFunction, Updater
 
 _open: "weakref.WeakValueDictionary[int, KVStore]" = weakref.WeakValueDictionary()
@@ -45,8 +45,7 @@ class KVStore(KVStoreBase):
             raise TypeError(f"a store's type is a string, not {name!r}")
         self._type, self._process = name.lower(), os.getpid()
         self._is_job = _is_distributed(self._type)
-        self._optimizer: Optimizer | None = None
-        self._push_counts: Counter[int | str] = Counter()
+        self._optimizers = StoreOptimizers(weakref.WeakMethod(self._call))
         self._updater: Updater | None = None
         handle = join(name) if self._is_job else c_void_p()
         if not self._is_job:
@@ -92,7 +91,7 @@ class KVStore(KVStoreBase):
         """Adds values to their keys' round. With no optimizer, the round's sum replaces the key."""
         inputs = entries(key, value)
         self._transfer("MXKVStorePush", inputs, None, _priority(priority))
-        self._count_pushes(inputs)
+        self._optimizers.count_pushes(key for key, _ in inputs)
 
     def pull(self, key: Keys, out: Any, priority: int = 0, ignore_sparse: bool = True) -> None:
         """Copies the keys' values, after this worker's earlier pushes, to `out`."""
@@ -103,14 +102,7 @@ class KVStore(KVStoreBase):
         outputs = entries(key, value if out is None else out)
         inputs = entries(key, value)
         self._transfer("MXKVStorePushPull", inputs, outputs, _priority(priority))
-        self._count_pushes(inputs)
-
-    def _count_pushes(self, inputs: Entries) -> None:
-        """Tells the optimizer how far its schedule has come, for `Optimizer.learning_rate`."""
-        if self._optimizer and self._optimizer._has_schedule():
-            for key in {key for key, _ in inputs}:
-                self._push_counts[key] += 1
-                self._optimizer._updates = max(self._optimizer._updates, self._push_counts[key])
+        self._optimizers.count_pushes(key for key, _ in inputs)
 
     def row_sparse_pull(self, key: Keys, out: Any, priority: int = 0, *, row_ids: Any) -> None:
         """Copies some rows to row-sparse arrays. `row_ids` is one array of ids, or one for each output."""
@@ -166,11 +158,15 @@ class KVStore(KVStoreBase):
         """Takes `type`, which is `2bit`, and `threshold`. Every worker calls it before any `init`."""
         self._call("MXKVStoreSetGradientCompression", *c_settings(compression_params))
 
-    def set_optimizer(self, optimizer: Optimizer) -> None:
-        if not isinstance(optimizer, Optimizer):
+    def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
+        """Sets the store's optimizer, or gives each of `keys` one of its own. `None` means plain sums."""
+        if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
-        self._call("KVScopeSetOptimizer", c_string(optimizer.name), *c_settings(optimizer.settings))
-        self._attach_optimizer(optimizer)
+        self._optimizers.set(optimizer, keys)
+
+    def reset_optimizer(self, keys: Keys) -> None:
+        """Makes `keys` use the store's optimizer again."""
+        self._optimizers.reset(keys)
 
     def _set_updater(self, updater: UpdateFunction) -> None:
         """Makes each push call `updater(key, pushed, stored)`, which changes `stored` in place.
@@ -186,19 +182,7 @@ class KVStore(KVStoreBase):
         self._call("MXKVStoreSetUpdaterEx", *holder.c_arguments())
         holder.function = updater
         self._updater = holder
-        self._attach_optimizer(None)
-
-    def _attach_optimizer(self, optimizer: Optimizer | None) -> None:
-        if self._optimizer:
-            self._optimizer._stores.discard(self)
-        if optimizer:
-            optimizer._stores.add(self)
-            optimizer._updates = 0
-        self._push_counts.clear()
-        self._optimizer = optimizer
-
-    def _update_optimizer(self, changes: Mapping[str, object]) -> None:
-        self._call("KVScopeUpdateOptimizer", *c_settings(changes))
+        self._optimizers.default = None
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Saves a checkpoint on this machine. It always holds the weights, the optimizer and its state."""
@@ -224,14 +208,14 @@ class KVStore(KVStoreBase):
         self._call("KVScopeCollectProfile", c_string(filename))
 
     def close(self) -> None:
-        """Finishes the store's operations and frees it. A worker waits for the others to do the same."""
+        """Finishes the store's operations and frees it. With its last, a worker waits for the others."""
         handle, self._handle = self._handle, None
         # A forked child has only a copy of its parent's store.
         if handle is None or self._process != os.getpid():
             return
-        self._attach_optimizer(None)
+        self._optimizers.clear()
         if self._is_job:
-            leave()
+            leave(handle)
         else:
             self._call_library("MXKVStoreFree", handle)
 

@@ -51,7 +51,8 @@ class Nodes:
         for role in ["scheduler"] * (rank == 0) + ["server"] * is_first_on_host:
             command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_node.py"))]
             command += [PATH, str(os.getpid())]
-            settings = {**os.environ, **job, "DMLC_ROLE": role}
+            # Nobody needs them after the last store, because the next one starts its own.
+            settings = {**os.environ, **job, "DMLC_ROLE": role, "KVSCOPE_LINGER": "0"}
             self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL))
         call("MXInitPSEnv", *c_settings({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank}))
 

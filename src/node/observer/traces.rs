@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::client::NodeClient;
 use super::{Observer, at_once};
-use crate::base::{Context, Error, Result, ensure};
+use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
 use crate::protocol::{Address, Inquiry, Registration};
 
@@ -23,7 +23,14 @@ pub struct Gathered {
     pub files: Vec<PathBuf>,
     /// What went wrong with each node whose trace is missing or ends early.
     pub problems: Vec<Error>,
-    _directory: TempDir,
+    directory: TempDir,
+}
+
+impl Gathered {
+    /// Leaves the files on the disk, and returns their directory.
+    pub fn keep(self) -> PathBuf {
+        self.directory.keep()
+    }
 }
 
 /// One node's trace, as far as it has arrived. The file is complete after each fetch.
@@ -52,6 +59,7 @@ impl Download {
     }
 
     fn store(&mut self, text: &[u8]) -> std::io::Result<()> {
+        let _signals = WriteSignalGuard::new();
         let file = self.file.take().map_or_else(|| File::create(&self.path), Ok)?;
         let file = self.file.insert(file);
         file.write_all_at(text, self.body_len).and_then(|()| file.set_len(self.body_len + text.len() as u64))
@@ -80,11 +88,7 @@ fn gather(
             .context(|| format!("{name} at {address}"))
     });
     let files = (0..nodes.len()).map(path).filter(|path| path.exists()).collect();
-    Ok(Gathered {
-        files,
-        problems: outcomes.into_iter().filter_map(Result::err).collect(),
-        _directory: directory,
-    })
+    Ok(Gathered { files, problems: outcomes.into_iter().filter_map(Result::err).collect(), directory })
 }
 
 /// Fetches the captures that these nodes' own programs have made.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, OFlags, linkat};
 use tempfile::{Builder, TempPath};
 
-use crate::base::draft_for;
+use crate::base::temporary_beside;
 
 pub struct AtomicFile<'a> {
     pub file: File,
@@ -28,7 +28,9 @@ impl<'a> AtomicFile<'a> {
             .open(directory_of(path));
         let (file, name) = match nameless {
             Ok(file) if handle_of(&file).exists() => (file, None),
-            _ => draft_for(path).map(|draft| draft.into_parts()).map(|(file, name)| (file, Some(name)))?,
+            _ => temporary_beside(path)
+                .map(|draft| draft.into_parts())
+                .map(|(file, name)| (file, Some(name)))?,
         };
         if let Ok(old) = path.metadata() {
             // Some file systems have no permissions to set.
