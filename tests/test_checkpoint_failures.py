@@ -1,7 +1,6 @@
 """A save that fails leaves the last checkpoint whole, and a load that fails leaves the store as it was."""
 
 import os
-import resource
 import signal
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from support import api
+from support import api, build
 from support.api import refusal
 from support.checkpoints import load, save
 from support.faults import expect_failure, ones
@@ -57,7 +56,7 @@ BAD_FILES = {
     "too long": (edit(lambda whole: whole + b"\n"), "damaged"),
     "flipped weight": (edit(lambda whole: whole[:-1] + bytes([whole[-1] ^ 1])), "checksum"),
     "changed setting": (edit(lambda whole: whole.replace(b"F0.5", b"F0.7")), "checksum"),
-    "later version": (edit(lambda whole: whole.replace(b'"version":"1"', b'"version":"2"')), "upgrade"),
+    "later version": (edit(lambda whole: whole.replace(b'"version":"1"', b'"version":"9"')), "upgrade"),
     "dropped tensor": (without_state, "checksum"),
     "extra key": (lambda path: saved_locally(path, more=ones()), '"more"'),
     "missing key": (lambda path: saved_locally(path, z=None), 'lacks the key "z"'),
@@ -118,13 +117,12 @@ def test_a_kill_in_mid_save_leaves_only_the_last_checkpoint(cluster, tmp_path):
         kv.init("a", ones(10_000))
         save(kv, path)
         kv.push("a", 2 * ones(10_000))
-        # The kernel kills the process as soon as its new file grows.
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        os.environ["FATAL_WRITE"] = "1"
         save(kv, path)
 
-    job = cluster.run(work, workers=1, check=False)
-    assert job["worker0"].status == -signal.SIGXFSZ
+    preload = {"worker0": {"LD_PRELOAD": str(build.preload("fatal_write", tmp_path))}}
+    job = cluster.run(work, workers=1, node_env=preload, check=False)
+    assert job["worker0"].status == -signal.SIGKILL
     expect_failure(job, ["scheduler", "server0", "server1"], "lost worker0")
     assert set(load_file(path)["weight:a"]) == {1}
     assert list(path.parent.iterdir()) == [path]

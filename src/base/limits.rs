@@ -42,6 +42,15 @@ fn can_map(len: usize) -> bool {
     }
 }
 
+/// Gives the system the pages that have been freed in the middle of the heap, which glibc would keep.
+pub fn trim_heap() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// The error for an allocation of `bytes` that failed.
 pub fn out_of_memory(bytes: usize) -> Error {
     let limit =

@@ -35,11 +35,13 @@ pub fn expand(request: &Request, scale: &Scale) -> (Phase, SmallVec<[Phase; 6]>)
     let whole =
         Phase { name: request.operation.name(), start: scale.ns(start), end: scale.ns(end.max(start)) };
     let mut cursor = whole.start;
-    let mut advance = |ticks| {
-        cursor = scale.ns(ticks).clamp(cursor, whole.end);
+    let mut advance = |ticks, least| {
+        cursor = scale.ns(ticks).max(cursor + least).min(whole.end);
         cursor
     };
     let measured = ticks.iter().filter(|&&(_, start, end)| start != 0 && end != 0);
-    let phases = measured.map(|&(name, start, end)| Phase { name, start: advance(start), end: advance(end) });
+    // A viewer may put a span of no length after the one that follows it.
+    let phases =
+        measured.map(|&(name, start, end)| Phase { name, start: advance(start, 0), end: advance(end, 1) });
     (whole, phases.filter(|phase| phase.name != "queue" || phase.end - phase.start >= MIN_QUEUE_NS).collect())
 }

@@ -50,6 +50,7 @@ impl SchedulerDialer {
     /// Notes that a dial has failed. Returns the error for the user if it was the last.
     pub fn fail(&mut self, now: Duration, cause: &Error) -> Option<Error> {
         let address = &self.address;
+        log::trace!("the scheduler does not answer yet: {cause}");
         if self.warning_period.is_some_and(|period| now >= self.last_warning + period) {
             self.last_warning = now;
             log::warn!("still waiting for the scheduler at {address}, after {}s: {cause}", now.as_secs());

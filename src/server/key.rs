@@ -8,6 +8,7 @@ use super::policy::Policy;
 use super::request::{KeyRequest, Work};
 use super::round::{Push, Round};
 use super::value::{Update, Value};
+use crate::base::limits::trim_heap;
 use crate::base::{Error, Result, ensure, error};
 use crate::protocol::compression::compressed_len;
 use crate::protocol::{Encoding, NodeId, Outbox};
@@ -24,11 +25,26 @@ struct Activity {
 
 /// Activities to use again, so that an idle key takes little memory and a request allocates none.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "each goes to a key as it is")]
-pub struct Spares(Vec<Box<Activity>>);
+pub struct Spares {
+    #[expect(clippy::vec_box, reason = "each goes to a key as it is")]
+    kept: Vec<Box<Activity>>,
+    freed: usize,
+}
 
 impl Spares {
     const MOST: usize = 16 << 10;
+
+    #[inline]
+    fn give_back(&mut self, activity: Box<Activity>) {
+        if self.kept.len() < Self::MOST {
+            return self.kept.push(activity);
+        }
+        // A worker that runs far ahead opens a round on every key. That memory must not stay with us.
+        self.freed += 1;
+        if self.freed.is_multiple_of(4 * Self::MOST) {
+            trim_heap();
+        }
+    }
 }
 
 /// A key's shard on this server.
@@ -59,7 +75,7 @@ impl Key {
 
     #[inline]
     pub fn handle(&mut self, work: Work, policy: &Policy, spares: &mut Spares, out: &mut Outbox) {
-        let mut activity = self.activity.take().or_else(|| spares.0.pop()).unwrap_or_default();
+        let mut activity = self.activity.take().or_else(|| spares.kept.pop()).unwrap_or_default();
         let Activity { round, queues } = &mut *activity;
         match work {
             Work::Request(request)
@@ -96,8 +112,8 @@ impl Key {
         }
         if activity.round.is_open() || !activity.queues.is_empty() {
             self.activity = Some(activity);
-        } else if spares.0.len() < Spares::MOST {
-            spares.0.push(activity);
+        } else {
+            spares.give_back(activity);
         }
     }
 

@@ -68,6 +68,7 @@ impl Round {
             let summed = if is_widened { DType::F32 } else { pushed };
             self.sum.begin(Arithmetic { pushed, summed, is_ordered: policy.is_deterministic }, total);
             self.has_contributed.resize(policy.workers as usize, false);
+            self.replies.reserve_exact(2);
         }
         let (from, id) = (reply.to, reply.envelope.id);
         self.has_contributed[from.rank() as usize] = true;

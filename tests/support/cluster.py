@@ -193,6 +193,7 @@ class Cluster(contextlib.ExitStack):
         for (role, name, kind), port in zip(seats, ports, strict=True):
             settings = {
                 **environment(),
+                "PYTHONPATH": os.pathsep.join(str(build.ROOT / folder) for folder in ("python", "tests")),
                 "DMLC_ROLE": role,
                 "DMLC_NUM_WORKER": str(len(workers)),
                 "DMLC_NUM_SERVER": str(len(servers)),
