@@ -7,7 +7,7 @@ mod base;
 mod cluster;
 mod engine;
 mod ffi;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod net;
 mod node;

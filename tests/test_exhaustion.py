@@ -27,7 +27,8 @@ def under_growing_limits(attempt):
                 attempt()
             return refused
         except api.Error as error:
-            assert "out of memory" in str(error) and "ulimit -v" in str(error), error
+            if "out of memory" not in str(error) or "ulimit -v" not in str(error):
+                raise
     raise AssertionError("no limit was enough")
 
 
@@ -55,7 +56,8 @@ def test_calls_of_any_size_fail_cleanly_for_lack_of_memory(cluster, store):
     wait_until(lambda: job["worker0"].status is not None)
     assert job["worker0"].status == 0, job.report()
     counts, value = job["worker0"].result
-    assert min(counts) > 0 and value == 1
+    assert min(counts) > 0
+    assert value == 1
 
 
 def test_keys_that_are_added_one_by_one_run_out_of_memory_with_an_error(cluster):
@@ -85,7 +87,8 @@ def test_a_checkpoint_past_the_file_size_limit_is_an_error_and_the_old_one_stays
         return api.refusal(save, kv, "saved"), Path("saved").read_bytes() == old
 
     [(error, is_whole)] = cluster.run(work, workers=1).results
-    assert "ulimit -f" in error and is_whole
+    assert "ulimit -f" in error
+    assert is_whole
 
 
 def test_a_server_that_runs_out_of_memory_names_itself(cluster):

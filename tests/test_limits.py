@@ -75,8 +75,7 @@ def test_requests_that_wait_for_one_key_slow_their_sender_down(cluster):
         pushes = iter(range(200))
         # The other worker never pushes, so all but the first of these wait.
         with pytest.raises(TimeoutError):
-            for _ in pushes:
-                link.sendall(wire.push(DENSE, [0], value.tobytes()))
+            [link.sendall(wire.push(DENSE, [0], value.tobytes())) for _ in pushes]
         assert next(pushes) > 64
         assert resident_bytes(job["server0"].process.pid) < 400 << 20
         assert job["server0"].status is None

@@ -35,7 +35,7 @@ class Twin:
 
 
 class Program:
-    """One thread's keys, arrays and steps. Every worker draws the same. Its integers wrap, so sums are exact."""
+    """One thread's keys, arrays and steps, alike on every worker. Integers wrap, so sums are exact."""
 
     def __init__(self, seed, thread, stores):
         self.random = np.random.default_rng([seed, thread])

@@ -18,6 +18,26 @@
 typedef uint32_t mx_uint;
 
 /**
+ * The kind of a call that was wrong, and would be again. Everything else goes on.
+ */
+#define KVSCOPE_ERROR_REFUSED 1
+
+/**
+ * The kind of a call that has had no effect, and may succeed if it is made again.
+ */
+#define KVSCOPE_ERROR_TRY_AGAIN 2
+
+/**
+ * The kind of a call that failed because its job has ended. So will every later one.
+ */
+#define KVSCOPE_ERROR_JOB_FAILED 3
+
+/**
+ * The kind of a call for which this process, or a server, had too little memory or too few descriptors.
+ */
+#define KVSCOPE_ERROR_EXHAUSTED 4
+
+/**
  * An array. Free it with `MXNDArrayFree`.
  */
 typedef void *NDArrayHandle;
@@ -303,7 +323,7 @@ int MXKVStoreSetUpdaterEx(KVStoreHandle handle,
 int MXKVStoreRunServer(KVStoreHandle handle, MXKVStoreServerController controller, void *controller_handle);
 
 /**
- * Saves every key's value, and the optimizer with its settings, state and counts, to a safetensors
+ * Saves every key's value, and every optimizer with its settings, state and counts, to a safetensors
  * file on this machine. The file replaces any earlier one only once it is whole and on disk.
  *
  * One worker makes the call. It waits for that worker's operations, so in a synchronous store the
@@ -356,6 +376,12 @@ int MXNDArrayCallDLPackDeleter(DLManagedTensorHandle dlpack);
 const char *MXGetLastError(void);
 
 /**
+ * Returns the kind of this thread's latest failed call, as one of `KVSCOPE_ERROR_...`, or 0 if none has
+ * failed. Later versions may add kinds.
+ */
+int KVScopeGetLastErrorKind(void);
+
+/**
  * Stores the version of MXNet whose API this library has, 10901, in `*out`.
  */
 int MXGetVersion(int *out);
@@ -372,7 +398,8 @@ int MXNotifyShutdown(void);
 
 /**
  * Ends this worker's job as a failure, and tells the other nodes the `reason`. Every unfinished
- * operation fails, and none touches an array once this has returned. Without a job it does nothing.
+ * operation fails, and none touches an array once this has succeeded. Without a distributed store it
+ * does nothing.
  */
 int KVScopeAbort(const char *reason);
 
@@ -390,7 +417,8 @@ int MXInitPSEnv(uint32_t num_vars, const char **keys, const char **vals);
 
 /**
  * Makes the store update its values with the optimizer `name`, such as `sgd` or `adam`, and
- * discards any earlier optimizer's state.
+ * discards any earlier optimizer's state. With the name `none`, a round's sum replaces the value again.
+ * Keys that have optimizers of their own keep them.
  *
  * The `n` settings have MXNet's names, such as `learning_rate`, `momentum`, `wd`, `rescale_grad`
  * and `clip_gradient`; docs/optimizers.md lists them all. The call waits for this worker's earlier
@@ -404,10 +432,36 @@ int KVScopeSetOptimizer(KVStoreHandle handle,
 
 /**
  * Changes `n` of the optimizer's settings from the next round on, and keeps its state. Setting
- * `learning_rate` ends any schedule. It waits and counts as `KVScopeSetOptimizer` does. Stock
+ * `learning_rate` ends any schedule, and `lr_mult` or `wd_mult` set to `None` clears those multipliers.
+ * It waits and counts as `KVScopeSetOptimizer` does. Stock
  * MXNet servers cannot do this.
  */
 int KVScopeUpdateOptimizer(KVStoreHandle handle, int n, const char *const *keys, const char *const *vals);
+
+/**
+ * Gives each of `num` initialised keys an optimizer of its own, in place of the store's optimizer or
+ * updater. Write an integer key in decimal. Each key then has its own state, counts and schedule.
+ *
+ * With a null `name`, or `none`, a round's sum replaces the value. With `default`, the keys go back to the
+ * store's. The rest is as in `KVScopeSetOptimizer`. The job must have no stock MXNet nodes.
+ */
+int KVScopeSetKeyOptimizer(KVStoreHandle handle,
+                           uint32_t num,
+                           const char *const *store_keys,
+                           const char *name,
+                           int n,
+                           const char *const *keys,
+                           const char *const *vals);
+
+/**
+ * As `KVScopeUpdateOptimizer`, for the optimizers that `KVScopeSetKeyOptimizer` gave to these keys.
+ */
+int KVScopeUpdateKeyOptimizer(KVStoreHandle handle,
+                              uint32_t num,
+                              const char *const *store_keys,
+                              int n,
+                              const char *const *keys,
+                              const char *const *vals);
 
 /**
  * As `MXSetProcessProfilerConfig` with no store.
@@ -673,15 +727,16 @@ int MXNDArrayGetDataNDArray(NDArrayHandle handle, NDArrayHandle *out);
  *
  * `local` and `device` live in this process and need no settings. `dist_sync`, `dist_device_sync`
  * and `dist_async` belong to the job that the `DMLC_*` variables describe. On a worker this call
- * then waits for every node to start, and a process can have one such store at a time. On a
+ * then waits for every node to start. In a job with no stock MXNet nodes a worker may create more
+ * of them, at once or in turn, each with its own keys; every worker must do so in the same order. On a
  * server or the scheduler it returns at once, and `MXKVStoreRunServer` joins the job. Any other type
  * is a backend: `teststore`, one from `KVScopeRegisterBackend`, or a plugin such as `mpi`.
  */
 int MXKVStoreCreate(const char *type, KVStoreHandle *out);
 
 /**
- * Finishes the store's operations and frees it. A worker leaves its job, and waits for the others
- * to leave too. The handle is gone even if this reports a failure. A null handle is ignored.
+ * Finishes the store's operations and frees it. With its last distributed store, a worker waits for the
+ * others to free theirs too. The handle is gone even if this reports a failure. A null handle is ignored.
  */
 int MXKVStoreFree(KVStoreHandle handle);
 

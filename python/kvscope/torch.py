@@ -82,8 +82,8 @@ def allreduce_hook(
 class Embedding(torch.nn.Module):  # type: ignore[misc]
     """A lookup table that the servers hold and update. Only the rows that a step uses travel.
 
-    Every worker creates it, and gives the store or the table's key an optimizer. The table starts as rank 0's `weight`,
-    or else as standard normal float32 values.
+    Every worker creates it, and gives the store or the table's key an optimizer. The table starts as
+    rank 0's `weight`, or else as standard normal float32 values.
     """
 
     def __init__(

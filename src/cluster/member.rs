@@ -240,7 +240,7 @@ impl Member {
         match self.phase {
             Phase::Joining => self.phase = Phase::Running,
             Phase::Running => {
-                drop(self.barriers.entry(store).and_modify(|(_, ended)| *ended = Some(outcome)))
+                self.barriers.entry(store).and_modify(|(_, ended)| *ended = Some(outcome));
             }
             Phase::Finishing | Phase::Finished => self.phase = Phase::Finished,
         }

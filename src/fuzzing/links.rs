@@ -11,7 +11,7 @@ use crate::base::settings::{Environment, Role, Settings};
 use crate::cluster::Scheduler;
 use crate::engine::Engine;
 use crate::net::{LinkOptions, Network, Stream};
-use crate::protocol::{Address, LinkId, Machine};
+use crate::protocol::{Address, LinkId, Machine, Status};
 use crate::routing::Router;
 use crate::server::{BareHost, Server};
 use crate::shm::SharedMemory;
@@ -76,9 +76,14 @@ impl Network for Scripts {
 /// The first byte chooses the node's role. Each `~` and the byte after it choose one of eight links
 /// for the bytes that follow. Those that the node has not dialled are accepted when they are first chosen.
 pub fn links(bytes: &[u8]) {
-    let Some((&choice, bytes)) = bytes.split_first() else { return };
+    if let Some((&role, bytes)) = bytes.split_first() {
+        serde_json::to_vec(&status_after(role, bytes)).unwrap();
+    }
+}
+
+fn status_after(role: u8, bytes: &[u8]) -> Status {
     let mut env = Environment::default();
-    env.set("DMLC_ROLE", ["scheduler", "server", "worker"][usize::from(choice) % 3]);
+    env.set("DMLC_ROLE", ["scheduler", "server", "worker"][usize::from(role) % 3]);
     [
         ("DMLC_NUM_WORKER", "2"),
         ("DMLC_NUM_SERVER", "1"),
@@ -99,7 +104,7 @@ pub fn links(bytes: &[u8]) {
     }
 }
 
-fn play(mut machine: impl Machine, mut router: Router<Scripts>, bytes: &[u8]) {
+fn play(mut machine: impl Machine, mut router: Router<Scripts>, bytes: &[u8]) -> Status {
     router.advance(Duration::ZERO, &mut machine);
     for (&choice, piece) in bytes.split(|&byte| byte == b'~').filter_map(<[u8]>::split_first) {
         let Router { network, links, .. } = &mut router;
@@ -117,5 +122,17 @@ fn play(mut machine: impl Machine, mut router: Router<Scripts>, bytes: &[u8]) {
             break;
         }
     }
-    serde_json::to_vec(&machine.status()).unwrap();
+    machine.status()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seeds_get_past_the_handshakes() {
+        let status = |seed: &[u8]| status_after(seed[0], &seed[1..]);
+        assert_eq!(status(include_bytes!("../../fuzz/seeds/links/scheduler")).members.len(), 3);
+        assert_eq!(status(include_bytes!("../../fuzz/seeds/links/server")).keys, 2);
+    }
 }

@@ -15,9 +15,13 @@ use crate::timeline::{Input, Recording};
 /// A pickle that loads must update weights, and must load again from a checkpoint.
 pub fn pickle(bytes: &[u8]) {
     let Ok(spec) = Spec::from_pickle(bytes) else { return };
-    let optimizer = Optimizer::new(spec);
+    let optimizer = Optimizer::new(spec.into());
     let (mut weights, mut state) = ([1f32, -2.0, 0.0, 4.0], State::default());
-    if optimizer.check(&Layout::dense(Shape::new(&[weights.len()]).unwrap(), DType::F32)).is_ok() {
+    if optimizer
+        .spec()
+        .check_layout(&Layout::dense(Shape::new(&[weights.len()]).unwrap(), DType::F32))
+        .is_ok()
+    {
         for _ in 0..3 {
             let weights = cast_slice_mut(&mut weights);
             let target = Target { number: 0, name: "0", shard: 0, dtype: DType::F32, width: 1, weights };
@@ -25,15 +29,15 @@ pub fn pickle(bytes: &[u8]) {
             optimizer.update(target, gradient, &mut state, &Pool::default()).unwrap();
         }
     }
-    Spec::from_pickle(&optimizer.save().0).unwrap();
+    Spec::from_pickle(&optimizer.spec().to_pickle()).unwrap();
 }
 
 /// A profiler command as a stock worker writes it must mean the same when one of ours sends it on.
 pub fn profiler_config(bytes: &[u8]) {
-    let header = Command::Control { head: 5, body: bytes.to_vec() }.header();
-    let Ok(command) = Command::parse(&header) else { return };
-    assert_eq!(Command::parse(&command.header()).as_ref(), Ok(&command));
-    let Command::Profiler(ProfilerCommand::Config(settings)) = command else { return };
+    let parse = |body: &[u8]| Command::from_code(5, body.to_vec());
+    let Ok(Command::Profiler(command)) = parse(bytes) else { return };
+    assert_eq!(parse(command.body().as_bytes()), Ok(Command::Profiler(command.clone())));
+    let ProfilerCommand::Config(settings) = command else { return };
     let Ok(Config { filename: Some(name), .. }) = Config::parse(&settings) else { return };
     let directory = std::env::temp_dir().canonicalize().unwrap().join("kvscope-fuzz");
     if let Ok(path) = crate::profiler::confine(&directory, &name, "rank0_") {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::base::settings::Settings;
 use crate::cluster::Membership;
-use crate::profiler::{Profiler, Seat};
+use crate::profiler::{Assignment, Profiler};
 use crate::protocol::NodeId;
 use crate::server::{Host, Updater};
 
@@ -56,7 +56,7 @@ impl Host for ProcessHost<'_> {
 
 /// Tells the profiler which node this is, and starts the capture that a launcher has asked for.
 pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64) {
-    profiler.joined(Seat {
+    profiler.joined(Assignment {
         role: id.role(),
         rank: id.rank(),
         job,
@@ -64,7 +64,7 @@ pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: 
         servers: settings.servers,
     });
     if let Some(directory) = &settings.capture_dir
-        && let Err(error) = profiler.tap(Some(directory), settings.capture_steps.clone())
+        && let Err(error) = profiler.start_external(Some(directory), settings.capture_steps.clone())
     {
         log::warn!("KVSCOPE_CAPTURE: {error}");
     }

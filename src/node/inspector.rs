@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::base::{Result, ensure};
-use crate::profiler::{Feed, Profiler};
+use crate::profiler::{LiveTrace, Profiler};
 use crate::protocol::{Answer, Inquiry, LinkId};
 
 /// The most of a trace that one reply carries, so that the job's own messages get their turn.
@@ -16,12 +16,12 @@ const MAX_READERS: usize = 64;
 pub struct Inspector {
     profiler: Arc<Profiler>,
     /// The trace that each observer reads.
-    feeds: FxHashMap<LinkId, Feed>,
+    traces: FxHashMap<LinkId, LiveTrace>,
 }
 
 impl Inspector {
     pub fn new(profiler: Arc<Profiler>) -> Self {
-        Self { profiler, feeds: FxHashMap::default() }
+        Self { profiler, traces: FxHashMap::default() }
     }
 
     pub fn answer(&mut self, link: LinkId, inquiry: Inquiry) -> Result<Answer> {
@@ -30,36 +30,40 @@ impl Inspector {
             Inquiry::Status => {}
             Inquiry::Read(offset) => {
                 let (body, ending) =
-                    self.feeds.get(&link).cloned().unwrap_or_default().read(offset, READ_BYTES)?;
+                    self.traces.get(&link).cloned().unwrap_or_default().read(offset, READ_BYTES)?;
                 return Ok(Answer { body, ending });
             }
-            Inquiry::Untap => self.feeds.get(&link).into_iter().for_each(|feed| self.profiler.untap(feed)),
-            Inquiry::Tap | Inquiry::Attach => {
+            Inquiry::StopCapture => self
+                .traces
+                .get(&link)
+                .into_iter()
+                .for_each(|live_trace| self.profiler.stop_external(live_trace)),
+            Inquiry::StartCapture | Inquiry::Attach => {
                 self.forget(link);
                 ensure!(
-                    self.feeds.len() < MAX_READERS,
+                    self.traces.len() < MAX_READERS,
                     "{MAX_READERS} observers are already reading traces from this node"
                 );
-                let feed = if inquiry == Inquiry::Tap {
-                    Some(self.profiler.tap(None, None)?)
+                let live_trace = if inquiry == Inquiry::StartCapture {
+                    Some(self.profiler.start_external(None, None)?)
                 } else {
-                    self.profiler.feed()?
+                    self.profiler.live_trace()?
                 };
-                self.feeds.extend(feed.map(|feed| (link, feed)));
+                self.traces.extend(live_trace.map(|live_trace| (link, live_trace)));
             }
         }
         Ok(Answer::default())
     }
 
     pub fn forget(&mut self, link: LinkId) {
-        if let Some(feed) = self.feeds.remove(&link) {
-            self.profiler.untap(&feed);
+        if let Some(live_trace) = self.traces.remove(&link) {
+            self.profiler.stop_external(&live_trace);
         }
     }
 }
 
 impl Drop for Inspector {
     fn drop(&mut self) {
-        self.feeds.values().for_each(|feed| self.profiler.untap(feed));
+        self.traces.values().for_each(|live_trace| self.profiler.stop_external(live_trace));
     }
 }

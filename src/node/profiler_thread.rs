@@ -124,7 +124,7 @@ fn serve(profiler: &Arc<Profiler>, tasks: &Receiver<Task>, results: &Results) {
     let mut inspector = Inspector::new(profiler.clone());
     let act = &mut |action: ProfilerAction| {
         caught(|| match action {
-            ProfilerAction::Execute(command) => profiler.obey(command),
+            ProfilerAction::Execute(command) => profiler.execute(command),
             ProfilerAction::Flush => profiler.flush().map(|()| String::new()),
             ProfilerAction::Prepare => profiler.configure_follower().map(|()| String::new()),
         })

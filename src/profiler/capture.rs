@@ -5,9 +5,9 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use super::chrome::ChromeWriter;
-use super::feed::Feed;
 use super::file::TraceFile;
 use super::identity::Identity;
+use super::live::LiveTrace;
 use crate::base::Result;
 use crate::base::clock::{Anchor, Scale};
 use crate::trace::recorder::{self, Collected};
@@ -56,8 +56,8 @@ impl Capture {
         })
     }
 
-    pub fn feed(&self) -> Option<Feed> {
-        self.file.feed()
+    pub fn live_trace(&self) -> Option<LiveTrace> {
+        self.file.live_trace()
     }
 
     /// Drops what it has cached for names that have been freed.

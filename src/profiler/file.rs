@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::feed::{Feed, Snapshot};
+use super::live::{LiveTrace, Snapshot};
 use super::path::resolve;
 use crate::base::{Context, Result, WriteSignalGuard, ensure, temporary_beside};
 
@@ -20,18 +20,18 @@ pub struct TraceFile {
     /// The whole body, while a named file is small.
     body: Option<Vec<u8>>,
     written: Snapshot,
-    feed: Feed,
+    live_trace: LiveTrace,
 }
 
 impl TraceFile {
     /// Creates or replaces the file at `path`, and any missing directories. Without a path the file
-    /// has no name, and lasts as long as its feed.
+    /// has no name, and lasts as long as its [`LiveTrace`].
     pub fn create(path: Option<&Path>, opening: &[u8], ending: &[u8]) -> Result<Self> {
         let mut trace = Self {
             path: path.map_or_else(|| Ok(std::env::temp_dir()), resolve)?,
             body: path.map(|_| Vec::new()),
             written: Snapshot::default(),
-            feed: Feed::default(),
+            live_trace: LiveTrace::default(),
         };
         if path.is_none() {
             trace.written.file = Some(Arc::new(tempfile::tempfile().context(|| trace.failure())?));
@@ -44,8 +44,8 @@ impl TraceFile {
         Ok(trace)
     }
 
-    pub fn feed(&self) -> Option<Feed> {
-        (!self.discards()).then(|| self.feed.clone())
+    pub fn live_trace(&self) -> Option<LiveTrace> {
+        (!self.discards()).then(|| self.live_trace.clone())
     }
 
     /// Gives the file another name in the same directory.
@@ -73,7 +73,7 @@ impl TraceFile {
         self.body.iter_mut().for_each(|body| body.extend_from_slice(more));
         self.written =
             Snapshot { file, body_len: self.written.body_len + more.len() as u64, ending: ending.to_vec() };
-        self.feed.publish(self.written.clone());
+        self.live_trace.publish(self.written.clone());
         Ok(())
     }
 

@@ -7,7 +7,7 @@ pub const DEFAULT_FILE: &str = "profile.json";
 
 /// A node's place in its job.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Seat {
+pub struct Assignment {
     pub role: Role,
     pub rank: u32,
     /// Zero under a stock scheduler.
@@ -21,14 +21,14 @@ pub struct Seat {
 pub struct Identity {
     /// Unknown for a process that is not part of a job.
     pub role: Option<Role>,
-    pub seat: Option<Seat>,
+    pub assignment: Option<Assignment>,
 }
 
 impl Identity {
     /// The name of the process in a trace.
     pub fn name(&self) -> String {
-        match (self.role, self.seat) {
-            (_, Some(Seat { role, rank, .. })) if role != Role::Scheduler => format!("{role}{rank}"),
+        match (self.role, self.assignment) {
+            (_, Some(Assignment { role, rank, .. })) if role != Role::Scheduler => format!("{role}{rank}"),
             (Some(role), _) => role.to_string(),
             (None, _) => "process".to_owned(),
         }
@@ -39,10 +39,13 @@ impl Identity {
         Origin {
             node: self.name(),
             role: self.role.map(|role| role.to_string()),
-            rank: self.seat.map(|seat| seat.rank),
-            job: self.seat.filter(|seat| seat.job != 0).map(|seat| format!("{:016x}", seat.job)),
-            workers: self.seat.map(|seat| seat.workers),
-            servers: self.seat.map(|seat| seat.servers),
+            rank: self.assignment.map(|assignment| assignment.rank),
+            job: self
+                .assignment
+                .filter(|assignment| assignment.job != 0)
+                .map(|assignment| format!("{:016x}", assignment.job)),
+            workers: self.assignment.map(|assignment| assignment.workers),
+            servers: self.assignment.map(|assignment| assignment.servers),
             host: host_name(),
             ..Origin::default()
         }
@@ -50,10 +53,10 @@ impl Identity {
 
     /// What keeps this node's file apart from those of others in the same directory.
     pub fn file_prefix(&self) -> String {
-        match (self.role, self.seat) {
+        match (self.role, self.assignment) {
             (None, _) => String::new(),
             (Some(role), None) => format!("{role}_pid{}_", std::process::id()),
-            (_, Some(Seat { role: Role::Server, rank, .. })) => format!("rank{rank}_"),
+            (_, Some(Assignment { role: Role::Server, rank, .. })) => format!("rank{rank}_"),
             (_, Some(_)) => self.name() + "_",
         }
     }

@@ -6,11 +6,11 @@
 mod capture;
 mod chrome;
 mod config;
-mod feed;
 mod file;
 mod flight;
 mod flusher;
 mod identity;
+mod live;
 mod path;
 mod phases;
 mod state;
@@ -26,9 +26,9 @@ use parking_lot::Mutex;
 
 use self::capture::Capture;
 pub use self::config::{Config, Process};
-pub use self::feed::Feed;
-pub use self::identity::Seat;
-#[cfg(fuzzing)]
+pub use self::identity::Assignment;
+pub use self::live::LiveTrace;
+#[cfg(any(test, fuzzing))]
 pub use self::path::confine;
 use self::state::{ExternalCapture, State};
 pub use self::stats::{StatsFormat, combine_stats};
@@ -72,16 +72,16 @@ impl Profiler {
             None => {}
         }
         if env.flag("MXNET_PROFILER_AUTOSTART")? {
-            self.obey(&ProfilerCommand::State(true))?;
+            self.execute(&ProfilerCommand::State(true))?;
         }
         Ok(())
     }
 
     /// Notes this node's place in its job. A file with the default name moves to the node's own.
-    pub fn joined(&self, seat: Seat) {
+    pub fn joined(&self, assignment: Assignment) {
         let state = &mut *self.state.lock();
-        state.identity.role = Some(seat.role);
-        state.identity.seat = Some(seat);
+        state.identity.role = Some(assignment.role);
+        state.identity.assignment = Some(assignment);
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
@@ -107,7 +107,7 @@ impl Profiler {
             let State { identity, default_directory, .. } = &*self.state.lock();
             path::first_unused(
                 default_directory,
-                &format!("profile_ps_{}", identity.seat.map_or(0, |seat| seat.rank)),
+                &format!("profile_ps_{}", identity.assignment.map_or(0, |assignment| assignment.rank)),
             )
         };
         self.begin_capture(Config::default(), Some(path))
@@ -115,7 +115,7 @@ impl Profiler {
 
     /// Carries out a command, and returns the text of its reply. A config is taken to have come over
     /// the network, so its file gets this server's prefix and must lie in the output directory.
-    pub fn obey(self: &Arc<Self>, command: &ProfilerCommand) -> Result<String> {
+    pub fn execute(self: &Arc<Self>, command: &ProfilerCommand) -> Result<String> {
         let mut state = self.state.lock();
         let State { running, paused, .. } = *state;
         match *command {
@@ -170,33 +170,33 @@ impl Profiler {
     }
 
     /// The program's own capture, flushed, if it has one.
-    pub fn feed(&self) -> Result<Option<Feed>> {
+    pub fn live_trace(&self) -> Result<Option<LiveTrace>> {
         let mut state = self.state.lock();
-        state.drain().map(|()| state.capture.as_ref().and_then(Capture::feed))
+        state.drain().map(|()| state.capture.as_ref().and_then(Capture::live_trace))
     }
 
     /// Starts an external capture of these steps. It writes `<node>.json` in `directory`, or a nameless file.
-    pub fn tap(
+    pub fn start_external(
         self: &Arc<Self>,
         directory: Option<&Path>,
         steps: Option<RangeInclusive<u64>>,
-    ) -> Result<Feed> {
+    ) -> Result<LiveTrace> {
         let state = &mut *self.state.lock();
         let path = directory.map(|directory| directory.join(state.identity.name() + ".json"));
         let capture = Capture::create(path.as_deref(), &state.identity)?;
-        let feed = capture.feed().unwrap_or_default();
+        let live_trace = capture.live_trace().unwrap_or_default();
         flusher::ensure_running(self, state)?;
         state.drain_or_warn();
         state.external.push(ExternalCapture { capture, window: steps.map(StepWindow::new) });
         state.sync_recorder();
-        Ok(feed)
+        Ok(live_trace)
     }
 
-    /// Flushes and ends an external capture. Its feed can still be read.
-    pub fn untap(&self, feed: &Feed) {
+    /// Flushes and ends an external capture. Its trace can still be read.
+    pub fn stop_external(&self, live_trace: &LiveTrace) {
         let state = &mut *self.state.lock();
         state.drain_or_warn();
-        state.external.retain(|each| !each.capture.feed().is_some_and(|own| own.is(feed)));
+        state.external.retain(|each| !each.capture.live_trace().is_some_and(|own| own.is(live_trace)));
         state.sync_recorder();
     }
 

@@ -10,10 +10,10 @@ use crate::trace::flight::OpenRound;
 pub enum Inquiry {
     /// Reply with a [`Status`], as JSON.
     Status,
-    /// Start a tap that lasts as long as this link, and read from it.
-    Tap,
-    /// Flush and end this link's tap.
-    Untap,
+    /// Start a capture that lasts as long as this link, and read from it.
+    StartCapture,
+    /// Flush and end this link's capture.
+    StopCapture,
     /// Flush the program's own capture, and read from it.
     Attach,
     /// Reply with the trace's body from this offset on.

@@ -124,7 +124,8 @@ impl Endpoint {
                 }
             }
             Message::Reply(reply) => {
-                if !self.fill(reply)? {
+                let is_complete = self.fill(reply)?;
+                if !is_complete {
                     return Ok(Arrival::Partial);
                 }
             }

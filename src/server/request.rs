@@ -53,7 +53,6 @@ impl KeyRequest {
 }
 
 /// Something for a key to do.
-#[expect(clippy::large_enum_variant, reason = "a box would be an allocation for each request")]
 pub enum Work {
     Request(KeyRequest),
     /// More values for the request with this id.

@@ -25,7 +25,6 @@ use crate::worker::Worker;
 /// A job that is still running after this many microseconds hangs.
 const TIME_LIMIT: u64 = 300_000_000;
 
-#[expect(clippy::large_enum_variant, reason = "a test has few")]
 enum Program {
     Scheduler(Scheduler),
     Server(Server<BareHost>, Vec<ComputeTask>),

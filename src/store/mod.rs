@@ -5,6 +5,7 @@
 
 pub mod backend;
 mod batch;
+mod built_in;
 mod checkpoint;
 mod dist;
 mod interface;
@@ -16,33 +17,11 @@ mod serving;
 use std::sync::Arc;
 
 pub use self::batch::Batch;
+use self::built_in::BuiltIn;
 pub use self::interface::{OptimizerCall, Store};
 pub use self::runtime::Runtime;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Result, error};
-
-/// One of the stores that MXNet has.
-enum BuiltIn {
-    Local,
-    Dist { synchronous: bool },
-}
-
-impl BuiltIn {
-    fn named(kind: &str) -> Option<Self> {
-        match kind.split('_').collect::<Vec<_>>()[..] {
-            ["local" | "device"]
-            | ["local", "update" | "allreduce", "cpu" | "device"]
-            | ["local", "device"] => Some(Self::Local),
-            ["dist", ref modes @ ..] => {
-                let count = |wanted: &[&str]| modes.iter().filter(|mode| wanted.contains(mode)).count();
-                let (timing, device) = (count(&["sync", "async"]), count(&["device"]));
-                (timing <= 1 && device <= 1 && timing + device == modes.len())
-                    .then(|| Self::Dist { synchronous: !modes.contains(&"async") })
-            }
-            _ => None,
-        }
-    }
-}
 
 /// Creates a store of a built-in or a registered type, named in any letter case.
 pub fn create(name: &str, runtime: &Runtime) -> Result<Arc<dyn Store>> {

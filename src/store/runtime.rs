@@ -66,7 +66,7 @@ impl Runtime {
         if command.flushes() {
             self.engine.settle();
         }
-        let reply = self.profiler.obey(command);
+        let reply = self.profiler.execute(command);
         self.lead_servers().and(reply)
     }
 

@@ -87,7 +87,7 @@ impl Chunk {
 
     /// Checks that this comes next, after `received` bytes of a value of `total`.
     pub fn check_follows(&self, received: usize, total: usize) -> Result<()> {
-        ensure!((self.offset, self.total) == (received, total), "its pieces are out of order");
+        ensure!((self.offset, self.total) == (received, total), "its chunks are out of order");
         Ok(())
     }
 

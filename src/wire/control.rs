@@ -80,8 +80,8 @@ pub fn write(control: Control) -> Header {
         Control::Inquiry(Ok(inquiry)) => {
             let (head, offset) = match inquiry {
                 Inquiry::Status => (0, 0),
-                Inquiry::Tap => (1, 0),
-                Inquiry::Untap => (2, 0),
+                Inquiry::StartCapture => (1, 0),
+                Inquiry::StopCapture => (2, 0),
                 Inquiry::Attach => (3, 0),
                 Inquiry::Read(offset) => (4, offset),
             };
@@ -177,8 +177,8 @@ fn applicant(nodes: &[NodeEntry], extension: Option<&Extension>) -> Result<Appli
 fn inquiry(head: i32, offset: u64) -> Result<Inquiry> {
     Ok(match head {
         0 => Inquiry::Status,
-        1 => Inquiry::Tap,
-        2 => Inquiry::Untap,
+        1 => Inquiry::StartCapture,
+        2 => Inquiry::StopCapture,
         3 => Inquiry::Attach,
         4 => Inquiry::Read(offset),
         other => bail!("this node does not know inquiry {other}; it may be older than the tool that asks"),

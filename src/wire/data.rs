@@ -135,7 +135,7 @@ fn parse_request(
         operation != Operation::PushPull || is_dense,
         "only dense values can be pushed and pulled at once"
     );
-    ensure!(header.total == 0 || is_dense, "only dense values can be lent or cut into pieces");
+    ensure!(header.total == 0 || is_dense, "only dense values can be lent or cut into chunks");
     let (key, encoding) = match (form, header.push, &keys[..]) {
         (ValueForm::Rows, _, &[key, ref rows @ ..]) => {
             (key, Encoding::Rows(rows.iter().map(|row| row.wrapping_sub(key) as i64).collect()))

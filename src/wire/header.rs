@@ -131,7 +131,7 @@ pub struct Extension {
     /// In an optimizer command: how many pushes its sender has made.
     #[prost(uint64, tag = "11")]
     pub offset: u64,
-    /// With the last piece of a trace's body: the text that completes it.
+    /// With the last chunk of a trace's body: the text that completes it.
     #[prost(bytes = "vec", optional, tag = "12")]
     pub ending: Option<Vec<u8>>,
     /// In a registration: the rank that the node asks for.

@@ -94,7 +94,7 @@ pub fn profile(options: &ProfileOptions) -> Result<()> {
         .iter()
         .for_each(|problem| warn(format!("the trace is missing or ends early for {problem}")));
     let inputs: Vec<Input> = gathered.files.iter().map(Input::from).collect();
-    finish_capture(&inputs, gathered, &options.output)
+    finish_capture(&inputs, || gathered.keep(), &options.output)
 }
 
 pub fn status(options: &StatusOptions) -> Result<()> {

@@ -75,22 +75,19 @@ fn announce_timeline(recording: &Recording, output: &Path) -> Result<()> {
 
 /// Merges the traces of a capture into `output`, and prints the report if the job pushed anything.
 ///
-/// The `inputs` lie in one temporary directory, which `cleanup` deletes when it is dropped. A capture
-/// cannot be made again, so that happens only once the timeline is written.
-pub fn finish_capture(inputs: &[Input], cleanup: impl Sized, output: &Path) -> Result<()> {
-    let recording =
-        match (write_timeline(inputs, output), inputs.first().and_then(|input| input.path().parent())) {
-            (Err(error), Some(directory)) => {
-                std::mem::forget(cleanup);
-                let kept = unhide(directory);
-                return Err(Error::new(format!(
-                    "{error}; the traces are kept, and this merges them: kvscope merge {} -o {}",
-                    shell_line(&[kept]).display(),
-                    shell_line(&[output]).display()
-                )));
-            }
-            (written, _) => written?,
-        };
+/// The `inputs` lie in a temporary directory, which goes when `keep` is dropped without being called. A
+/// capture cannot be made again, so that happens only once the timeline is written.
+pub fn finish_capture(inputs: &[Input], keep: impl FnOnce() -> PathBuf, output: &Path) -> Result<()> {
+    let recording = match write_timeline(inputs, output) {
+        Err(error) if !inputs.is_empty() => {
+            return Err(Error::new(format!(
+                "{error}; the traces are kept, and this merges them: kvscope merge {} -o {}",
+                shell_line(&[unhide(&keep())]).display(),
+                shell_line(&[output]).display()
+            )));
+        }
+        written => written?,
+    };
     announce_timeline(&recording, output)?;
     match recording.report() {
         Ok(report) => print(&format!("\n{}", report_text(&report))),

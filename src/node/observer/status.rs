@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::client::NodeClient;
-use super::{Observer, at_once};
+use super::job::{Observer, at_once};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
 use crate::trace::flight::OpenRound;

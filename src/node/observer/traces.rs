@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use super::client::NodeClient;
-use super::{Observer, at_once};
+use super::job::{Observer, at_once};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
 use crate::protocol::{Address, Inquiry, Registration};
 
-/// How often a tap is read while it runs, so that little is lost if the job ends first.
+/// How often a capture is read while it runs, so that little is lost if the job ends first.
 const READ_PERIOD: Duration = Duration::from_millis(100);
 
 /// The traces that some nodes had. The files last as long as this does.
@@ -113,13 +113,13 @@ impl Observer {
             .filter(|node| !node.stock)
             .map(|Registration { node, address, .. }| (node, address));
         gather(ours.collect(), &self.transport, output, |download| {
-            download.client.ask(Inquiry::Tap)?;
+            download.client.ask(Inquiry::StartCapture)?;
             let started = Instant::now();
             while started.elapsed() < duration && !stop.load(Ordering::Relaxed) {
                 download.fetch()?;
                 std::thread::sleep(READ_PERIOD.min(duration.saturating_sub(started.elapsed())));
             }
-            download.client.ask(Inquiry::Untap).and_then(|_| download.fetch())
+            download.client.ask(Inquiry::StopCapture).and_then(|_| download.fetch())
         })
     }
 }

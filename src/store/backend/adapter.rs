@@ -8,7 +8,7 @@ use super::contract::{Backend, Tensor};
 use crate::base::settings::Role;
 use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
 use crate::engine::Engine;
-use crate::profiler::{Profiler, Seat};
+use crate::profiler::{Assignment, Profiler};
 use crate::protocol::compression::TwoBit;
 use crate::store::batch::{Batch, Entries, check_fit};
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
@@ -40,7 +40,7 @@ impl BackendStore {
         let (rank, workers) = (backend.rank(), backend.workers());
         ensure!(rank < workers, "the {kind} backend says that this is rank {rank} of {workers} workers");
         if workers > 1 {
-            profiler.joined(Seat { role: Role::Worker, rank, job: 0, workers, servers: 0 });
+            profiler.joined(Assignment { role: Role::Worker, rank, job: 0, workers, servers: 0 });
         }
         let inner = Exclusive::new(Inner { backend, keys: FxHashMap::default() });
         Ok(Self { kind, rank, workers, engine, inner })

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Backend;
+use super::contract::Backend;
 use super::teststore::TestStore;
 use crate::base::{Result, ensure};
-use crate::store::BuiltIn;
+use crate::store::built_in::BuiltIn;
 
 type Factory = Arc<dyn Fn() -> Result<Box<dyn Backend>> + Send + Sync>;
 

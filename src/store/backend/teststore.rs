@@ -1,6 +1,6 @@
 //! `teststore`: the least that a backend can be.
 
-use super::{Backend, Tensor};
+use super::contract::{Backend, Tensor};
 use crate::base::Result;
 
 /// A job of one worker. Its value is already rank 0's, and already the sum of everyone's.

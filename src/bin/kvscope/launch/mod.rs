@@ -47,7 +47,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         made.map_err(|cause| Error::new(format!("cannot write to {}: {cause}", directory.display())))?;
     let status = run_job(Some(traces.path()));
     let profiled = match Input::parse(&[traces.path()]) {
-        Ok(inputs) => finish_capture(&inputs, traces, &directory.join("timeline.json")),
+        Ok(inputs) => finish_capture(&inputs, || traces.keep(), &directory.join("timeline.json")),
         Err(_) if status.is_err() => Ok(()),
         Err(_) => Err(Error::new("there is no profile, because no node joined the job")),
     };

@@ -18,14 +18,14 @@ pub struct Snapshot {
 
 /// The latest [`Snapshot`] of one trace file.
 #[derive(Clone, Default)]
-pub struct Feed(Arc<Mutex<Snapshot>>);
+pub struct LiveTrace(Arc<Mutex<Snapshot>>);
 
-impl Feed {
+impl LiveTrace {
     pub(super) fn publish(&self, snapshot: Snapshot) {
         *self.0.lock() = snapshot;
     }
 
-    pub(super) fn is(&self, other: &Feed) -> bool {
+    pub(super) fn is(&self, other: &LiveTrace) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
