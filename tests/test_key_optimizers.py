@@ -224,3 +224,14 @@ def test_the_package_follows_which_keys_use_which_optimizer():
         assert [*seen, step()] == [[-1, -10, 1], [-2, -30, 1], [-4, -32, 1], [1, 1, 1]]
         with pytest.raises(mx.Error, match='"d" has not been initialised'):
             kv.set_optimizer(fast, keys=["a", "d"])
+
+
+def test_a_key_that_returns_to_the_stores_optimizer_starts_afresh():
+    with closing(api.Store("local")) as kv:
+        kv.set_optimizer("sgd", {"learning_rate": 1, "momentum": 0.5})
+        for key in ("leaves", "stays"):
+            kv.init(key, ones())
+            kv.push(key, ones())
+        kv.set_key_optimizer(["leaves"], None, {})
+        kv.set_key_optimizer(["leaves", "stays"], "default", {})
+        assert [kv.pushpull(key, ones())[0] for key in ("leaves", "stays")] == [-1, -1.5]

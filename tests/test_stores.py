@@ -1,5 +1,6 @@
 """Several distributed stores in one process, at once and in turn."""
 
+import ctypes
 import os
 import sys
 from contextlib import closing
@@ -145,3 +146,75 @@ def test_a_store_in_another_job_is_refused_while_one_is_open(cluster):
         return refusal(api.Store, "dist_sync")
 
     assert all("in another job" in error for error in cluster.run(work).results)
+
+
+def test_one_worker_may_keep_each_store_until_it_has_the_next(cluster):
+    def work():
+        sums, kept = [], None
+        for trial in range(3):
+            kv = api.Store("dist_sync")
+            if kept:
+                kept.close()
+            kv.init(0, ones())
+            sums.append(kv.pushpull(0, trial * ones())[0])
+            kept = kv.close() if kv.rank else kv
+        if kept:
+            kept.close()
+        return sums
+
+    assert cluster.run(work, store=None).results == [[0, 2, 4]] * 2
+
+
+def test_freeing_a_store_reports_its_own_failed_push(cluster):
+    def work(_):
+        second = api.Store("dist_async")
+        second.init(0, ones())
+        second.push(0, ones())
+        return refusal(second.close)
+
+    assert all("needs an optimizer" in error for error in cluster.run(work).results)
+
+
+def test_a_creation_waits_for_a_new_scheduler_if_the_last_was_killed_between_stores(cluster):
+    def work():
+        kv = api.Store("dist_sync")
+        kv.close()
+        Path("freed").touch()
+        wait_until(Path("killed").exists)
+        return refusal(api.Store, "dist_sync")
+
+    job = cluster.start(work, store=None, workers=1, node_env={"worker": {"KVSCOPE_CONNECT_TIMEOUT": "5"}})
+    await_files(job, "freed")
+    job["scheduler"].kill()
+    await_exit(job, ["server0", "server1"])
+    (job.directory / "killed").touch()
+    await_exit(job, ["worker0"])
+    assert "nothing answered" in job["worker0"].result
+    assert "lost scheduler" in job["worker0"].output
+
+
+def serve_with_an_updater_on_command():
+    @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    def keep_the_value(*_):
+        pass
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+    def control(*_):
+        api.call("MXKVStoreSetUpdater", store, keep_the_value, None)
+
+    store = api.fetch(ctypes.c_void_p, "MXKVStoreCreate", "dist_sync")
+    api.call("MXKVStoreRunServer", store, control, None)
+
+
+def test_an_updater_that_a_controller_sets_is_for_the_store_that_sent_the_command(cluster):
+    def work(first):
+        with closing(api.Store("dist_sync")) as second:
+            second.send_command(9, "")
+            with closing(api.Store("dist_sync")) as third:
+                for kv in (first, second, third):
+                    kv.init(0, ones())
+                return [kv.pushpull(0, 5 * ones())[0] for kv in (first, second, third)]
+
+    serve = "import test_stores as t; t.serve_with_an_updater_on_command()"
+    wrapper = ["sh", "-c", f'[ $DMLC_ROLE = server ] && exec "$0" -c "{serve}"; exec "$@"', sys.executable]
+    assert cluster.run(work, servers=1, wrapper=wrapper).results == [[10, 1, 10]] * 2

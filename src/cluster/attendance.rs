@@ -63,9 +63,9 @@ impl Attendance {
             .is_some()
     }
 
-    /// Every node knows store 0.
-    pub fn has_created(&self, node: NodeId, store: StoreId) -> bool {
-        store < self.of(node).map_or(1, |worker| worker.created)
+    /// How many stores a node has created. Every node knows store 0.
+    pub fn created(&self, node: NodeId) -> StoreId {
+        self.of(node).map_or(1, |worker| worker.created)
     }
 
     pub fn is_idle(&self, node: NodeId) -> bool {

@@ -115,6 +115,14 @@ impl Member {
         self.peers.get(&node).map(|peer| peer.extended)
     }
 
+    /// Fails if a peer runs an earlier kvscope, which would take a store or a key for the only one.
+    pub fn require_stores(&self, purpose: &str) -> Result<()> {
+        let older = self.peers.iter().find(|(_, peer)| peer.extended && !peer.has_stores);
+        older.map_or(Ok(()), |(node, _)| {
+            bail!("{node} runs an earlier kvscope, which cannot {purpose}; upgrade it")
+        })
+    }
+
     /// Whether any link runs through shared memory.
     pub fn shares_memory(&self) -> bool {
         self.peers.values().any(|peer| peer.is_nearby)

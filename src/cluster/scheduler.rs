@@ -158,10 +158,17 @@ impl Scheduler {
                 out.send(id, Control::Release { store, outcome: Err(error) });
             }
         }
-        // In a native job, a worker that skips the closing barrier stays connected.
+        // In a native job a worker may skip the closing barrier, or go on to its next store while it keeps this one.
+        let has_moved_on = |id| {
+            waiting.iter().all(|(&other, &kind)| {
+                kind == Some(BarrierKind::Exit) && attendance.created(id) > attendance.created(other)
+            })
+        };
         let is_excused = |id| {
             attendance.is_gone(id)
-                || (self.is_native && group == Group::WORKERS && attendance.has_left(id, store))
+                || (self.is_native
+                    && group == Group::WORKERS
+                    && (attendance.has_left(id, store) || has_moved_on(id)))
         };
         if waiting.is_empty()
             || !self
@@ -256,7 +263,7 @@ impl Machine for Scheduler {
                     group.0
                 );
                 ensure!(
-                    self.attendance.has_created(from, store),
+                    store < self.attendance.created(from),
                     "it entered a barrier of a store that it lacks"
                 );
                 self.barriers.entry((group, store)).or_default().insert(from, kind);

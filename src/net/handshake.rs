@@ -30,7 +30,7 @@ impl Handshake {
         Ok(Self {
             token,
             side,
-            own: Hello { identity, extended, compact: extended, nonce },
+            own: Hello { identity, extended, compact: extended, has_stores: extended, nonce },
             peer: None,
             is_over: false,
         })

@@ -21,6 +21,9 @@ const CROWDED: Duration = Duration::from_micros(500);
 const RESTRAINT: u32 = 20;
 const LONGEST_RESTRAINT: Duration = Duration::from_millis(200);
 
+/// Asking the kernel costs as much as a small request. While the rings have news, it is asked only this often.
+const SOCKET_PERIOD: Duration = Duration::from_micros(100);
+
 /// It stands apart from the reactor, so that a thread can wait on it while others use the links.
 pub struct Poller {
     poll: Poll,
@@ -28,6 +31,7 @@ pub struct Poller {
     pub(super) rings: Vec<(LinkId, Arc<Rings>)>,
     was_short: bool,
     restrained_until: Instant,
+    sockets_due: Instant,
 }
 
 impl Poller {
@@ -38,6 +42,7 @@ impl Poller {
             rings: Vec::new(),
             was_short: false,
             restrained_until: Instant::now(),
+            sockets_due: Instant::now(),
         }
     }
 
@@ -53,10 +58,10 @@ impl Poller {
 
     /// As [`wait`](Self::wait), for a thread that has nothing better to do with its core.
     pub fn wait_eagerly(&mut self, timeout: Option<Duration>) {
-        if timeout == Some(Duration::ZERO) || self.has_news() {
-            return self.ask(Some(Duration::ZERO));
-        }
         let began = Instant::now();
+        if timeout == Some(Duration::ZERO) || self.has_news() {
+            return self.look(began);
+        }
         if !(self.was_short && began >= self.restrained_until && self.spin(began)) {
             self.wait(timeout);
             self.was_short = began.elapsed() < SHORT_WAIT;
@@ -67,8 +72,10 @@ impl Poller {
     fn spin(&mut self, began: Instant) -> bool {
         loop {
             std::thread::yield_now();
-            self.ask(Some(Duration::ZERO));
-            let (is_ready, spent) = (!self.events.is_empty() || self.has_news(), began.elapsed());
+            let now = Instant::now();
+            self.look(now);
+            let is_ready = !self.events.is_empty() || self.has_news();
+            let spent = now - began;
             if spent >= CROWDED {
                 self.restrained_until = began + spent + LONGEST_RESTRAINT.min(spent * RESTRAINT);
             }
@@ -76,6 +83,15 @@ impl Poller {
                 return is_ready;
             }
         }
+    }
+
+    /// Finds what is ready, without sleeping.
+    fn look(&mut self, now: Instant) {
+        if now < self.sockets_due && self.has_news() {
+            return self.events.clear();
+        }
+        self.sockets_due = now + SOCKET_PERIOD;
+        self.ask(Some(Duration::ZERO));
     }
 
     fn has_news(&self) -> bool {

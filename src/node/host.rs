@@ -19,6 +19,8 @@ pub type Controller<'a> = &'a dyn Fn(i32, &[u8]);
 pub struct ServerHooks {
     rank: AtomicU32,
     updater: Mutex<Option<Arc<dyn Updater>>>,
+    /// How many have been set.
+    updaters: AtomicU32,
 }
 
 impl ServerHooks {
@@ -29,6 +31,7 @@ impl ServerHooks {
 
     pub fn set_updater(&self, updater: Arc<dyn Updater>) {
         *self.updater.lock() = Some(updater);
+        self.updaters.fetch_add(1, Ordering::Release);
     }
 }
 
@@ -37,6 +40,7 @@ pub(super) struct ProcessHost<'a> {
     pub profiler: &'a Arc<Profiler>,
     pub hooks: &'a ServerHooks,
     pub controller: Option<Controller<'a>>,
+    pub seen_updaters: u32,
 }
 
 impl Host for ProcessHost<'_> {
@@ -49,8 +53,11 @@ impl Host for ProcessHost<'_> {
         self.controller.inspect(|controller| controller(head, body)).is_some()
     }
 
-    fn updater(&self) -> Option<Arc<dyn Updater>> {
-        self.hooks.updater.lock().clone()
+    #[inline]
+    fn new_updater(&mut self) -> Option<Arc<dyn Updater>> {
+        let count = self.hooks.updaters.load(Ordering::Acquire);
+        (std::mem::replace(&mut self.seen_updaters, count) != count)
+            .then(|| self.hooks.updater.lock().clone())?
     }
 }
 

@@ -22,7 +22,7 @@ pub fn serve(
 ) -> Result<()> {
     let outcome = match settings.role {
         Role::Scheduler => run_scheduler(settings, profiler),
-        Role::Server => run_server(ProcessHost { settings, profiler, hooks, controller }),
+        Role::Server => run_server(ProcessHost { settings, profiler, hooks, controller, seen_updaters: 0 }),
         Role::Worker => bail!("DMLC_ROLE is worker; only a server or the scheduler can serve"),
     };
     if let Err(error) = profiler.flush() {

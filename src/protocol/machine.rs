@@ -19,6 +19,8 @@ pub struct Peer {
     pub node: Option<NodeId>,
     /// Whether it speaks the kvscope extension.
     pub extended: bool,
+    /// Whether it knows of several stores, and of keys with optimizers of their own.
+    pub has_stores: bool,
     /// Whether the link runs through shared memory.
     pub is_nearby: bool,
 }

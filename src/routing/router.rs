@@ -267,5 +267,5 @@ impl<N: Network> Router<N> {
 
 /// A node that no link leads to yet.
 fn unlinked(node: NodeId) -> Peer {
-    Peer { link: 0, node: Some(node), extended: false, is_nearby: false }
+    Peer { link: 0, node: Some(node), extended: false, has_stores: false, is_nearby: false }
 }

@@ -56,7 +56,7 @@ impl RoutingTable {
             .and_then(NodeId::from_number)
             .filter(|node| node.is_among(self.workers, self.servers));
         let node = dialled.map_or(claim, |peer| peer.node);
-        let peer = Peer { link, node, extended: hello.extended, is_nearby };
+        let peer = Peer { link, node, extended: hello.extended, has_stores: hello.has_stores, is_nearby };
         // Nodes of one role never talk, and no id can be claimed before the scheduler has given it out.
         let is_false = self.id.zip(node).is_some_and(|(id, node)| {
             id.role() == node.role() || (id == NodeId::SCHEDULER && !self.addresses.contains_key(&node))

@@ -10,7 +10,7 @@ use super::dedup::CommandDedup;
 use super::host::Host;
 use super::optimizers::{RuleChange, StoredValues};
 use super::store::Store;
-use super::value::{Rule, Update, Updater};
+use super::value::{Rule, Update};
 use crate::base::Result;
 use crate::protocol::checkpoint::CheckpointStep;
 use crate::protocol::compression::TwoBit;
@@ -20,8 +20,6 @@ use crate::protocol::{Command, OptimizerChange};
 #[derive(Default)]
 pub struct Commands {
     optimizer_changes: CommandDedup,
-    /// The host's updater when we last looked.
-    known_updater: Option<Arc<dyn Updater>>,
     /// By rank.
     checkpoints: FxHashMap<u32, CheckpointSession>,
 }
@@ -32,21 +30,6 @@ pub fn needs_keys(command: &Command) -> bool {
 }
 
 impl Commands {
-    /// Puts a newly set updater in charge. Of an updater and an optimizer, the later one holds.
-    #[inline]
-    pub fn adopt_updater(&mut self, host: &impl Host, store: &mut Store) {
-        let updater = host.updater();
-        let address =
-            |updater: &Option<Arc<dyn Updater>>| updater.as_ref().map(|updater| Arc::as_ptr(updater).addr());
-        if address(&updater) != address(&self.known_updater) {
-            store.set_rule(Rule {
-                update: updater.clone().map_or(Update::Replace, Update::Callback),
-                ..store.rule()
-            });
-            self.known_updater = updater;
-        }
-    }
-
     /// Carries out a command from the worker of this rank, and returns the reply's body.
     pub fn execute(
         &mut self,
@@ -55,9 +38,13 @@ impl Commands {
         host: &mut impl Host,
         store: &mut Store,
     ) -> Result<Vec<u8>> {
-        self.adopt_updater(host, store);
         match command {
-            Command::Control { head, body } if host.control(head, &body) || head != 0 => {}
+            Command::Control { head, body } if host.control(head, &body) || head != 0 => {
+                // An updater that the controller sets is for the store that sent the command.
+                if let Some(updater) = host.new_updater() {
+                    store.set_rule(Rule { update: Update::Callback(updater), ..store.rule() });
+                }
+            }
             // A stock worker does not say how many pushes it has made.
             Command::Control { body, .. } => {
                 self.change_optimizer(rank, None, OptimizerChange::Set(body), 0, store)?

@@ -44,11 +44,17 @@ pub struct ComputeQueue {
 }
 
 impl ComputeQueue {
-    /// The thread for a new key of this size, if it should have one.
-    pub fn pin(&mut self, bytes: usize) -> Option<u8> {
+    /// The thread for a new key of this size, if it should have one. That is added to its store's `pinned`.
+    pub fn pin(&mut self, bytes: usize, pinned: &mut Vec<(usize, usize)>) -> Option<u8> {
         let lightest = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load);
         let (thread, load) = lightest.filter(|_| bytes >= MIN_BYTES)?;
         *load += bytes;
+        pinned.push((thread, bytes));
         thread.try_into().ok()
+    }
+
+    /// Forgets the keys of a store that has been freed.
+    pub fn unpin(&mut self, pinned: &[(usize, usize)]) {
+        pinned.iter().for_each(|&(thread, bytes)| self.loads[thread] -= bytes);
     }
 }

@@ -15,8 +15,8 @@ pub trait Host {
         false
     }
 
-    /// The user's updater, if one is set.
-    fn updater(&self) -> Option<Arc<dyn Updater>> {
+    /// The user's updater, if one has been set since the last call.
+    fn new_updater(&mut self) -> Option<Arc<dyn Updater>> {
         None
     }
 }

@@ -10,7 +10,7 @@ use super::host::Host;
 use super::policy::{Backlog, Charge, Policy};
 use super::request::{KeyRequest, Work};
 use super::store::Store;
-use super::value::Rule;
+use super::value::{Rule, Update, Updater};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Pool, Result, bail, ensure, error};
 use crate::cluster::Member;
@@ -139,6 +139,9 @@ impl<H: Host> Server<H> {
         if let Some(waiting) = self.awaiting_profiler.get_mut(&from) {
             return waiting.push(message);
         }
+        if let Some(updater) = self.host.new_updater() {
+            self.adopt(updater);
+        }
         match message {
             Message::Request(Request { capture, .. }) if capture > self.captures[from.rank() as usize] => {
                 self.captures[from.rank() as usize] = capture;
@@ -149,6 +152,14 @@ impl<H: Host> Server<H> {
             Message::Command(tag, command) => self.execute(from, tag, *command, out),
             Message::Malformed(refused, error) => out.send(from, Message::Refusal(refused, error)),
             _ => {}
+        }
+    }
+
+    /// Puts an updater in charge of every store. Of an updater and an optimizer, the later one holds.
+    fn adopt(&mut self, updater: Arc<dyn Updater>) {
+        self.policy.rule.update = Update::Callback(updater);
+        for (store, _) in self.stores.values_mut() {
+            Arc::make_mut(&mut store.policy).rule.update = self.policy.rule.update.clone();
         }
     }
 
@@ -170,7 +181,7 @@ impl<H: Host> Server<H> {
             return;
         }
         let mut request = KeyRequest::new(from, request);
-        let (store, commands) = match found {
+        let (store, _) = match found {
             Ok(found) => found,
             Err(error) => return request.reply.refuse(error, out),
         };
@@ -186,7 +197,6 @@ impl<H: Host> Server<H> {
             );
         };
         self.flight.record(store.count(slot, &mut request));
-        commands.adopt_updater(&self.host, store);
         store.dispatch(slot, Work::Request(request), &mut self.compute, out);
     }
 
@@ -241,7 +251,7 @@ impl<H: Host> Server<H> {
             (0..store.len()).for_each(|slot| store.dispatch(slot, Work::Review, &mut self.compute, out));
         }
         if self.member.leavers(id).count() == self.policy.workers as usize {
-            self.stores.remove(&id);
+            self.stores.remove(&id).into_iter().for_each(|(store, _)| self.compute.unpin(&store.pinned));
             self.policy.pool.trim();
         }
     }

@@ -53,6 +53,9 @@ impl RuleChange {
         }
         rules.into_iter().try_for_each(|(key, rule)| {
             values.with_value(key, |value| {
+                if !matches!(self, RuleChange::Update(_)) && (rule.is_some() || value.own_rule().is_some()) {
+                    value.clear_state();
+                }
                 value.set_own_rule(rule);
                 Ok(())
             })

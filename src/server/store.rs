@@ -40,7 +40,9 @@ pub struct Store {
     index: FxHashMap<u32, u32>,
     slots: Vec<Slot>,
     /// The work that waits for the keys that are with compute threads, by slot.
-    backlogs: FxHashMap<usize, Vec<Work>>,
+    deferred: FxHashMap<usize, Vec<Work>>,
+    /// The thread and the size of each key that has a compute thread.
+    pub pinned: Vec<(usize, usize)>,
     pub bytes: u64,
 }
 
@@ -51,7 +53,8 @@ impl Store {
             policy: Arc::new(policy),
             index: FxHashMap::default(),
             slots: Vec::new(),
-            backlogs: FxHashMap::default(),
+            deferred: FxHashMap::default(),
+            pinned: Vec::new(),
             bytes: 0,
         }
     }
@@ -108,7 +111,7 @@ impl Store {
         self.slots.push(Slot {
             name: value.owned_key(),
             trace_name: Name::UNKNOWN,
-            thread: compute.pin(value.layout().bytes()),
+            thread: compute.pin(value.layout().bytes(), &mut self.pinned),
             pushes: smallvec![0; self.policy.workers as usize],
             key: Some(Key::new(value)),
         });
@@ -139,7 +142,7 @@ impl Store {
                 if let Work::Request(request) = &mut work {
                     request.charge(&self.policy.backlog);
                 }
-                self.backlogs.entry(slot).or_default().push(work);
+                self.deferred.entry(slot).or_default().push(work);
             }
         }
     }
@@ -169,7 +172,7 @@ impl Store {
     /// Takes back a key from its thread.
     pub fn take_back(&mut self, slot: usize, key: Key, compute: &mut ComputeQueue, out: &mut Outbox) {
         self.slots[slot].key = Some(key);
-        if let Some(work) = self.backlogs.remove(&slot) {
+        if let Some(work) = self.deferred.remove(&slot) {
             self.dispatch_all(slot, work, compute, out);
         }
     }

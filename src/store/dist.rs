@@ -1,5 +1,6 @@
 //! A worker's store in a distributed job.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -136,7 +137,8 @@ impl Dist {
             }
             Ok(key.number)
         };
-        keys.iter().map(number).collect()
+        // The servers know one rank's call as a copy of another's, in whatever order each lists the keys.
+        keys.iter().map(number).collect::<Result<BTreeSet<_>>>().map(Vec::from_iter)
     }
 
     fn ask(&self, server: u32, message: CheckpointMessage) -> Result<CheckpointMessage> {
@@ -169,7 +171,8 @@ impl Dist {
         })
     }
 
-    fn leave(&self) -> Result<()> {
+    /// Also finds a failed push that nothing has reported.
+    fn leave(&self, unreported: &mut Option<Error>) -> Result<()> {
         let Job { node, open_stores, .. } = &*self.job;
         let closing = node.act(|worker, _| {
             worker.operations.store_mut(self.id).map(|directory| directory.is_closing = true)
@@ -179,7 +182,10 @@ impl Dist {
         if is_last && let Err(error) = self.job.lead_servers(false) {
             log::debug!("cannot stop the servers' profilers: {error}");
         }
-        drained.and(node.act(|worker, out| worker.leave_store(self.id, out)))?;
+        drained.and(node.act(|worker, out| {
+            *unreported = worker.operations.store_mut(self.id)?.report_failure();
+            worker.leave_store(self.id, out)
+        }))?;
         // Workers may free their stores in different orders, so only the last waits for the others.
         let waits = is_last && self.barrier_before_exit.load(Ordering::Relaxed);
         let met = if waits { self.meet(BarrierKind::Exit) } else { Ok(()) };
@@ -217,9 +223,10 @@ impl Store for Dist {
     }
 
     fn close(&self) -> Result<()> {
-        let left = self.leave();
+        let mut unreported = None;
+        let left = self.leave(&mut unreported).and(unreported.map_or(Ok(()), Err));
         self.current.forget_if_over();
-        // Failures that nothing has reported are reported now, unless they may be another store's.
+        // Any other failure that nothing has reported is reported now, unless it may be another store's.
         if self.job.open_stores.load(Ordering::SeqCst) == 0 {
             left.and(self.job.engine.wait_all())
         } else {
@@ -311,6 +318,9 @@ fn batch_len(values: Entries) -> usize {
 impl Optimizers for Dist {
     fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
         let change = call.read(keys.is_some())?;
+        if keys.is_some() || matches!(change, RuleChange::PlainSums) {
+            self.job.node.inspect(|worker| worker.member.require_stores("make this change of optimizer"))?;
+        }
         let keys = keys.map(|keys| self.numbers_for(keys, &change)).transpose()?;
         let is_multi_precision = matches!(&change, RuleChange::Set(spec) if spec.multi_precision());
         let change = match change {

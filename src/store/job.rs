@@ -244,12 +244,18 @@ impl CurrentJob {
                 error!("this process already has a distributed store in another job; free that one first");
             return if is_idle { Ok(None) } else { Err(other) };
         }
+        let lost = || job.node.inspect(|worker| worker.member.lost_node());
         match job.open_store(is_async) {
             Ok(store) => Ok(Some((job, store))),
             Err(_) if is_idle && job.outcome() == Some(Ok(())) => {
                 log::warn!(
                     "the job has ended, after it had no store for KVSCOPE_LINGER; waiting for a new scheduler"
                 );
+                Ok(None)
+            }
+            // Between two stores, a program may replace its scheduler and servers.
+            Err(error) if is_idle && lost().is_some_and(|node| node.worker_rank().is_none()) => {
+                log::warn!("{error}; waiting for a new scheduler");
                 Ok(None)
             }
             Err(error) => {

@@ -11,7 +11,7 @@ use crate::tensor::DType;
 use crate::trace::{Operation, Recorded};
 use crate::transfer::{Chunk, Landing, Source};
 
-const OURS: Hello = Hello { identity: Some(9), extended: true, compact: true, nonce: None };
+const OURS: Hello = Hello { identity: Some(9), extended: true, compact: true, has_stores: true, nonce: None };
 const SERVERS: u32 = 3;
 
 struct Fresh;

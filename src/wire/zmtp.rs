@@ -15,8 +15,9 @@ const PROOF: &[u8] = b"\x05PROOF";
 const NONCE_PROPERTY: &str = "X-Kvscope-Nonce";
 /// The extension's version (2 bytes) and its capability bits (8 bytes), both big-endian.
 const EXTENSION_VALUE: [u8; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
-/// The capability, in the last of those bytes, to read compact frames.
+/// The capabilities in the last of those bytes. [`Hello`] says what they mean.
 const COMPACT: u8 = 1;
+const STORES: u8 = 2;
 
 /// Which end of a link a node is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub struct Hello {
     pub extended: bool,
     /// Whether it reads compact frames.
     pub compact: bool,
+    /// Whether it knows of several stores, and of keys with optimizers of their own.
+    pub has_stores: bool,
     /// The challenge of an end that requires the job's token.
     pub nonce: Option<[u8; 16]>,
 }
@@ -72,7 +75,7 @@ impl Hello {
         property("Identity", self.identity.map(|id| format!("ps{id}")).unwrap_or_default().as_bytes());
         if self.extended {
             let mut value = EXTENSION_VALUE;
-            value[9] |= u8::from(self.compact) * COMPACT;
+            value[9] |= u8::from(self.compact) * COMPACT + u8::from(self.has_stores) * STORES;
             property(EXTENSION_PROPERTY, &value);
         }
         if let Some(nonce) = &self.nonce {
@@ -96,6 +99,7 @@ impl Hello {
                 // Later versions only add to the first, so any version will do.
                 hello.extended = value.len() >= EXTENSION_VALUE.len();
                 hello.compact = value.get(9).is_some_and(|bits| bits & COMPACT != 0);
+                hello.has_stores = value.get(9).is_some_and(|bits| bits & STORES != 0);
             } else if name.eq_ignore_ascii_case(NONCE_PROPERTY.as_bytes()) {
                 hello.nonce = value.try_into().ok();
             }

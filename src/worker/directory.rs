@@ -193,6 +193,11 @@ impl Directory {
         indices.map(check).fold(Ok(()), Result::and)
     }
 
+    /// The failure of a push that no call has returned yet.
+    pub fn report_failure(&self) -> Option<Error> {
+        (0..self.keys.len()).find_map(|index| self.keys.get(index).1.fault.as_ref()?.report())
+    }
+
     /// What rank 0 announces of those of these keys that it has stored.
     pub fn publication(&self, indices: Range<usize>) -> Vec<KeyInfo> {
         let describe = |(key, entry): (Key, &Entry)| Some(entry.describe(key, entry.route.clone()?.ok()?));

@@ -72,6 +72,7 @@ impl Worker {
                 self.member.is_native(),
                 "this process already has a distributed store, and in a job with stock MXNet nodes can have only one"
             );
+            self.member.require_stores("hold a second store")?;
             ensure!(
                 self.operations.stores().len() < MAX_OPEN_STORES,
                 "a process can have at most {MAX_OPEN_STORES} distributed stores at once"

@@ -67,10 +67,10 @@ class StoreOptimizers:
 
     def update(self, optimizer: Optimizer, changes: Mapping[str, object]) -> None:
         """Changes the settings wherever `optimizer` is still in use."""
-        if optimizer is self.default:
-            self._store_call()("KVScopeUpdateOptimizer", *c_settings(changes))
         if keys := [key for key, own in self._own.items() if own is optimizer]:
             self._store_call()("KVScopeUpdateKeyOptimizer", *_c_keys(keys), *c_settings(changes))
+        if optimizer is self.default:
+            self._store_call()("KVScopeUpdateOptimizer", *c_settings(changes))
 
     def count_pushes(self, keys: Iterable[int | str]) -> None:
         """Tells the optimizers how far their schedules have come, for `Optimizer.learning_rate`."""

@@ -77,6 +77,11 @@ impl Value {
         self.own_rule = rule.map(Arc::new);
     }
 
+    /// Frees what an optimizer remembers of it, so that the next starts afresh.
+    pub fn clear_state(&mut self) {
+        self.state = State::default();
+    }
+
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
