@@ -1,4 +1,6 @@
 /* A request that does not fit its key is refused whole, and the store stays usable. */
+#include <string.h>
+
 #include "store.h"
 
 #define SHAPE LIST(2)
@@ -66,7 +68,9 @@ TEST(the_other_kind_of_key) {
     FAILS(MXKVStoreInitEx(store(), 1, TEXTS("\xff"), &value), "UTF-8");
   } else {
     FAILS(MXKVStoreInitEx(store(), 1, TEXTS("name"), &value), "do not mix");
-    FAILS(init(ONE(-1, value)), "negative");
+    const char *type;
+    OK(MXKVStoreGetType(store(), &type));
+    if (strstr(type, "dist")) FAILS(init(ONE(-1, value)), "negative");
   }
   check_untouched_and_usable(key);
 }

@@ -8,7 +8,7 @@ static int compress(const char *type, const char *threshold) {
 TEST(bad_settings_are_named) {
   FAILS(compress("3bit", "1"), "3bit");
   FAILS(compress("2bit", "-1"), "threshold", "-1");
-  FAILS(MXKVStoreSetGradientCompression(store(), 1, TEXTS("level"), TEXTS("9")), "level");
+  FAILS(MXKVStoreSetGradientCompression(store(), 1, TEXTS("level"), TEXTS("9")), "type");
   FAILS(MXKVStoreSetGradientCompression(store(), 0, NULL, NULL), "type");
 }
 

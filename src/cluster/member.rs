@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::attendance::Attendance;
+use super::open_stores::OpenStores;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::protocol::{
@@ -46,7 +46,7 @@ pub struct Member {
     /// The peers that have shaken hands.
     peers: BTreeMap<NodeId, Peer>,
     /// Only a server is told of the workers' stores.
-    attendance: Attendance,
+    open_stores: OpenStores,
     /// The barrier that this worker has entered in each store, and how it ended once it has.
     barriers: BTreeMap<StoreId, (BarrierKind, Option<Result<()>>)>,
     barriers_passed: u64,
@@ -74,7 +74,7 @@ impl Member {
             membership: None,
             table: BTreeMap::new(),
             peers: BTreeMap::new(),
-            attendance: Attendance::new(workers),
+            open_stores: OpenStores::new(workers),
             barriers: BTreeMap::new(),
             barriers_passed: 0,
             table_deadline: None,
@@ -145,7 +145,7 @@ impl Member {
 
     /// The workers that will never use this store again.
     pub fn leavers(&self, store: StoreId) -> impl Iterator<Item = NodeId> {
-        self.attendance.leavers(store)
+        self.open_stores.leavers(store)
     }
 
     pub fn outcome(&self) -> Option<Result<()>> {
@@ -182,11 +182,11 @@ impl Member {
     pub fn receive(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
         match control {
             Control::Abort(failure) => self.fail(failure, out),
-            Control::Open(store) => self.attendance.open(from, store)?,
+            Control::Open(store) => self.open_stores.open(from, store)?,
             Control::Leave(store) => {
-                self.attendance.leave(from, store);
+                self.open_stores.leave(from, store);
                 // Only in a native job can a worker come back with another store.
-                if !self.is_native() && self.attendance.are_all_idle() {
+                if !self.is_native() && self.open_stores.are_all_idle() {
                     self.finish(out);
                 }
             }
@@ -312,8 +312,8 @@ impl Member {
             // A stock scheduler closes without flushing its last release.
             Phase::Finishing if node == NodeId::SCHEDULER => self.phase = Phase::Finished,
             Phase::Finishing | Phase::Finished => {}
-            _ if self.attendance.let_go(node) => {
-                if self.attendance.are_all_gone() {
+            _ if self.open_stores.let_go(node) => {
+                if self.open_stores.are_all_gone() {
                     self.finish(out);
                 }
             }

@@ -1,11 +1,11 @@
 //! Membership: the [`Scheduler`], and the [`Member`] inside every server and worker that talks to it.
 
-mod attendance;
 mod deadlock;
 mod member;
+mod open_stores;
 mod rendezvous;
 mod scheduler;
 
-pub use attendance::MAX_OPEN_STORES;
 pub use member::{Member, Membership};
+pub use open_stores::MAX_OPEN_STORES;
 pub use scheduler::Scheduler;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::attendance::Attendance;
 use super::deadlock::Deadlock;
+use super::open_stores::OpenStores;
 use super::rendezvous::Rendezvous;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail, ensure, error};
@@ -28,7 +28,7 @@ pub struct Scheduler {
     /// Whether each node is a kvscope node. Empty until every node has registered.
     nodes: BTreeMap<NodeId, bool>,
     is_native: bool,
-    attendance: Attendance,
+    open_stores: OpenStores,
     /// How long a native job outlives its last store, and since when it has had none, once the time is known.
     linger: Option<Duration>,
     idle_since: Option<Option<Duration>>,
@@ -49,7 +49,7 @@ impl Scheduler {
             shortest_timeout: None,
             nodes: BTreeMap::new(),
             is_native: false,
-            attendance: Attendance::new(settings.workers),
+            open_stores: OpenStores::new(settings.workers),
             linger: settings.linger,
             idle_since: None,
             barriers: BTreeMap::new(),
@@ -100,7 +100,7 @@ impl Scheduler {
     fn tell_all(&self, control: Control, out: &mut Outbox) {
         self.nodes
             .keys()
-            .filter(|&&id| !self.attendance.is_gone(id))
+            .filter(|&&id| !self.open_stores.is_gone(id))
             .for_each(|&id| out.send(id, control.clone()));
     }
 
@@ -110,12 +110,12 @@ impl Scheduler {
 
     /// Passes something from rank 0 on to the other users of a store.
     fn relay(&self, store: StoreId, control: Control, out: &mut Outbox) {
-        let others = self.our_workers().filter(|&id| id.rank() != 0 && !self.attendance.has_left(id, store));
+        let others = self.our_workers().filter(|&id| id.rank() != 0 && !self.open_stores.has_left(id, store));
         others.for_each(|id| out.send(id, control.clone()));
     }
 
-    fn review_attendance(&mut self, out: &mut Outbox) {
-        let is_idle = self.is_native && self.attendance.are_all_idle();
+    fn review_stores(&mut self, out: &mut Outbox) {
+        let is_idle = self.is_native && self.open_stores.are_all_idle();
         self.idle_since = is_idle.then(|| self.idle_since.flatten());
         self.review_barriers(out);
         self.review_deadlock(out);
@@ -126,7 +126,7 @@ impl Scheduler {
         let is_creating =
             self.barriers.values().flat_map(Waiting::values).any(|&kind| kind == Some(BarrierKind::Create));
         let may_act =
-            |&id: &NodeId| !self.attendance.is_gone(id) && (is_creating || !self.attendance.is_idle(id));
+            |&id: &NodeId| !self.open_stores.is_gone(id) && (is_creating || !self.open_stores.is_idle(id));
         let workers: Vec<NodeId> = self.our_workers().filter(may_act).collect();
         if let Some(error) = self.deadlock.review(&workers, out) {
             self.fail(Failure::new(error, None), out);
@@ -143,11 +143,11 @@ impl Scheduler {
     }
 
     fn review_barrier(&mut self, group: Group, store: StoreId, waiting: &mut Waiting, out: &mut Outbox) {
-        let attendance = &self.attendance;
+        let open_stores = &self.open_stores;
         // Stock workers do not say when they leave, so only ours can be told from a closing barrier.
-        if let Some(leaver) = attendance.leavers(store).next().filter(|_| group == Group::WORKERS) {
+        if let Some(leaver) = open_stores.leavers(store).next().filter(|_| group == Group::WORKERS) {
             for (id, kind) in
-                waiting.extract_if(.., |&id, _| self.nodes[&id] && !attendance.has_left(id, store))
+                waiting.extract_if(.., |&id, _| self.nodes[&id] && !open_stores.has_left(id, store))
             {
                 let error = match kind {
                     Some(BarrierKind::Create) => {
@@ -161,14 +161,14 @@ impl Scheduler {
         // In a native job a worker may skip the closing barrier, or go on to its next store while it keeps this one.
         let has_moved_on = |id| {
             waiting.iter().all(|(&other, &kind)| {
-                kind == Some(BarrierKind::Exit) && attendance.created(id) > attendance.created(other)
+                kind == Some(BarrierKind::Exit) && open_stores.created(id) > open_stores.created(other)
             })
         };
         let is_excused = |id| {
-            attendance.is_gone(id)
+            open_stores.is_gone(id)
                 || (self.is_native
                     && group == Group::WORKERS
-                    && (attendance.has_left(id, store) || has_moved_on(id)))
+                    && (open_stores.has_left(id, store) || has_moved_on(id)))
         };
         if waiting.is_empty()
             || !self
@@ -182,7 +182,7 @@ impl Scheduler {
         let outcome = in_call(BarrierKind::Init).zip(in_call(BarrierKind::Barrier)).map_or(Ok(()), |(init, barrier)| {
             bail!("the workers are in different barriers: {init} is initialising keys, but {barrier} has called MXKVStoreBarrier")
         });
-        for id in std::mem::take(waiting).into_keys().filter(|&id| !attendance.is_gone(id)) {
+        for id in std::mem::take(waiting).into_keys().filter(|&id| !open_stores.is_gone(id)) {
             out.send(id, Control::Release { store, outcome: outcome.clone() });
         }
         // The whole job meets twice: at its start and at its end.
@@ -240,16 +240,16 @@ impl Machine for Scheduler {
         match control {
             Control::Abort(failure) => self.fail(failure, out),
             Control::Open(store) => {
-                self.attendance.open(from, store)?;
-                self.review_attendance(out);
+                self.open_stores.open(from, store)?;
+                self.review_stores(out);
             }
             Control::Leave(store) => {
                 if from == NodeId::worker(0) {
                     let closed = Some(format!("{from} has freed its store"));
                     self.relay(store, Control::Publish { store, keys: Vec::new(), closed }, out);
                 }
-                self.attendance.leave(from, store);
-                self.review_attendance(out);
+                self.open_stores.leave(from, store);
+                self.review_stores(out);
             }
             Control::Publish { store, .. } if from == NodeId::worker(0) => self.relay(store, control, out),
             Control::Stuck { question, waiting_for } => {
@@ -263,7 +263,7 @@ impl Machine for Scheduler {
                     group.0
                 );
                 ensure!(
-                    store < self.attendance.created(from),
+                    store < self.open_stores.created(from),
                     "it entered a barrier of a store that it lacks"
                 );
                 self.barriers.entry((group, store)).or_default().insert(from, kind);
@@ -284,7 +284,7 @@ impl Machine for Scheduler {
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
         match peer.node.filter(|id| self.nodes.contains_key(id)) {
-            Some(id) if self.attendance.let_go(id) => self.review_attendance(out),
+            Some(id) if self.open_stores.let_go(id) => self.review_stores(out),
             Some(id) => self.fail(Failure::loss(id, cause), out),
             // Until the job is full, a node that dies simply frees its place.
             None if self.nodes.is_empty() => self.rendezvous.withdraw(peer.link),

@@ -189,7 +189,7 @@ impl<L: Loop> Handoff<L> {
     ///
     /// A caller that has the poller may be held up in a signal handler. So if it takes no turn in a whole
     /// `keep_alive_period`, this thread keeps the node alive.
-    pub fn stand_in(&self, keep_alive_period: Duration, after_turn: impl Fn()) {
+    pub fn run_background(&self, keep_alive_period: Duration, after_turn: impl Fn()) {
         let mut seen_turns = None;
         loop {
             let mut state = self.state.lock();
@@ -221,7 +221,7 @@ impl<L: Loop> Handoff<L> {
         }
     }
 
-    /// Makes [`stand_in`](Self::stand_in) return.
+    /// Makes [`run_background`](Self::run_background) return.
     pub fn stop(&self) {
         let mut state = self.state.lock();
         state.is_stopping = true;
@@ -298,7 +298,7 @@ mod tests {
             let echo = Echo { unsent: 0, answered: 0, events, progress, panics_at };
             let handoff = Arc::new(Handoff::new(echo, (poller, 0), move || waker.send(0).unwrap()));
             let shared = handoff.clone();
-            let own_thread = spawn(move || shared.stand_in(Duration::MAX, || {}));
+            let own_thread = spawn(move || shared.run_background(Duration::MAX, || {}));
             program(&handoff, &answers);
             handoff.stop();
             own_thread.join().unwrap();

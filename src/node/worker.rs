@@ -111,8 +111,9 @@ impl WorkerNode {
         let shared = Arc::new(Shared { handoff, engine: engine.clone() });
         let mut node = Self { shared: shared.clone(), thread: None, descriptors };
         let period = heartbeat_period(settings);
-        let stand_in = move || shared.handoff.stand_in(period, || shared.engine.deleter_thread.adopt());
-        let thread = std::thread::Builder::new().name("kvscope-worker".into()).spawn(stand_in);
+        let run_background =
+            move || shared.handoff.run_background(period, || shared.engine.deleter_thread.adopt());
+        let thread = std::thread::Builder::new().name("kvscope-worker".into()).spawn(run_background);
         node.thread = Some(thread.context(|| "cannot start the worker's thread")?);
         let membership = node.wait(|worker| Ok(worker.member.membership().filter(|_| worker.is_ready())))?;
         identify(profiler, settings, membership.id, membership.job);
@@ -202,14 +203,14 @@ impl Shared {
 
     /// Waits for the operations of one store or of all. With `patience`, gives up once none has finished for that long.
     fn drain_some(&self, store: Option<StoreId>, patience: Option<Duration>) -> Result<()> {
-        let mut horizon = None;
+        let mut watermark = None;
         let mut progress = None;
         self.drive(patience.map(|patience| patience / 4), |Worker { operations, .. }| {
             let is_stuck = patience.is_some_and(|patience| {
                 progress.take_if(|(finished, _)| *finished != operations.finished());
                 progress.get_or_insert_with(|| (operations.finished(), Instant::now())).1.elapsed() > patience
             });
-            (is_stuck || operations.has_passed(horizon.get_or_insert_with(|| operations.horizon(store))))
+            (is_stuck || operations.has_passed(watermark.get_or_insert_with(|| operations.watermark(store))))
                 .then_some(())
         })
     }

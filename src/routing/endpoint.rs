@@ -11,7 +11,7 @@ use crate::base::clock::Ticks;
 use crate::base::{Error, ErrorKind, Result, ensure, error};
 use crate::protocol::{Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
-use crate::transfer::{Chunk, Landing, Loan, Sink};
+use crate::transfer::{Chunk, Loan, ReadTarget, Sink};
 
 /// A table that has grown past this many requests gives its memory back when it is empty.
 const KEPT_REQUESTS: usize = 16 << 10;
@@ -106,12 +106,12 @@ impl Endpoint {
 
     /// Where this range of a reply goes. A value of another size than its sink has no place there.
     #[inline]
-    pub fn landing(&self, id: i32, range: Range<usize>, total: usize) -> Result<Option<Landing>> {
+    pub fn read_target(&self, id: i32, range: Range<usize>, total: usize) -> Result<Option<ReadTarget>> {
         let pending = self
             .pending
             .get(&id)
             .ok_or_else(|| error!("it sent values for request {id}, which is not open"))?;
-        Ok(pending.sink.landing(range.start, range.len(), total))
+        Ok(pending.sink.read_target(range.start, range.len(), total))
     }
 
     #[inline]
@@ -156,7 +156,7 @@ impl Endpoint {
     #[inline]
     fn fill(&mut self, Reply { envelope, values, arrived, .. }: &mut Reply) -> Result<bool> {
         let total = values.total;
-        let is_delivered = values.bytes.is_empty() && total > 0;
+        let is_delivered = values.is_delivered();
         if !(values.is_whole() || is_delivered) {
             let pending =
                 self.pending.get_mut(&envelope.id).ok_or_else(|| error!("its reply has no request"))?;

@@ -11,7 +11,7 @@ use crate::base::{Buffer, Result, ensure, error};
 use crate::net::Receiver;
 use crate::protocol::{Action, Control, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
 use crate::shm::SharedMemory;
-use crate::transfer::Landing;
+use crate::transfer::ReadTarget;
 use crate::wire::{Destination, Hello, Placer, Signature};
 
 /// Small requests can have large replies. After this many bytes of them a link's turn ends, so that
@@ -85,24 +85,24 @@ impl<M: Machine> Placer for Inbound<'_, M> {
         destination: Destination,
         len: usize,
         signature: Option<Signature>,
-    ) -> Result<Landing> {
+    ) -> Result<ReadTarget> {
         // A repeated reply must not touch an array that its request has given back.
         if self
             .receipt(signature)
             .zip(self.peers.receipts.as_ref())
             .is_some_and(|(id, seen)| seen.contains(id))
         {
-            return Buffer::zeroed(len).map(Landing::Buffer);
+            return Buffer::zeroed(len).map(ReadTarget::Buffer);
         }
         let pool = self.machine.pool().ok_or_else(|| error!("a scheduler takes no values"))?;
         if let Destination::Reply { id, range, total } = destination {
             let endpoint = self.peer()?.node.and_then(|node| self.peers.endpoints.get(&node));
             let endpoint = endpoint.ok_or_else(|| error!("the sender is not a member of this job"))?;
-            if let Some(landing) = endpoint.landing(id, range, total)? {
-                return Ok(landing);
+            if let Some(read_target) = endpoint.read_target(id, range, total)? {
+                return Ok(read_target);
             }
         }
-        pool.take(len).map(Landing::Buffer)
+        pool.take(len).map(ReadTarget::Buffer)
     }
 }
 

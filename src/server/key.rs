@@ -86,9 +86,9 @@ impl Key {
             Work::Request(mut request) => {
                 let queue = queues.entry(request.rank()).or_default();
                 // One that waits only for its own values must not slow them down.
-                request.charge = None;
+                request.reservation = None;
                 if round.has_contributed(request.rank()) || !queue.is_empty() {
-                    request.charge(&policy.backlog);
+                    request.reserve(&policy.queued);
                 }
                 queue.push_back(request);
             }

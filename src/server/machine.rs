@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::commands::{Commands, needs_keys};
 use super::compute::{ComputeQueue, ComputeTask};
 use super::host::Host;
-use super::policy::{Backlog, Charge, Policy};
+use super::policy::{Policy, QueuedBytes, Reservation};
 use super::request::{KeyRequest, Work};
 use super::store::Store;
 use super::value::{Rule, Update, Updater};
@@ -48,7 +48,7 @@ pub struct Server<H> {
     cores: usize,
     compute: ComputeQueue,
     /// Commands that wait for the keys that are with compute threads.
-    held: Vec<(NodeId, CallTag, Command, Box<Charge>)>,
+    held: Vec<(NodeId, CallTag, Command, Box<Reservation>)>,
     profiler_tasks: Vec<ProfilerTask>,
     /// The latest capture that each rank has asked to be followed.
     captures: Vec<u32>,
@@ -74,7 +74,7 @@ impl<H: Host> Server<H> {
             compression: None,
             rule: Rule::default(),
             departed: None,
-            backlog: Backlog::new(settings.workers),
+            queued: QueuedBytes::new(settings.workers),
             pool: Pool::default(),
             probe,
         };
@@ -203,8 +203,8 @@ impl<H: Host> Server<H> {
     fn execute(&mut self, from: NodeId, tag: CallTag, command: Command, out: &mut Outbox) {
         if needs_keys(&command) && self.compute.away > 0 {
             self.compute.is_draining = true;
-            let charge = self.policy.backlog.charge(from.rank(), command.weight());
-            return self.held.push((from, tag, command, charge));
+            let reservation = self.policy.queued.reserve(from.rank(), command.weight());
+            return self.held.push((from, tag, command, reservation));
         }
         let outcome = match (command, self.stores.get_mut(&tag.store)) {
             (Command::Profiler(command), _) => {
@@ -303,7 +303,7 @@ impl<H: Host> Machine for Server<H> {
 
     fn is_congested(&self, node: NodeId) -> bool {
         node.worker_rank().is_some_and(|rank| {
-            self.policy.backlog.is_full(rank) || self.awaiting_profiler.contains_key(&node)
+            self.policy.queued.is_full(rank) || self.awaiting_profiler.contains_key(&node)
         })
     }
 

@@ -20,23 +20,23 @@ pub struct Policy {
     pub rule: Rule,
     /// A worker that will join no more rounds.
     pub departed: Option<NodeId>,
-    pub backlog: Backlog,
+    pub queued: QueuedBytes,
     pub pool: Pool,
     pub probe: &'static dyn Probe,
 }
 
 /// How many bytes of each worker's messages wait on this server. Clones share the counts.
 #[derive(Clone)]
-pub struct Backlog(Arc<[AtomicUsize]>);
+pub struct QueuedBytes(Arc<[AtomicUsize]>);
 
-/// One message's part of a [`Backlog`], until it is dropped.
-pub struct Charge {
-    backlog: Backlog,
+/// One message's part of a [`QueuedBytes`], until it is dropped.
+pub struct Reservation {
+    queued: QueuedBytes,
     rank: u32,
     bytes: usize,
 }
 
-impl Backlog {
+impl QueuedBytes {
     /// A worker with more than this waiting is slowed down.
     const LIMIT: usize = 256 << 20;
     /// About what a waiting message takes besides its values.
@@ -46,10 +46,10 @@ impl Backlog {
         Self((0..workers).map(|_| AtomicUsize::new(0)).collect())
     }
 
-    pub fn charge(&self, rank: u32, bytes: usize) -> Box<Charge> {
+    pub fn reserve(&self, rank: u32, bytes: usize) -> Box<Reservation> {
         let bytes = bytes + Self::OVERHEAD;
         self.0[rank as usize].fetch_add(bytes, Relaxed);
-        Box::new(Charge { backlog: self.clone(), rank, bytes })
+        Box::new(Reservation { queued: self.clone(), rank, bytes })
     }
 
     pub fn is_full(&self, rank: u32) -> bool {
@@ -57,8 +57,8 @@ impl Backlog {
     }
 }
 
-impl Drop for Charge {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.backlog.0[self.rank as usize].fetch_sub(self.bytes, Relaxed);
+        self.queued.0[self.rank as usize].fetch_sub(self.bytes, Relaxed);
     }
 }

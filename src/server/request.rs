@@ -1,6 +1,6 @@
 //! What a key is handed: a request, or more of one.
 
-use super::policy::{Backlog, Charge};
+use super::policy::{QueuedBytes, Reservation};
 use super::reply::PendingReply;
 use crate::protocol::{Encoding, KeyInfo, NodeId, Request};
 use crate::trace::{self, Name, Side};
@@ -15,7 +15,7 @@ pub struct KeyRequest {
     /// The shortest range of its values that is worth handling at a time.
     pub granularity: usize,
     /// While it waits behind others.
-    pub charge: Option<Box<Charge>>,
+    pub reservation: Option<Box<Reservation>>,
 }
 
 impl KeyRequest {
@@ -37,7 +37,7 @@ impl KeyRequest {
             declaration,
             granularity: values.granularity(),
             values: Reassembler::starting_with(values),
-            charge: None,
+            reservation: None,
         }
     }
 
@@ -46,9 +46,9 @@ impl KeyRequest {
     }
 
     /// Counts it against its sender while it waits.
-    pub fn charge(&mut self, backlog: &Backlog) {
+    pub fn reserve(&mut self, queued: &QueuedBytes) {
         let rows = if let Encoding::Rows(rows) = &self.encoding { size_of_val(&rows[..]) } else { 0 };
-        self.charge = Some(backlog.charge(self.rank(), rows + self.values.total()));
+        self.reservation = Some(queued.reserve(self.rank(), rows + self.values.total()));
     }
 }
 

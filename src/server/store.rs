@@ -140,7 +140,7 @@ impl Store {
             Slot { key: Some(_), .. } => self.dispatch_all(slot, vec![work], compute, out),
             Slot { key: None, .. } => {
                 if let Work::Request(request) = &mut work {
-                    request.charge(&self.policy.backlog);
+                    request.reserve(&self.policy.queued);
                 }
                 self.deferred.entry(slot).or_default().push(work);
             }

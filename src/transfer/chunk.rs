@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use crate::base::{Buffer, Bytes, Pool, Result, ensure};
+use crate::base::{Buffer, Bytes, Result, ensure};
 use crate::shm::PeerRange;
 
 /// A large value goes in messages of this size, so that others can come between. It is part of the protocol.
@@ -42,11 +42,6 @@ impl Deref for Source {
 }
 
 impl Source {
-    /// The bytes in a buffer. Only those that are not in one already are copied.
-    pub fn into_buffer(self, pool: &Pool) -> Result<Buffer> {
-        if let Source::Owned(buffer) = self { Ok(buffer) } else { pool.copy_of(&self) }
-    }
-
     /// Fails if the bytes may have changed while they were being read.
     pub fn check_intact(&self) -> Result<()> {
         let is_revoked = matches!(self, Source::Shared(range) if range.is_revoked());
@@ -71,6 +66,11 @@ impl Chunk {
     /// The end of a value whose bytes are all in their sink already.
     pub fn delivered(total: usize) -> Self {
         Self { offset: total, total, bytes: Source::default() }
+    }
+
+    /// Whether it is [`delivered`](Self::delivered).
+    pub fn is_delivered(&self) -> bool {
+        self.bytes.is_empty() && self.total > 0
     }
 
     pub fn end(&self) -> usize {

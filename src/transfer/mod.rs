@@ -12,4 +12,4 @@ mod sink;
 pub use chunk::{CHUNK_BYTES, Chunk, MAX_SHARD_BYTES, Source};
 pub use loan::{ArenaRanges, Loan};
 pub use reassembler::Reassembler;
-pub use sink::{Landing, Sink};
+pub use sink::{ReadTarget, Sink};

@@ -118,8 +118,8 @@ impl Reassembler {
         let is_exact = |offset, bytes: &Source| {
             matches!(bytes, Source::Owned(_)) && range == (offset..offset + bytes.len())
         };
-        if let Some((_, bytes)) = self.pop_if(is_exact) {
-            return bytes.into_buffer(pool);
+        if let Some((_, Source::Owned(buffer))) = self.pop_if(is_exact) {
+            return Ok(buffer);
         }
         let mut joined = pool.take(range.len())?;
         self.slices(range.clone()).for_each(|(at, bytes)| joined[at..][..bytes.len()].copy_from_slice(bytes));

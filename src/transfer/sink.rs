@@ -42,39 +42,39 @@ impl Sink {
     }
 
     /// Where a socket can put `len` bytes of a value of `total`, from `offset` on, with no further copy.
-    pub fn landing(&self, offset: usize, len: usize, total: usize) -> Option<Landing> {
+    pub fn read_target(&self, offset: usize, len: usize, total: usize) -> Option<ReadTarget> {
         let Sink::Memory(memory) = self else { return None };
-        // SAFETY: a link fills one landing at a time, and the sink is written only between its messages.
-        (memory.len() == total).then(|| Landing::InPlace(unsafe { memory.alias(offset..offset + len) }))
+        // SAFETY: a link fills one target at a time, and the sink is written only between its messages.
+        (memory.len() == total).then(|| ReadTarget::InPlace(unsafe { memory.alias(offset..offset + len) }))
     }
 }
 
 /// The memory that the bytes of an arriving message are read into.
 #[derive(Debug)]
-pub enum Landing {
+pub enum ReadTarget {
     Buffer(Buffer),
     InPlace(BytesMut),
 }
 
-impl Default for Landing {
+impl Default for ReadTarget {
     fn default() -> Self {
-        Landing::Buffer(Buffer::default())
+        ReadTarget::Buffer(Buffer::default())
     }
 }
 
-impl Landing {
+impl ReadTarget {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
-            Landing::Buffer(bytes) => bytes,
-            Landing::InPlace(bytes) => bytes,
+            ReadTarget::Buffer(bytes) => bytes,
+            ReadTarget::InPlace(bytes) => bytes,
         }
     }
 
     /// The bytes, once they have all arrived.
     pub fn filled(self) -> Source {
         match self {
-            Landing::Buffer(bytes) => Source::Owned(bytes),
-            Landing::InPlace(bytes) => Source::Borrowed(bytes.freeze()),
+            ReadTarget::Buffer(bytes) => Source::Owned(bytes),
+            ReadTarget::InPlace(bytes) => Source::Borrowed(bytes.freeze()),
         }
     }
 }

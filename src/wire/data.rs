@@ -70,7 +70,7 @@ pub fn write_reply(
 ) -> Packet {
     let header =
         header_of(envelope, if rows.is_some() { ValueForm::Rows } else { ValueForm::Dense }, &values);
-    if !header.pull || (values.bytes.is_empty() && values.total > 0) {
+    if !header.pull || values.is_delivered() {
         return header.into();
     }
     let key = addressing.encode(envelope.server, envelope.key.into());

@@ -19,7 +19,7 @@ use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, bail, ensure, error};
 use crate::protocol::{MAX_MESSAGE_BYTES, Message};
-use crate::transfer::{Landing, MAX_SHARD_BYTES};
+use crate::transfer::{MAX_SHARD_BYTES, ReadTarget};
 
 /// A link starts with a small staging buffer, which doubles while reads keep filling it.
 const FIRST_STAGING: usize = 1 << 10;
@@ -50,7 +50,7 @@ pub trait Placer {
         destination: Destination,
         len: usize,
         signature: Option<Signature>,
-    ) -> Result<Landing>;
+    ) -> Result<ReadTarget>;
 }
 
 /// Something that has arrived whole.
@@ -87,19 +87,19 @@ pub struct Decoder {
     addressing: Addressing,
     /// The message that is arriving, the place of its values, and when it began.
     packet: Packet,
-    landing: Landing,
+    read_target: ReadTarget,
     began: Ticks,
 }
 
-fn unfilled(landing: &mut Landing, expecting: Expecting) -> &mut [u8] {
+fn unfilled(read_target: &mut ReadTarget, expecting: Expecting) -> &mut [u8] {
     let Expecting::RestOfValues { filled, .. } = expecting else { return &mut [] };
-    &mut landing.bytes_mut()[filled..]
+    &mut read_target.bytes_mut()[filled..]
 }
 
 #[inline]
-fn place(header: &Header, len: usize, extended: bool, placer: &mut impl Placer) -> Result<Landing> {
+fn place(header: &Header, len: usize, extended: bool, placer: &mut impl Placer) -> Result<ReadTarget> {
     let destination = match header.request {
-        _ if len == 0 => return Ok(Landing::default()),
+        _ if len == 0 => return Ok(ReadTarget::default()),
         true => Destination::Request,
         false => locate(header, len).map(|(range, total)| Destination::Reply {
             id: header.id.unwrap_or(0),
@@ -113,9 +113,10 @@ fn place(header: &Header, len: usize, extended: bool, placer: &mut impl Placer) 
 #[inline]
 fn expand(Compact { header, data }: Compact, placer: &mut impl Placer) -> Result<Packet> {
     let Some((key, bytes)) = data else { return Ok(header.into()) };
-    let mut landing = place(&header, bytes.len(), true, placer)?;
-    landing.bytes_mut().copy_from_slice(bytes);
-    let frames = Frames { keys: Keys::from_buf_and_len([key, 0], 1), values: landing.filled(), lens: None };
+    let mut read_target = place(&header, bytes.len(), true, placer)?;
+    read_target.bytes_mut().copy_from_slice(bytes);
+    let frames =
+        Frames { keys: Keys::from_buf_and_len([key, 0], 1), values: read_target.filled(), lens: None };
     Ok(Packet { header, frames: Some(frames) })
 }
 
@@ -132,7 +133,7 @@ impl Decoder {
             is_trusted: false,
             addressing,
             packet: Packet::default(),
-            landing: Landing::default(),
+            read_target: ReadTarget::default(),
             began: 0,
         }
     }
@@ -153,7 +154,7 @@ impl Decoder {
             ensure_memory(4 * self.staging.len())?;
             self.staging.resize(2 * self.staging.len(), 0);
         }
-        let values = unfilled(&mut self.landing, self.expecting);
+        let values = unfilled(&mut self.read_target, self.expecting);
         let staging = &mut self.staging[self.end..];
         let len = if self.had_large_values && self.end < LOOKAHEAD {
             staging.len().min(LOOKAHEAD)
@@ -166,7 +167,7 @@ impl Decoder {
     /// Notes that `count` bytes were written to [`space`](Self::space). Follow it with calls to
     /// [`next`](Self::next) until that has nothing more.
     pub fn advance(&mut self, count: usize) {
-        let direct = count.min(unfilled(&mut self.landing, self.expecting).len());
+        let direct = count.min(unfilled(&mut self.read_target, self.expecting).len());
         if let Expecting::RestOfValues { filled, .. } = &mut self.expecting {
             *filled += direct;
         }
@@ -197,14 +198,14 @@ impl Decoder {
                         "values of {} bytes are over the limit of {MAX_SHARD_BYTES}",
                         prefix.len
                     );
-                    self.landing = place(&self.packet.header, prefix.len, self.extended, placer)?;
+                    self.read_target = place(&self.packet.header, prefix.len, self.extended, placer)?;
                     self.had_large_values = prefix.len >= USUAL_STAGING;
                     self.start += prefix.size;
                     self.expecting = Expecting::RestOfValues { filled: 0, more: prefix.flags & MORE != 0 };
                     continue;
                 }
                 Expecting::RestOfValues { filled, more } => {
-                    let values = unfilled(&mut self.landing, self.expecting);
+                    let values = unfilled(&mut self.read_target, self.expecting);
                     let count = values.len().min(staged.len());
                     values[..count].copy_from_slice(&staged[..count]);
                     self.start += count;
@@ -213,7 +214,7 @@ impl Decoder {
                         return Ok(None);
                     }
                     self.packet.frames.get_or_insert_default().values =
-                        std::mem::take(&mut self.landing).filled();
+                        std::mem::take(&mut self.read_target).filled();
                     self.expecting = Expecting::Lens;
                     more
                 }
@@ -264,7 +265,7 @@ impl Decoder {
     pub fn skim(&mut self, bytes: &[u8]) -> Option<Hello> {
         struct Nowhere;
         impl Placer for Nowhere {
-            fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<Landing> {
+            fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<ReadTarget> {
                 bail!("the link is closing")
             }
         }

@@ -9,7 +9,7 @@ use crate::protocol::{
 };
 use crate::tensor::DType;
 use crate::trace::{Operation, Recorded};
-use crate::transfer::{Chunk, Landing, Source};
+use crate::transfer::{Chunk, ReadTarget, Source};
 
 const OURS: Hello = Hello { identity: Some(9), extended: true, compact: true, has_stores: true, nonce: None };
 const SERVERS: u32 = 3;
@@ -17,9 +17,9 @@ const SERVERS: u32 = 3;
 struct Fresh;
 
 impl Placer for Fresh {
-    fn place(&mut self, _: Destination, len: usize, _: Option<Signature>) -> Result<Landing> {
+    fn place(&mut self, _: Destination, len: usize, _: Option<Signature>) -> Result<ReadTarget> {
         ensure!(len <= 1 << 20, "too large");
-        Buffer::zeroed(len).map(Landing::Buffer)
+        Buffer::zeroed(len).map(ReadTarget::Buffer)
     }
 }
 

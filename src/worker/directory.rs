@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::ledger::Ledger;
+use super::completions::Completions;
 use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Error, Result, bail, ensure, error};
 use crate::cluster::Member;
@@ -79,7 +79,7 @@ pub struct KeyLocation {
 
 pub struct Directory {
     pub keys: KeyTable<Entry>,
-    pub ledger: Ledger,
+    pub completions: Completions,
     pub is_async: bool,
     /// Whether it is being freed, and takes no more operations.
     pub is_closing: bool,
@@ -104,7 +104,7 @@ impl Directory {
     pub fn new(servers: u32) -> Self {
         Self {
             keys: KeyTable::default(),
-            ledger: Ledger::default(),
+            completions: Completions::default(),
             is_async: false,
             is_closing: false,
             pushes: 0,

@@ -6,9 +6,9 @@
 
 mod blocked;
 mod calls;
+mod completions;
 mod deadlock;
 mod directory;
-mod ledger;
 mod machine;
 mod operation;
 mod operations;

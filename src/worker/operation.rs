@@ -33,8 +33,8 @@ pub struct Position {
     pub store: StoreId,
     /// Its key's index in the store's directory.
     pub key: u32,
-    /// Its number in the store's ledger, and among the operations of all stores.
-    pub in_ledger: u64,
+    /// Its number in the store's completions, and among the operations of all stores.
+    pub in_store: u64,
     pub in_worker: u64,
 }
 

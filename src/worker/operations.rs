@@ -25,7 +25,7 @@ use crate::trace::{self, Name, Operation, Probe, Side};
 const KEPT_OPERATIONS: usize = 16 << 10;
 
 /// The operations that some stores had been given at one moment.
-pub struct Horizon(SmallVec<[(StoreId, u64); 2]>);
+pub struct Watermark(SmallVec<[(StoreId, u64); 2]>);
 
 pub struct Operations {
     pub engine: Arc<Engine>,
@@ -78,7 +78,7 @@ impl Operations {
 
     /// Forgets a store, if all its operations have finished.
     pub fn remove_store(&mut self, store: StoreId) {
-        if self.has_passed(&self.horizon(Some(store))) {
+        if self.has_passed(&self.watermark(Some(store))) {
             self.stores.remove(&store);
         }
     }
@@ -105,14 +105,14 @@ impl Operations {
     }
 
     /// The operations issued so far, in one store or in all.
-    pub fn horizon(&self, only: Option<StoreId>) -> Horizon {
+    pub fn watermark(&self, only: Option<StoreId>) -> Watermark {
         let stores = self.stores.iter().filter(|(store, _)| only.is_none_or(|only| only == **store));
-        Horizon(stores.map(|(&store, directory)| (store, directory.ledger.next_number())).collect())
+        Watermark(stores.map(|(&store, directory)| (store, directory.completions.next_number())).collect())
     }
 
-    pub fn has_passed(&self, Horizon(numbers): &Horizon) -> bool {
+    pub fn has_passed(&self, Watermark(numbers): &Watermark) -> bool {
         let is_done = |(store, number): &(StoreId, u64)| {
-            self.stores.get(store).is_none_or(|directory| directory.ledger.has_finished_before(*number))
+            self.stores.get(store).is_none_or(|directory| directory.completions.has_finished_before(*number))
         };
         numbers.iter().all(is_done)
     }
@@ -198,8 +198,12 @@ impl Operations {
     ) -> Result<()> {
         let directory = self.stores.get_mut(&store).ok_or_else(freed)?;
         directory.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
-        let position =
-            Position { store, key: key as u32, in_ledger: directory.ledger.open(), in_worker: self.issued };
+        let position = Position {
+            store,
+            key: key as u32,
+            in_store: directory.completions.open(),
+            in_worker: self.issued,
+        };
         self.issued += 1;
         let slot = self.slots.insert(Op::issue(
             &self.engine,
@@ -283,7 +287,7 @@ impl Operations {
     fn complete(&mut self, slot: usize) -> Option<usize> {
         let op = &mut self.slots[slot];
         let directory = self.stores.get_mut(&op.position.store).expect("a store is drained before it goes");
-        directory.ledger.close(op.position.in_ledger);
+        directory.completions.close(op.position.in_store);
         let (_, entry) = directory.keys.get_mut(op.position.key as usize);
         if let Some(fault) = op.conclude(&self.engine).filter(|_| !op.operation.pulls()) {
             entry.fault = Some(fault);

@@ -7,7 +7,7 @@ use crate::net::{Connection, LinkOptions, Links, Network, Poller, Reactor, Recei
 use crate::protocol::{Address, Answer, Control, Inquiry, LinkId, Message, Status};
 use crate::shm::SharedMemory;
 use crate::trace::Unrecorded;
-use crate::transfer::Landing;
+use crate::transfer::ReadTarget;
 use crate::wire::{Destination, Hello, Placer, Signature, SocketType};
 
 /// How long a node may take over one answer.
@@ -20,7 +20,7 @@ struct Inbox {
 }
 
 impl Placer for Inbox {
-    fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<Landing> {
+    fn place(&mut self, _: Destination, _: usize, _: Option<Signature>) -> Result<ReadTarget> {
         bail!("it sent values to an observer")
     }
 }

@@ -12,31 +12,31 @@ use crate::protocol::{NodeId, StoreId};
 pub const MAX_OPEN_STORES: usize = 1024;
 
 #[derive(Clone)]
-struct Presence {
+struct WorkerStores {
     created: StoreId,
     open: BTreeSet<StoreId>,
     is_gone: bool,
 }
 
-impl Presence {
+impl WorkerStores {
     fn has_left(&self, store: StoreId) -> bool {
         self.is_gone || (store < self.created && !self.open.contains(&store))
     }
 }
 
 /// By rank.
-pub struct Attendance(Vec<Presence>);
+pub struct OpenStores(Vec<WorkerStores>);
 
-impl Attendance {
+impl OpenStores {
     pub fn new(workers: u32) -> Self {
-        Self(vec![Presence { created: 1, open: [0].into(), is_gone: false }; workers as usize])
+        Self(vec![WorkerStores { created: 1, open: [0].into(), is_gone: false }; workers as usize])
     }
 
-    fn of(&self, node: NodeId) -> Option<&Presence> {
+    fn of(&self, node: NodeId) -> Option<&WorkerStores> {
         self.0.get(node.worker_rank()? as usize)
     }
 
-    fn of_mut(&mut self, node: NodeId) -> Option<&mut Presence> {
+    fn of_mut(&mut self, node: NodeId) -> Option<&mut WorkerStores> {
         self.0.get_mut(node.worker_rank()? as usize)
     }
 

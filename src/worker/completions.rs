@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Completions {
     /// The number of the oldest unfinished operation.
     oldest: u64,
     /// Whether each operation from `oldest` on has finished.
     finished: VecDeque<bool>,
 }
 
-impl Ledger {
+impl Completions {
     pub fn next_number(&self) -> u64 {
         self.oldest + self.finished.len() as u64
     }
