@@ -235,3 +235,15 @@ def test_a_key_that_returns_to_the_stores_optimizer_starts_afresh():
         kv.set_key_optimizer(["leaves"], None, {})
         kv.set_key_optimizer(["leaves", "stays"], "default", {})
         assert [kv.pushpull(key, ones())[0] for key in ("leaves", "stays")] == [-1, -1.5]
+
+
+def test_a_change_that_one_server_refuses_is_made_on_none(cluster):
+    def work(kv):
+        for key in "ab":
+            kv.init(key, ones())
+        kv.set_key_optimizer(["b"], "sgd", {"learning_rate": 1})
+        return refusal(kv.update_key_optimizer, ["a", "b"], {"learning_rate": 9}), kv.pushpull("b", ones())[0]
+
+    [(error, value)] = cluster.run(work, workers=1).results
+    assert '"a" has no optimizer of its own' in error
+    assert value == 0

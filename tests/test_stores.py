@@ -218,3 +218,26 @@ def test_an_updater_that_a_controller_sets_is_for_the_store_that_sent_the_comman
     serve = "import test_stores as t; t.serve_with_an_updater_on_command()"
     wrapper = ["sh", "-c", f'[ $DMLC_ROLE = server ] && exec "$0" -c "{serve}"; exec "$@"', sys.executable]
     assert cluster.run(work, servers=1, wrapper=wrapper).results == [[10, 1, 10]] * 2
+
+
+def test_workers_must_agree_on_a_stores_mode(cluster):
+    def work(kv):
+        error = refusal(api.Store, ["dist_sync", "dist_async"][kv.rank])
+        with closing(api.Store("dist_sync")) as next_store:
+            next_store.init(0, ones())
+            return error, next_store.pushpull(0, ones())[0]
+
+    for error, total in cluster.run(work).results:
+        assert "worker0 is creating a synchronous store, but worker1 an asynchronous one" in error
+        assert total == 2
+
+
+def test_a_deadlock_across_stores_names_the_store(cluster):
+    def work(first):
+        stores = [first, api.Store("dist_sync")]
+        for kv in stores:
+            kv.init("w", ones())
+        print(refusal(stores[first.rank].pushpull, "w", ones()), flush=True)
+
+    job = cluster.run(work, env={"KVSCOPE_DEADLOCK_TIMEOUT": "0.2"}, check=False)
+    assert 'worker1 waits for round 1 of key "w" of store1' in job["worker0"].output

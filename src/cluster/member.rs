@@ -263,9 +263,9 @@ impl Member {
         }
     }
 
-    /// The call in whose barrier this worker waits, if any.
-    pub fn open_barrier(&self) -> Option<BarrierKind> {
-        self.barriers.values().find(|(_, ended)| ended.is_none()).map(|&(kind, _)| kind)
+    /// The store and the call in whose barrier this worker waits, if any.
+    pub fn open_barrier(&self) -> Option<(StoreId, BarrierKind)> {
+        self.barriers.iter().find(|(_, (_, ended))| ended.is_none()).map(|(&store, &(kind, _))| (store, kind))
     }
 
     pub fn barriers_passed(&self) -> u64 {

@@ -123,8 +123,11 @@ impl Scheduler {
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
         // An idle worker can end a wait only by creating a store, and only a creation waits for that.
-        let is_creating =
-            self.barriers.values().flat_map(Waiting::values).any(|&kind| kind == Some(BarrierKind::Create));
+        let is_creating = self
+            .barriers
+            .values()
+            .flat_map(Waiting::values)
+            .any(|&kind| kind.is_some_and(BarrierKind::is_creation));
         let may_act =
             |&id: &NodeId| !self.open_stores.is_gone(id) && (is_creating || !self.open_stores.is_idle(id));
         let workers: Vec<NodeId> = self.our_workers().filter(may_act).collect();
@@ -150,7 +153,7 @@ impl Scheduler {
                 waiting.extract_if(.., |&id, _| self.nodes[&id] && !open_stores.has_left(id, store))
             {
                 let error = match kind {
-                    Some(BarrierKind::Create) => {
+                    Some(kind) if kind.is_creation() => {
                         error!("cannot create another store, because {leaver} has left the job")
                     }
                     _ => error!("the barrier cannot complete, because {leaver} has freed its store"),
@@ -178,10 +181,7 @@ impl Scheduler {
         {
             return;
         }
-        let in_call = |kind| waiting.iter().find(|(_, other)| **other == Some(kind)).map(|(id, _)| id);
-        let outcome = in_call(BarrierKind::Init).zip(in_call(BarrierKind::Barrier)).map_or(Ok(()), |(init, barrier)| {
-            bail!("the workers are in different barriers: {init} is initialising keys, but {barrier} has called MXKVStoreBarrier")
-        });
+        let outcome = check_agreement(waiting);
         for id in std::mem::take(waiting).into_keys().filter(|&id| !open_stores.is_gone(id)) {
             out.send(id, Control::Release { store, outcome: outcome.clone() });
         }
@@ -226,6 +226,22 @@ impl Scheduler {
         }
         Some(deadline)
     }
+}
+
+/// Fails if the workers in one barrier are in calls that do not go together.
+fn check_agreement(waiting: &Waiting) -> Result<()> {
+    let in_call = |kind| waiting.iter().find(|(_, other)| **other == Some(kind)).map(|(id, _)| id);
+    if let Some((init, barrier)) = in_call(BarrierKind::Init).zip(in_call(BarrierKind::Barrier)) {
+        bail!(
+            "the workers are in different barriers: {init} is initialising keys, but {barrier} has called MXKVStoreBarrier"
+        );
+    }
+    if let Some((one, other)) = in_call(BarrierKind::CreateSync).zip(in_call(BarrierKind::CreateAsync)) {
+        bail!(
+            "{one} is creating a synchronous store, but {other} an asynchronous one; create stores in one order"
+        );
+    }
+    Ok(())
 }
 
 impl Machine for Scheduler {

@@ -20,6 +20,8 @@ pub enum Command {
         keys: Option<Vec<u32>>,
         change: OptimizerChange,
         pushes: u64,
+        /// Whether the server is only to say if it would make the change.
+        is_dry_run: bool,
     },
     MultiPrecision,
     Stop,

@@ -101,7 +101,14 @@ pub enum BarrierKind {
     Init = 1,
     Barrier = 2,
     Exit = 3,
-    Create = 4,
+    CreateSync = 4,
+    CreateAsync = 5,
+}
+
+impl BarrierKind {
+    pub fn is_creation(self) -> bool {
+        matches!(self, Self::CreateSync | Self::CreateAsync)
+    }
 }
 
 /// Why a job failed.

@@ -49,7 +49,12 @@ impl Commands {
             Command::Control { body, .. } => {
                 self.change_optimizer(rank, None, OptimizerChange::Set(body), 0, store)?
             }
-            Command::Optimizer { keys, change, pushes } => {
+            Command::Optimizer { keys, change, pushes, is_dry_run: true } => {
+                if self.optimizer_changes.original(rank, &(&keys, &change), pushes).is_none() {
+                    RuleChange::parse(&change)?.plan(store, &keys.unwrap_or_default())?;
+                }
+            }
+            Command::Optimizer { keys, change, pushes, .. } => {
                 self.change_optimizer(rank, keys, change, pushes, store)?
             }
             Command::Checkpoint(message) => {

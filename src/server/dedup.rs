@@ -38,15 +38,21 @@ impl CommandDedup {
         self.first + self.log.len() as u64
     }
 
-    /// If `command` is a copy, moves `rank` past the original and returns the original's number.
-    pub fn recognise(&mut self, rank: u32, command: &impl Hash, pushes: u64) -> Option<u64> {
+    /// If `command` is a copy, the original's number.
+    pub fn original(&self, rank: u32, command: &impl Hash, pushes: u64) -> Option<u64> {
         let in_force = self.next_number().checked_sub(1).filter(|_| !self.is_superseded);
-        let place = self.places.entry(rank).or_default();
+        let place = self.places.get(&rank).copied().unwrap_or(0);
         let digest = digest(command);
         let (number, _) = (self.first..).zip(&self.log).find(|&(number, &(entry, made))| {
-            number >= *place && entry == digest && (pushes <= made || Some(number) == in_force)
+            number >= place && entry == digest && (pushes <= made || Some(number) == in_force)
         })?;
-        *place = number + 1;
+        Some(number)
+    }
+
+    /// As [`original`](Self::original), and moves `rank` past that.
+    pub fn recognise(&mut self, rank: u32, command: &impl Hash, pushes: u64) -> Option<u64> {
+        let number = self.original(rank, command, pushes)?;
+        self.places.insert(rank, number + 1);
         Some(number)
     }
 

@@ -183,7 +183,7 @@ impl Key {
         }
         ensure!(
             policy.is_synchronous || !matches!(self.value.rule(&policy.rule).update, Update::Replace),
-            "cannot push {key}: an asynchronous store needs an optimizer or an updater; set one first"
+            "cannot push {key}: an asynchronous store needs an optimizer or an updater, and this key has none"
         );
         self.value.check(&policy.rule)?;
         let sent = values.total();

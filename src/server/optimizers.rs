@@ -43,15 +43,7 @@ impl RuleChange {
             values.set_rule(rule.unwrap_or_default());
             return Ok(());
         };
-        ensure_memory(256 * keys.len())?;
-        let mut latest = None;
-        let mut rules = Vec::new();
-        for &key in keys {
-            if values.holds(key) {
-                rules.push((key, values.with_value(key, |value| self.rule_for(value, &mut latest))?));
-            }
-        }
-        rules.into_iter().try_for_each(|(key, rule)| {
+        self.plan(values, keys)?.into_iter().try_for_each(|(key, rule)| {
             values.with_value(key, |value| {
                 if !matches!(self, RuleChange::Update(_)) && (rule.is_some() || value.own_rule().is_some()) {
                     value.clear_state();
@@ -60,6 +52,19 @@ impl RuleChange {
                 Ok(())
             })
         })
+    }
+
+    /// The rule that it would give each of the `keys` that are here.
+    pub fn plan(&self, values: &mut impl StoredValues, keys: &[u32]) -> Result<Vec<(u32, Option<Rule>)>> {
+        ensure_memory(256 * keys.len())?;
+        let mut latest = None;
+        let mut rules = Vec::new();
+        for &key in keys {
+            if values.holds(key) {
+                rules.push((key, values.with_value(key, |value| self.rule_for(value, &mut latest))?));
+            }
+        }
+        Ok(rules)
     }
 
     fn rule_for(&self, value: &Value, latest: &mut Option<[Arc<Spec>; 2]>) -> Result<Option<Rule>> {

@@ -56,13 +56,13 @@ impl Trainer {
         let barrier = || Step::Barrier(0, BarrierKind::Barrier);
         for store in stores.clone() {
             steps.push_back(Step::Open);
-            steps.extend((store > 0).then_some(Step::Barrier(store, BarrierKind::Create)));
+            steps.extend((store > 0).then_some(Step::Barrier(store, BarrierKind::CreateSync)));
             steps.extend((rank == 0 && plan.synchronous).then_some(Step::Call(store, Command::Synchronous)));
             let change = OptimizerChange::Set(Spec::new("test", &[]).unwrap().to_pickle());
-            steps.extend(
-                plan.accumulates()
-                    .then_some(Step::Call(store, Command::Optimizer { keys: None, change, pushes: 0 })),
-            );
+            steps.extend(plan.accumulates().then_some(Step::Call(
+                store,
+                Command::Optimizer { keys: None, change, pushes: 0, is_dry_run: false },
+            )));
         }
         let mut keys: Vec<usize> = (0..plan.sizes.len()).collect();
         if plan.native {

@@ -341,7 +341,12 @@ impl Optimizers for Dist {
             .job
             .node
             .inspect(|worker| worker.operations.store(self.id).map(|directory| directory.pushes))?;
-        self.job.call_all(self.id, &Command::Optimizer { keys, change, pushes })?;
+        // Only a key's server knows its optimizer, and none may act if another would refuse.
+        if keys.is_some() && matches!(change, OptimizerChange::Update(_)) {
+            let (keys, change) = (keys.clone(), change.clone());
+            self.job.call_all(self.id, &Command::Optimizer { keys, change, pushes, is_dry_run: true })?;
+        }
+        self.job.call_all(self.id, &Command::Optimizer { keys, change, pushes, is_dry_run: false })?;
         if is_multi_precision {
             self.job.call(self.id, &self.job.stock, &Command::MultiPrecision)?;
         }

@@ -68,7 +68,8 @@ impl Job {
     fn open_store(&self, is_async: bool) -> Result<StoreId> {
         let store = self.node.act(|worker, out| worker.open_store(is_async, out))?;
         if store > 0 {
-            let met = self.meet(store, BarrierKind::Create);
+            let met =
+                self.meet(store, if is_async { BarrierKind::CreateAsync } else { BarrierKind::CreateSync });
             met.inspect_err(|_| drop(self.node.act(|worker, out| worker.leave_store(store, out))))?;
         }
         self.open_stores.fetch_add(1, SeqCst);

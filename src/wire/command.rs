@@ -40,7 +40,7 @@ pub fn write(tag: CallTag, command: Command) -> Header {
     let only = |purpose| Some(extension(purpose, Vec::new()));
     let (head, body, extension) = match command {
         Command::Control { head, body } => (head, body, None),
-        Command::Optimizer { keys, change, pushes } => {
+        Command::Optimizer { keys, change, pushes, is_dry_run } => {
             let (purpose, body, settings) = match change {
                 OptimizerChange::Set(pickle) => (Purpose::SetOptimizer, pickle, Vec::new()),
                 OptimizerChange::Update(settings) => (Purpose::UpdateOptimizer, Vec::new(), settings),
@@ -48,7 +48,11 @@ pub fn write(tag: CallTag, command: Command) -> Header {
                 OptimizerChange::Inherit => (Purpose::InheritOptimizer, Vec::new(), Vec::new()),
             };
             let key_list = keys.map(|numbers| KeyList { numbers });
-            (0, body, Some(Extension { key_list, offset: pushes, ..extension(purpose, settings) }))
+            (
+                0,
+                body,
+                Some(Extension { key_list, offset: pushes, is_dry_run, ..extension(purpose, settings) }),
+            )
         }
         Command::Probe => (0, Vec::new(), only(Purpose::Probe)),
         Command::Checkpoint(message) => (0, message.encode_to_vec(), only(Purpose::Checkpoint)),
@@ -96,5 +100,6 @@ fn parse(Header { head, body, extension, .. }: Header) -> Result<Command> {
         keys: extension.key_list.map(|list| list.numbers),
         change,
         pushes: extension.offset,
+        is_dry_run: extension.is_dry_run,
     })
 }

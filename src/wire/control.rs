@@ -138,7 +138,7 @@ pub fn read(header: Header) -> Result<Control> {
             }
             ControlKind::Barrier if request => {
                 use BarrierKind::*;
-                let kind = [Init, Barrier, Exit, Create]
+                let kind = [Init, Barrier, Exit, CreateSync, CreateAsync]
                     .into_iter()
                     .find(|&kind| kind as u32 == extension.barrier_kind);
                 Control::Barrier { store, group: Group(control.barrier_group), kind }

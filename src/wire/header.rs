@@ -149,6 +149,9 @@ pub struct Extension {
     /// In an optimizer command: the keys that it is for, if not the store.
     #[prost(message, optional, tag = "17")]
     pub key_list: Option<KeyList>,
+    /// On a change of optimizer: only check it.
+    #[prost(bool, tag = "18")]
+    pub is_dry_run: bool,
 }
 
 /// The numbers of some keys.

@@ -178,13 +178,24 @@ fn commands_survive_their_header() {
     let pairs = |name: &str, value: &str| vec![(name.to_owned(), value.to_owned())];
     for command in [
         Command::Control { head: 77, body: vec![0xff, 0] },
-        Command::Optimizer { keys: None, change: OptimizerChange::Set(b"N.".to_vec()), pushes: 0 },
+        Command::Optimizer {
+            keys: None,
+            change: OptimizerChange::Set(b"N.".to_vec()),
+            pushes: 0,
+            is_dry_run: true,
+        },
         Command::Optimizer {
             keys: Some(vec![]),
             change: OptimizerChange::Update(pairs("wd", "1")),
             pushes: 9,
+            is_dry_run: true,
         },
-        Command::Optimizer { keys: Some(vec![0, 7]), change: OptimizerChange::PlainSums, pushes: 1 },
+        Command::Optimizer {
+            keys: Some(vec![0, 7]),
+            change: OptimizerChange::PlainSums,
+            pushes: 1,
+            is_dry_run: true,
+        },
         Command::Stop,
         Command::Compression("1,0.500000".to_owned()),
         Command::Profiler(ProfilerCommand::Config(pairs("filename", "a,b:c.json"))),
@@ -218,7 +229,7 @@ fn so_do_control_messages() {
         .map(|id| (id, Address { host: "h".into(), port: 7 }));
     for control in [
         Control::Table { nodes: nodes.into(), native: true, job: 5 },
-        Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::Create) },
+        Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::CreateSync) },
         Control::Release { store: 3, outcome: Err(error!("no")) },
         Control::Abort(Failure::loss(NodeId::worker(1), &error!("gone"))),
         Control::Open(1),

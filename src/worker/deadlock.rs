@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::calls::{CallId, Calls};
-use super::operations::Operations;
+use super::operations::{Operations, of_store};
 use crate::cluster::Member;
-use crate::protocol::{BarrierKind, Command, Control, NodeId, Outbox};
+use crate::protocol::{Command, Control, NodeId, Outbox};
 
 #[derive(Default)]
 pub struct DeadlockWatch {
@@ -64,8 +64,8 @@ impl DeadlockWatch {
         {
             self.has_reported = true;
             let waiting_for = match member.open_barrier() {
-                Some(BarrierKind::Create) => "is creating a store".to_owned(),
-                Some(_) => "is in a barrier".to_owned(),
+                Some((_, kind)) if kind.is_creation() => "is creating a store".to_owned(),
+                Some((store, _)) => format!("is in a barrier{}", of_store(store)),
                 None => operations.describe_wait(),
             };
             out.send(NodeId::SCHEDULER, Control::Stuck { question, waiting_for: Some(waiting_for) });

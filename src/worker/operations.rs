@@ -24,6 +24,11 @@ use crate::trace::{self, Name, Operation, Probe, Side};
 /// Tables that have grown past this many operations give their memory back when they are empty.
 const KEPT_OPERATIONS: usize = 16 << 10;
 
+/// What names a store at the end of a phrase. The first store goes without saying.
+pub fn of_store(store: StoreId) -> String {
+    if store == 0 { String::new() } else { format!(" of store{store}") }
+}
+
 /// The operations that some stores had been given at one moment.
 pub struct Watermark(SmallVec<[(StoreId, u64); 2]>);
 
@@ -363,16 +368,14 @@ impl Operations {
 
     /// What the oldest operation waits for, in words.
     pub fn describe_wait(&self) -> String {
-        match self
-            .slots
-            .iter()
-            .map(|(_, op)| op)
-            .min_by_key(|op| op.position.in_worker)
-            .map(|op| self.key_of(op))
-        {
-            Some((key, entry)) if entry.route.is_none() => format!("waits for worker0 to initialise {key}"),
-            Some((key, entry)) => format!("waits for round {} of {key}", entry.pushes),
-            None => "waits for an operation".to_owned(),
+        let Some(op) = self.slots.iter().map(|(_, op)| op).min_by_key(|op| op.position.in_worker) else {
+            return "waits for an operation".to_owned();
+        };
+        let (key, entry) = self.key_of(op);
+        let store = of_store(op.position.store);
+        match entry.route {
+            None => format!("waits for worker0 to initialise {key}{store}"),
+            Some(_) => format!("waits for round {} of {key}{store}", entry.pushes),
         }
     }
 
