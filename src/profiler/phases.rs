@@ -40,8 +40,11 @@ pub fn expand(request: &Request, scale: &Scale) -> (Phase, SmallVec<[Phase; 6]>)
         cursor
     };
     let measured = ticks.iter().filter(|&&(_, start, end)| start != 0 && end != 0);
-    // A viewer may put a span of no length after the one that follows it.
-    let phases =
-        measured.map(|&(name, start, end)| Phase { name, start: advance(start, 0), end: advance(end, 1) });
+    // The last push of a round waits no time, and a viewer may put a span of no length after the next.
+    let phases = measured.map(|&(name, start, end)| Phase {
+        name,
+        start: advance(start, 0),
+        end: advance(end, u64::from(name == "wait")),
+    });
     (whole, phases.filter(|phase| phase.name != "queue" || phase.end - phase.start >= MIN_QUEUE_NS).collect())
 }
