@@ -136,7 +136,9 @@ def test_autostart_profiles_a_job_that_never_asks(cluster, perfetto):
         trace = job.directory / f"{node}_profile.json"
         assert pushed_rounds(trace) == [1]
         assert ("MXKVStorePushPull" in perfetto.load(trace).column("select name from slice")) == everything
-        assert bool(perfetto.column("select id from counter")) == everything
+        # What a node measures of its sockets is recorded in any mode.
+        counters = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "C"]
+        assert any(counter["cat"] != "node" for counter in counters) == everything
 
 
 def test_statistics_come_from_every_server(cluster):
