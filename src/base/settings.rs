@@ -207,6 +207,12 @@ pub struct Settings {
     pub capture_steps: Option<RangeInclusive<u64>>,
     /// `KVSCOPE_DETERMINISTIC`
     pub deterministic: bool,
+    /// `KVSCOPE_HOST_SUMS`
+    pub host_sums: bool,
+    /// `KVSCOPE_UNEVEN_SHARDS`
+    pub uneven_shards: bool,
+    /// `KVSCOPE_ZERO_COPY`
+    pub zero_copy: bool,
 }
 
 impl Settings {
@@ -261,6 +267,9 @@ impl Settings {
                 .transpose()
                 .context(|| "KVSCOPE_CAPTURE_STEPS")?,
             deterministic: env.flag("KVSCOPE_DETERMINISTIC")?,
+            host_sums: env.switch("KVSCOPE_HOST_SUMS", true)?,
+            uneven_shards: env.switch("KVSCOPE_UNEVEN_SHARDS", true)?,
+            zero_copy: env.switch("KVSCOPE_ZERO_COPY", true)?,
         })
     }
 

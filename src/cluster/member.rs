@@ -1,14 +1,15 @@
 //! A server's or worker's membership of a job: joining, barriers, leaving and failing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::open_stores::OpenStores;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::protocol::{
-    Action, Address, Applicant, BarrierKind, Control, Expectation, Failure, Group, NodeId, Outbox, Peer,
-    StoreId,
+    Action, Address, Applicant, BarrierKind, Control, Expectation, Failure, Features, Group, NodeId, Outbox,
+    Peer, StoreId, Topology,
 };
 
 /// A peer may close its link because some other node has died. Our scheduler knows which, and gets
@@ -21,6 +22,7 @@ pub struct Membership {
     pub id: NodeId,
     /// Whether every node of the job is a kvscope node.
     pub native: bool,
+    pub features: Features,
     /// Zero under a stock scheduler.
     pub job: u64,
 }
@@ -43,6 +45,9 @@ pub struct Member {
     membership: Option<Membership>,
     /// Where every node of the job listens.
     table: BTreeMap<NodeId, Address>,
+    topology: Arc<Topology>,
+    /// The servers that this server has yet to shake hands with, before it is ready.
+    unlinked: BTreeSet<NodeId>,
     /// The peers that have shaken hands.
     peers: BTreeMap<NodeId, Peer>,
     /// Only a server is told of the workers' stores.
@@ -62,7 +67,8 @@ impl Member {
     /// Registers a node that listens at `address` with the scheduler.
     pub fn new(settings: &Settings, address: Address, out: &mut Outbox) -> Self {
         let &Settings { role, workers, servers, wished_rank: rank, connect_timeout: timeout, .. } = settings;
-        let expectation = Some(Expectation { workers, servers, rank, timeout });
+        let expectation =
+            Some(Expectation { workers, servers, rank, timeout, features: Features::of(settings) });
         out.send(
             NodeId::SCHEDULER,
             Control::Register(Ok(Applicant { role, address: address.clone(), expectation })),
@@ -73,6 +79,8 @@ impl Member {
             phase: Phase::Joining,
             membership: None,
             table: BTreeMap::new(),
+            topology: Arc::default(),
+            unlinked: BTreeSet::new(),
             peers: BTreeMap::new(),
             open_stores: OpenStores::new(workers),
             barriers: BTreeMap::new(),
@@ -95,6 +103,16 @@ impl Member {
     /// Where every node of the job listens.
     pub fn table(&self) -> &BTreeMap<NodeId, Address> {
         &self.table
+    }
+
+    /// Which nodes share a host.
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    /// Whether rank 0 may give some servers more of a key than others.
+    pub fn has_uneven_shards(&self) -> bool {
+        self.membership.is_some_and(|membership| membership.features.uneven_shards)
     }
 
     /// How many nodes of this node's role are on its host.
@@ -168,13 +186,24 @@ impl Member {
     /// The node on the far end of a link, if it belongs to the job and talks to nodes like this one.
     pub fn identify(&self, peer: Peer) -> Result<NodeId> {
         let Settings { workers, servers, role, .. } = self.settings;
-        let node = peer.node.filter(|node| node.is_among(workers, servers) && node.role() != role);
+        let talks = |node: NodeId| node.role() != role || self.is_partner(node);
+        let node = peer.node.filter(|&node| node.is_among(workers, servers) && talks(node));
         node.ok_or_else(|| error!("the sender is not a member of this job"))
     }
 
-    pub fn linked(&mut self, peer: Peer) {
-        if let Ok(node) = self.identify(peer) {
-            self.peers.insert(node, peer);
+    /// Whether this is a server that exchanges the sums of hosts with `node`.
+    fn is_partner(&self, node: NodeId) -> bool {
+        [self.settings.role, node.role()] == [Role::Server; 2]
+            && self.topology.are_linked(self.rank(), node.rank())
+    }
+
+    pub fn linked(&mut self, peer: Peer, out: &mut Outbox) {
+        // Another server may have had its table first.
+        let is_early = |node: &NodeId| self.membership.is_none() && node.role() == Role::Server;
+        let Some(node) = self.identify(peer).ok().or(peer.node.filter(is_early)) else { return };
+        self.peers.insert(node, peer);
+        if self.unlinked.remove(&node) && self.unlinked.is_empty() {
+            out.send(NodeId::SCHEDULER, EVERYONE);
         }
     }
 
@@ -191,8 +220,8 @@ impl Member {
                 }
             }
             _ if from != NodeId::SCHEDULER => {}
-            Control::Table { nodes, native, job } if self.membership.is_none() => {
-                self.take_table(nodes.into_iter().collect(), native, job, out)?;
+            Control::Table { nodes, native, features, job } if self.membership.is_none() => {
+                self.take_table(nodes.into_iter().collect(), native, features, job, out)?;
             }
             Control::Release { store, outcome } if self.membership.is_some() => self.release(store, outcome),
             Control::End => self.quit(),
@@ -205,6 +234,7 @@ impl Member {
         &mut self,
         nodes: BTreeMap<NodeId, Address>,
         native: bool,
+        features: Features,
         job: u64,
         out: &mut Outbox,
     ) -> Result<()> {
@@ -222,7 +252,7 @@ impl Member {
         else {
             bail!("its table of nodes has no {role} at {}", self.address);
         };
-        self.membership = Some(Membership { id, native, job });
+        self.membership = Some(Membership { id, native, features, job });
         if let Some(wish) = self.settings.wished_rank.filter(|&wish| wish != id.rank()) {
             log::warn!(
                 "this is {id}, although {} is {wish}; a stock scheduler takes no requests for ranks",
@@ -230,16 +260,24 @@ impl Member {
             );
         }
         self.table.clone_from(&nodes);
+        self.topology = Arc::new(Topology::new(&nodes, features.host_sums));
         out.push(Action::Become(id));
-        for (node, address) in
-            nodes.into_iter().filter(|(node, _)| ![role, Role::Scheduler].contains(&node.role()))
-        {
-            out.push(Action::Locate(node, address));
-            if role == Role::Worker {
+        for (node, address) in nodes {
+            let is_partner = self.is_partner(node);
+            if is_partner && !self.peers.contains_key(&node) {
+                self.unlinked.insert(node);
+            }
+            let dials = (role, node.role()) == (Role::Worker, Role::Server) || (is_partner && id < node);
+            if dials || (role, node.role()) == (Role::Server, Role::Worker) {
+                out.push(Action::Locate(node, address));
+            }
+            if dials {
                 out.push(Action::Dial(node));
             }
         }
-        out.send(NodeId::SCHEDULER, EVERYONE);
+        if self.unlinked.is_empty() {
+            out.send(NodeId::SCHEDULER, EVERYONE);
+        }
         Ok(())
     }
 

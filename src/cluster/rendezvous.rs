@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::base::settings::{Role, Settings};
 use crate::base::{Result, bail, ensure};
-use crate::protocol::{Address, Applicant, Expectation, LinkId, NodeId, Peer};
+use crate::protocol::{Address, Applicant, Expectation, Features, LinkId, NodeId, Peer};
 
 /// A node that has registered.
 pub struct Registered {
@@ -13,6 +13,7 @@ pub struct Registered {
     pub address: Address,
     /// The rank that it asked for.
     wish: Option<u32>,
+    pub features: Features,
 }
 
 pub struct Rendezvous {
@@ -67,7 +68,8 @@ impl Rendezvous {
                 );
             }
         }
-        self.applicants.push(Registered { peer, role, address, wish });
+        let features = expectation.map(|expectation| expectation.features).unwrap_or_default();
+        self.applicants.push(Registered { peer, role, address, wish, features });
         Ok(())
     }
 

@@ -9,8 +9,8 @@ use super::rendezvous::Rendezvous;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail, ensure, error};
 use crate::protocol::{
-    Action, Address, Applicant, BarrierKind, Control, Failure, Group, Machine, Message, NodeId, Outbox, Peer,
-    Registration, Status, StoreId,
+    Action, Address, Applicant, BarrierKind, Control, Failure, Features, Group, Machine, Message, NodeId,
+    Outbox, Peer, Registration, Status, StoreId,
 };
 
 /// Who waits in a barrier, and in which call.
@@ -20,6 +20,7 @@ type Waiting = BTreeMap<NodeId, Option<BarrierKind>>;
 pub struct Scheduler {
     address: Address,
     job: u64,
+    features: Features,
     rendezvous: Rendezvous,
     /// When the rendezvous fails: at this node's own limit, or at an applicant's if that is sooner.
     deadline: Option<Duration>,
@@ -44,6 +45,7 @@ impl Scheduler {
         Self {
             address,
             job,
+            features: Features::of(settings),
             rendezvous: Rendezvous::new(settings),
             deadline: settings.connect_timeout,
             shortest_timeout: None,
@@ -94,7 +96,9 @@ impl Scheduler {
         self.is_native = self.nodes.values().all(|&extended| extended);
         let members = self.rendezvous.ranking().into_iter().map(|(id, entry)| (id, entry.address.clone()));
         let nodes = members.chain([(NodeId::SCHEDULER, self.address.clone())]).collect();
-        self.tell_all(Control::Table { nodes, native: self.is_native, job: self.job }, out);
+        let offers = self.rendezvous.ranking().into_iter().map(|(_, entry)| entry.features);
+        let features = offers.fold(self.features, Features::shared_with);
+        self.tell_all(Control::Table { nodes, native: self.is_native, features, job: self.job }, out);
     }
 
     fn tell_all(&self, control: Control, out: &mut Outbox) {

@@ -27,13 +27,7 @@ impl Handshake {
     ) -> Result<Self> {
         let mut nonce = token.as_ref().map(|_| [0; _]);
         nonce.iter_mut().try_for_each(|nonce| getrandom::fill(nonce)).map_err(Error::new)?;
-        Ok(Self {
-            token,
-            side,
-            own: Hello { identity, extended, compact: extended, has_stores: extended, nonce },
-            peer: None,
-            is_over: false,
-        })
+        Ok(Self { token, side, own: Hello::new(identity, extended, nonce), peer: None, is_over: false })
     }
 
     pub fn is_over(&self) -> bool {

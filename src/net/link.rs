@@ -28,7 +28,7 @@ pub trait Receiver: Placer {
     }
 }
 
-pub(super) struct Link<S> {
+pub(super) struct Link<S: Stream> {
     pub stream: S,
     pub encoder: Encoder,
     pub decoder: Decoder,
@@ -44,17 +44,29 @@ pub(super) struct Link<S> {
     pub hung_up: bool,
     /// Whether the decoder may hold whole messages that the last turn left.
     has_leftovers: bool,
+    /// How many spliced values have been read since the last receipt.
+    unreceipted: u32,
     /// When bytes were last read, if that was being recorded.
     read_at: Ticks,
     /// Why writing failed. The link lives until what the peer last said has been read.
     broken: Option<io::Error>,
 }
 
+impl<S: Stream> Drop for Link<S> {
+    fn drop(&mut self) {
+        if self.encoder.has_spliced() {
+            self.stream.reset();
+        }
+    }
+}
+
 impl<S: Stream> Link<S> {
     pub fn new(stream: S, handshake: Handshake, addressing: Addressing) -> Self {
+        let mut encoder = Encoder::new(handshake.side, handshake.own, addressing);
+        encoder.may_splice = stream.can_splice();
         Self {
             stream,
-            encoder: Encoder::new(handshake.side, handshake.own, addressing),
+            encoder,
             decoder: Decoder::new(handshake.own.extended, addressing),
             handshake,
             activity: 0,
@@ -63,6 +75,7 @@ impl<S: Stream> Link<S> {
             writable: false,
             hung_up: false,
             has_leftovers: false,
+            unreceipted: 0,
             read_at: 0,
             broken: None,
         }
@@ -70,6 +83,14 @@ impl<S: Stream> Link<S> {
 
     /// Reads one turn's worth. An error means that the link has ended.
     pub fn read(&mut self, receiver: &mut impl Receiver, probe: &dyn Probe) -> Result<()> {
+        self.read_messages(receiver, probe)?;
+        if self.unreceipted > 0 {
+            self.encoder.send_receipt(std::mem::take(&mut self.unreceipted));
+        }
+        Ok(())
+    }
+
+    fn read_messages(&mut self, receiver: &mut impl Receiver, probe: &dyn Probe) -> Result<()> {
         if std::mem::take(&mut self.has_leftovers) {
             self.deliver(receiver)?;
         }
@@ -116,7 +137,15 @@ impl<S: Stream> Link<S> {
                 Incoming::Message(message, signature) if self.handshake.is_over() => {
                     receiver.message(message, signature).map(|()| None)?
                 }
-                Incoming::Message(..) => bail!("it sent a message without proving KVSCOPE_TOKEN"),
+                Incoming::Spliced(message) if self.handshake.is_over() => {
+                    self.stream.check_intact().map_err(Error::new)?;
+                    self.unreceipted += 1;
+                    receiver.message(message, None).map(|()| None)?
+                }
+                Incoming::Message(..) | Incoming::Spliced(_) => {
+                    bail!("it sent a message without proving KVSCOPE_TOKEN")
+                }
+                Incoming::Receipt(count) => self.encoder.take_receipt(count).map(|()| None)?,
                 Incoming::Hello(hello) => self.handshake.hello(hello, &mut self.encoder)?,
                 Incoming::Proof(proof) => Some(self.handshake.check(&proof, &mut self.encoder)?),
             };
@@ -143,17 +172,25 @@ impl<S: Stream> Link<S> {
         while self.can_write() && budget > 0 {
             let mut offered = 0;
             let mut slices = SmallVec::<[IoSlice; MAX_SLICES]>::new();
-            for bytes in self.encoder.slices().take(MAX_SLICES) {
+            let mut spliced = None;
+            for (bytes, is_spliced) in self.encoder.slices().take(MAX_SLICES) {
+                if is_spliced {
+                    spliced = Some(bytes).filter(|_| offered < budget);
+                    break;
+                }
                 let len = bytes.len().min(budget - offered);
                 slices.push(IoSlice::new(&bytes[..len]));
                 offered += len;
             }
-            let sent = self.stream.write(&slices);
+            let sent = match spliced {
+                Some(values) => self.stream.splice(&slices, values),
+                None => self.stream.write(&slices),
+            };
             drop(slices);
             match sent {
                 Ok(count) => {
                     self.encoder.advance(count, probe);
-                    budget -= count;
+                    budget = budget.saturating_sub(count);
                     // Its heartbeats go unread, but a frozen peer would soon stop taking bytes.
                     self.activity += u64::from(self.is_paused);
                 }

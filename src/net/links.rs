@@ -40,7 +40,7 @@ pub struct LinkOptions {
     pub probe: &'static dyn Probe,
 }
 
-pub struct Links<S> {
+pub struct Links<S: Stream> {
     options: LinkOptions,
     links: FxHashMap<LinkId, Link<S>>,
     next_link: LinkId,

@@ -10,6 +10,7 @@ mod links;
 mod pipe;
 mod poller;
 mod reactor;
+mod splice;
 mod stream;
 mod transport;
 

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Registry, Token, Waker};
-use rustix::net::{SocketFlags, accept_with};
+use rustix::net::{SendAncillaryBuffer, SendFlags, SocketFlags, accept_with, connect_unspec, sendmsg};
 
 use super::descriptors::{Descriptors, Listed};
 use super::links::Links;
 use super::pipe::Pipe;
 use super::poller::Poller;
+use super::splice::{PipePool, Splicer};
 use super::stream::{Network, Stream};
 use super::transport::{Listener, Transport, is_same_user, least_round_trip, resolve};
 use crate::base::clock::monotonic_ns;
@@ -34,6 +35,8 @@ pub struct Connection {
     pipe: Pipe,
     registry: Arc<Registry>,
     token: Token,
+    /// Only on TCP.
+    splicer: Option<Splicer>,
 }
 
 impl Connection {
@@ -60,6 +63,29 @@ impl Stream for Connection {
 
     fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         self.pipe.write(parts)
+    }
+
+    fn can_splice(&self) -> bool {
+        self.splicer.is_some()
+    }
+
+    fn splice(&mut self, head: &[IoSlice], values: &[u8]) -> io::Result<usize> {
+        let socket = &self.pipe.socket;
+        if !head.is_empty() {
+            let flags = SendFlags::NOSIGNAL | SendFlags::MORE;
+            return Ok(sendmsg(socket, head, &mut SendAncillaryBuffer::default(), flags)?);
+        }
+        let spliced = self.splicer.as_mut().and_then(|splicer| splicer.write(socket, values));
+        spliced.unwrap_or_else(|| self.pipe.write(&[IoSlice::new(values)]))
+    }
+
+    fn reset(&mut self) {
+        // Unlike a close, this takes effect even if a forked child has the socket too.
+        connect_unspec(&self.pipe.socket).ok();
+    }
+
+    fn check_intact(&self) -> io::Result<()> {
+        self.pipe.socket.take_error()?.map_or(Ok(()), Err)
     }
 
     fn close_write(&mut self) -> io::Result<()> {
@@ -92,6 +118,7 @@ impl Drop for Connection {
 pub struct Reactor {
     registry: Arc<Registry>,
     transport: Transport,
+    pipes: PipePool,
     pub descriptors: Descriptors,
     /// What a worker offers to the servers on its host.
     pub arena: Option<Arena>,
@@ -111,6 +138,7 @@ impl Reactor {
         let reactor = Self {
             registry: Arc::new(poll.registry().try_clone().map_err(explain)?),
             transport,
+            pipes: PipePool::new(),
             descriptors: Descriptors::default(),
             arena: None,
             listeners: Vec::new(),
@@ -146,7 +174,9 @@ impl Reactor {
         let token = Token(link as usize);
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut SourceFd(&pipe.socket.as_raw_fd()), token, interest).map_err(explain)?;
+        let is_tcp = || pipe.socket.local_addr().is_ok_and(|address| address.as_socket().is_some());
         Ok(Connection {
+            splicer: (self.transport.zero_copy && is_tcp()).then(|| Splicer::new(self.pipes.clone())),
             _listed: self.descriptors.list(&pipe.socket),
             pipe,
             registry: self.registry.clone(),

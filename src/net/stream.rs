@@ -13,6 +13,25 @@ pub trait Stream {
 
     fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize>;
 
+    /// Whether [`splice`](Self::splice) is any cheaper than a write.
+    fn can_splice(&self) -> bool {
+        false
+    }
+
+    /// Writes `head` and then `values`, whose memory the stream may go on reading until the peer has read
+    /// them. The next call must go on from where this one stopped.
+    fn splice(&mut self, head: &[IoSlice], values: &[u8]) -> io::Result<usize> {
+        self.write(&[head, &[IoSlice::new(values)]].concat())
+    }
+
+    /// Takes back the spliced values that the peer has not read.
+    fn reset(&mut self) {}
+
+    /// Fails if the peer has [`reset`](Self::reset) the stream, so that what was just read may be anything.
+    fn check_intact(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Tells the peer that nothing more will be written.
     fn close_write(&mut self) -> io::Result<()>;
 

@@ -69,6 +69,8 @@ pub struct Transport {
     pub unix: bool,
     /// The TCP congestion control, if not the usual one.
     pub congestion: Option<String>,
+    /// Whether large values are spliced into TCP sockets.
+    pub zero_copy: bool,
     pub token: Option<Token>,
     /// How many links may be open to peers that are not known to be members.
     pub max_strangers: usize,
@@ -104,6 +106,7 @@ impl Transport {
         Self {
             unix: settings.unix_sockets,
             congestion: settings.congestion.clone(),
+            zero_copy: settings.zero_copy,
             token: settings.token.clone(),
             max_strangers,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::key::{KeyInfo, StoreId};
 use super::node_id::{Address, Group, NodeId};
 use super::status::{Answer, Inquiry};
-use crate::base::settings::Role;
+use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Result, error};
 
 /// A message that is neither a request nor a command. Stock nodes know only the first six.
@@ -17,6 +17,7 @@ pub enum Control {
     Table {
         nodes: Vec<(NodeId, Address)>,
         native: bool,
+        features: Features,
         job: u64,
     },
     /// The sender waits for a group. A stock node does not say in which call.
@@ -93,6 +94,34 @@ pub struct Expectation {
     pub rank: Option<u32>,
     /// How long it will wait for the others, if not for ever.
     pub timeout: Option<Duration>,
+    /// What it is able and willing to take part in.
+    pub features: Features,
+}
+
+/// What a job does only if every one of its nodes takes part.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Features {
+    /// Rank 0 may give some servers more of a key than others.
+    pub uneven_shards: bool,
+    /// A server may sum the pushes of its host's workers for other servers.
+    pub host_sums: bool,
+}
+
+impl Features {
+    /// Those of a node with these settings. A sum in the order of the ranks cannot be begun on each host.
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            uneven_shards: settings.uneven_shards,
+            host_sums: settings.host_sums && !settings.deterministic,
+        }
+    }
+
+    pub fn shared_with(self, other: Self) -> Self {
+        Self {
+            uneven_shards: self.uneven_shards && other.uneven_shards,
+            host_sums: self.host_sums && other.host_sums,
+        }
+    }
 }
 
 /// The call that a worker's barrier belongs to.

@@ -94,6 +94,8 @@ pub struct KeyInfo {
     pub home: Home,
     /// Whether pushes are compressed, which decides where a split value is cut.
     pub is_compressed: bool,
+    /// Whether each host sums its workers' pushes before they leave it.
+    pub is_host_summed: bool,
 }
 
 impl KeyInfo {

@@ -59,7 +59,7 @@ impl Outbox {
 /// A scheduler, server or worker, without sockets, threads, files or a clock.
 pub trait Machine {
     /// A link has finished its handshake.
-    fn linked(&mut self, _peer: Peer) {}
+    fn linked(&mut self, _peer: Peer, _out: &mut Outbox) {}
 
     /// The buffers for values that arrive, if it takes any.
     fn pool(&self) -> Option<&Pool> {

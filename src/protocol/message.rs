@@ -52,6 +52,17 @@ pub enum Encoding {
     Rows(Vec<i64>),
     /// Two bits for each of this many elements.
     TwoBit(usize),
+    /// There are none: they are part of the sum that the sender's host makes, and the reply's go there too.
+    OnHost,
+    /// Dense, from a server: the sum of the pushes of this many workers on its host.
+    HostSum(u32),
+}
+
+impl Encoding {
+    /// Whether any range of the values means something by itself.
+    pub fn is_divisible(&self) -> bool {
+        matches!(self, Encoding::Dense | Encoding::HostSum(_))
+    }
 }
 
 /// What a worker asks of one shard of one key.
@@ -85,11 +96,6 @@ impl Request {
             lent: None,
             arrived: [0; 2],
         }
-    }
-
-    /// Whether any range of its values means something by itself.
-    pub fn is_divisible(&self) -> bool {
-        matches!(self.encoding, Encoding::Dense) && self.declaration.is_none()
     }
 
     /// Whether it only brings more of an earlier request's values.

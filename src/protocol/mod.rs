@@ -11,12 +11,14 @@ mod message;
 mod node_id;
 mod placement;
 mod status;
+mod topology;
 
 pub use command::{Command, NameValues, OptimizerChange, ProfilerCommand, StatsQuery};
-pub use control::{Applicant, BarrierKind, Control, Expectation, Failure};
+pub use control::{Applicant, BarrierKind, Control, Expectation, Failure, Features};
 pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
 pub use machine::{Action, LinkId, Machine, Outbox, Peer};
 pub use message::{CallTag, Encoding, Envelope, MAX_MESSAGE_BYTES, Message, Refused, Reply, Request};
 pub use node_id::{Address, Group, NodeId};
-pub use placement::{Balancer, Home, Placement, Shard};
+pub use placement::{Balancer, Home, KeyTraits, Placement, Shard};
 pub use status::{Answer, Inquiry, Registration, Status, Traffic};
+pub use topology::Topology;

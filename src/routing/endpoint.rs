@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::base::clock::Ticks;
 use crate::base::{Error, ErrorKind, Result, ensure, error};
-use crate::protocol::{Envelope, Message, Refused, Reply, Request};
+use crate::protocol::{Encoding, Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
 use crate::transfer::{Chunk, Loan, ReadTarget, Sink};
 
@@ -25,14 +25,16 @@ struct Pending {
     /// When the reply began to arrive. That of a pushpull overlaps its push, so only its last chunk counts.
     began: Option<Ticks>,
     is_push: bool,
-    /// With the request's envelope and capture, in case it has to be sent again.
-    loan: Option<Box<(Loan, Envelope, u32)>>,
+    /// With the rest of the request, in case it has to be sent again.
+    loan: Option<Box<(Loan, Request)>>,
 }
 
 #[derive(Default)]
 pub struct Endpoint {
     /// Whether the peer takes values in chunks.
     pub is_extended: bool,
+    /// Whether it also takes those that are not dense so, or lent.
+    pub has_any_chunks: bool,
     pub shared: Option<SharedMemory>,
     pending: FxHashMap<i32, Pending>,
 }
@@ -52,19 +54,24 @@ impl Endpoint {
         let mut lent = 0;
         match &mut message {
             Message::Request(request) => {
-                lent = self.open(request);
-                if let Some(chunks) =
-                    request.values.split().filter(|_| self.is_extended && request.is_divisible())
-                {
-                    chunks.for_each(|chunk| {
-                        write(Message::Request(Request::dense(request.envelope, request.capture, chunk)))
-                    });
+                if !request.is_continuation() {
+                    lent = self.open(request);
+                }
+                if let Some(chunks) = request.values.split().filter(|_| self.takes_in_ranges(request)) {
+                    for chunk in chunks {
+                        // Only the first chunk says what the values are.
+                        let encoding = std::mem::replace(&mut request.encoding, Encoding::Dense);
+                        let request = Request::dense(request.envelope, request.capture, chunk);
+                        write(Message::Request(Request { encoding, ..request }));
+                    }
                     return 0;
                 }
             }
             Message::Reply(reply) => {
-                if let Some(chunks) =
-                    reply.values.split().filter(|_| self.is_extended && reply.rows.is_none())
+                if let Some(chunks) = reply
+                    .values
+                    .split()
+                    .filter(|_| self.is_extended && (self.has_any_chunks || reply.rows.is_none()))
                 {
                     for chunk in chunks {
                         let record = reply.record.take_if(|_| chunk.is_last());
@@ -79,12 +86,20 @@ impl Endpoint {
         lent
     }
 
+    /// Whether the peer can take the request's values other than whole and inline.
+    #[inline]
+    fn takes_in_ranges(&self, request: &Request) -> bool {
+        self.is_extended
+            && request.declaration.is_none()
+            && (self.has_any_chunks || request.encoding.is_divisible())
+    }
+
     /// Keeps a request's sink for the reply, and lends its memory if that is better than sending it.
     #[inline]
     fn open(&mut self, request: &mut Request) -> usize {
         let sink = std::mem::take(&mut request.sink);
         let loan = match &self.shared {
-            Some(SharedMemory::Own(arena)) if request.is_divisible() => {
+            Some(SharedMemory::Own(arena)) if self.takes_in_ranges(request) => {
                 Loan::new(arena, &mut request.values.bytes, &sink)
             }
             _ => None,
@@ -95,7 +110,11 @@ impl Endpoint {
         }
         let Envelope { id, operation, .. } = request.envelope;
         if operation.pulls() || loan.is_some() {
-            let loan = loan.map(|loan| Box::new((loan, request.envelope, request.capture)));
+            let rest = || Request {
+                encoding: request.encoding.clone(),
+                ..Request::dense(request.envelope, request.capture, Chunk::default())
+            };
+            let loan = loan.map(|loan| Box::new((loan, rest())));
             self.pending.insert(
                 id,
                 Pending { sink, received: 0, total: None, began: None, is_push: operation.pushes(), loan },
@@ -152,7 +171,8 @@ impl Endpoint {
         }
     }
 
-    /// Takes one message of a reply. After the last, makes it stand for them all and returns true.
+    /// Takes one message of a reply. Returns whether the machine is to have it: each chunk if its sink is
+    /// [`Sink::Chunked`], and otherwise only the last, made to stand for them all.
     #[inline]
     fn fill(&mut self, Reply { envelope, values, arrived, .. }: &mut Reply) -> Result<bool> {
         let total = values.total;
@@ -165,11 +185,14 @@ impl Endpoint {
             *arrived = pending.began.filter(|_| !pending.is_push).unwrap_or(*arrived);
             pending.began = Some(*arrived);
             if !values.is_last() {
-                return Ok(false);
+                return Ok(matches!(pending.sink, Sink::Chunked));
             }
         }
-        *values = Chunk::delivered(total);
-        match self.close(envelope.id) {
+        let pending = self.close(envelope.id);
+        if !matches!(pending, Some(Pending { sink: Sink::Chunked, .. })) {
+            *values = Chunk::delivered(total);
+        }
+        match pending {
             Some(Pending { mut sink, loan: Some(loan), .. }) if is_delivered => {
                 loan.0.settle(&mut sink, total)?
             }
@@ -189,10 +212,13 @@ impl Endpoint {
 
     /// The request again, with its bytes, if the server could not reach them. Nothing more is lent to it.
     fn retry(&mut self, Pending { sink, loan, .. }: Pending, error: &Error) -> Option<Request> {
-        let (loan, envelope, capture) = *loan.filter(|_| error.kind() == ErrorKind::TryAgain)?;
+        let (loan, request) = *loan.filter(|_| error.kind() == ErrorKind::TryAgain)?;
         if self.shared.take().is_some() {
-            log::info!("values for server{} travel as messages from now on: {error}", envelope.server);
+            log::info!(
+                "values for server{} travel as messages from now on: {error}",
+                request.envelope.server
+            );
         }
-        Some(Request { sink, ..Request::dense(envelope, capture, Chunk::whole(loan.recall())) })
+        Some(Request { sink, values: Chunk::whole(loan.recall()), ..request })
     }
 }

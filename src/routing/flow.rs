@@ -33,6 +33,10 @@ fn pressure<S: Stream>(
     machine: &impl Machine,
 ) -> Option<Pressure> {
     let node = table.peers.get(&link).and_then(|peer| peer.node);
+    // Two servers that each waited for the other to read would wait for ever. A relay bounds what it sends.
+    if node.is_some_and(|node| table.id.is_some_and(|id| id.role() == node.role())) {
+        return None;
+    }
     let reply_link = node.and_then(|node| table.outgoing.get(&node)).copied().unwrap_or(link);
     if links.backlog(reply_link) > node.map_or(MAX_OWED_TO_STRANGER, |_| MAX_OWED_TO_MEMBER) {
         return Some(Pressure::Unread);

@@ -110,13 +110,14 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
     fn hello(&mut self, hello: Hello, shared: Option<SharedMemory>) -> Result<bool> {
         let peer = *self.peer.insert(self.peers.table.greet(self.link, hello, shared.is_some())?);
         self.greeted = true;
-        self.machine.linked(peer);
+        self.machine.linked(peer, self.out);
         if let Some(node) = peer.node {
             if peer.is_nearby {
                 log::debug!("the link to {node} runs through shared memory");
             }
             let endpoint = self.peers.endpoints.entry(node).or_default();
             endpoint.is_extended = peer.extended;
+            endpoint.has_any_chunks = hello.has_any_chunks;
             endpoint.shared = shared;
         }
         Ok(peer.node.is_some())

@@ -44,7 +44,7 @@ impl RoutingTable {
                 Role::Server => self.workers + 1,
                 Role::Worker => self.servers + 1,
             };
-            self.claimed.len() < expected as usize
+            self.claimed.iter().filter(|node| node.role() != id.role()).count() < expected as usize
         })
     }
 
@@ -57,9 +57,11 @@ impl RoutingTable {
             .filter(|node| node.is_among(self.workers, self.servers));
         let node = dialled.map_or(claim, |peer| peer.node);
         let peer = Peer { link, node, extended: hello.extended, has_stores: hello.has_stores, is_nearby };
-        // Nodes of one role never talk, and no id can be claimed before the scheduler has given it out.
+        // Of nodes of one role only kvscope's servers talk, and no id can be claimed before the scheduler has given it out.
         let is_false = self.id.zip(node).is_some_and(|(id, node)| {
-            id.role() == node.role() || (id == NodeId::SCHEDULER && !self.addresses.contains_key(&node))
+            let may_talk =
+                id.role() != node.role() || (id.role() == Role::Server && hello.extended && id != node);
+            !may_talk || (id == NodeId::SCHEDULER && !self.addresses.contains_key(&node))
         });
         ensure!(!is_false || dialled.is_some(), "it claims an id that is not free for it");
         if let Some(node) = node.filter(|_| dialled.is_none() || hello.extended) {

@@ -19,8 +19,8 @@ use crate::transfer::{Chunk, Reassembler, Source};
 #[derive(Default)]
 struct Activity {
     round: Round,
-    /// Each rank's requests that cannot go yet, in order.
-    queues: BTreeMap<u32, VecDeque<KeyRequest>>,
+    /// Each worker's requests that cannot go yet, in order.
+    queues: BTreeMap<NodeId, VecDeque<KeyRequest>>,
 }
 
 /// Activities to use again, so that an idle key takes little memory and a request allocates none.
@@ -70,7 +70,10 @@ impl Key {
     /// If a round is open: its number, and the workers that it waits for.
     pub fn open_round(&self, workers: u32) -> Option<(u64, impl Iterator<Item = NodeId>)> {
         let round = self.activity.as_ref().map(|activity| &activity.round).filter(|round| round.is_open())?;
-        Some((self.rounds + 1, (0..workers).filter(|&rank| !round.has_contributed(rank)).map(NodeId::worker)))
+        Some((
+            self.rounds + 1,
+            (0..workers).map(NodeId::worker).filter(|&worker| !round.has_contributed(worker)),
+        ))
     }
 
     #[inline]
@@ -79,15 +82,15 @@ impl Key {
         let Activity { round, queues } = &mut *activity;
         match work {
             Work::Request(request)
-                if may_go(&request, round, policy) && !queues.contains_key(&request.rank()) =>
+                if may_go(&request, round, policy) && !queues.contains_key(&request.from()) =>
             {
                 self.admit(request, round, policy, out);
             }
             Work::Request(mut request) => {
-                let queue = queues.entry(request.rank()).or_default();
+                let queue = queues.entry(request.from()).or_default();
                 // One that waits only for its own values must not slow them down.
                 request.reservation = None;
-                if round.has_contributed(request.rank()) || !queue.is_empty() {
+                if round.has_contributed(request.from()) || !queue.is_empty() {
                     request.reserve(&policy.queued);
                 }
                 queue.push_back(request);
@@ -98,7 +101,7 @@ impl Key {
             }
             Work::Chunk { from, id, chunk } => {
                 // The chunks of a request that has been refused are dropped.
-                if let Some(queue) = queues.get_mut(&from.rank()) {
+                if let Some(queue) = queues.get_mut(&from) {
                     extend(queue, id, chunk, policy, out);
                 }
             }
@@ -135,7 +138,7 @@ impl Key {
 
     #[inline]
     fn admit(&mut self, request: KeyRequest, round: &mut Round, policy: &Policy, out: &mut Outbox) {
-        let KeyRequest { mut reply, encoding, declaration, values, granularity, .. } = request;
+        let KeyRequest { mut reply, encoding, declaration, values, .. } = request;
         let (key, layout) = (self.value.key(), self.value.layout());
         let dtype = reply.envelope.dtype;
         if declaration.is_some() {
@@ -155,7 +158,7 @@ impl Key {
                 _ => reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out),
             };
         }
-        match self.decode(encoding, values, granularity, policy) {
+        match self.decode(encoding, values, policy) {
             Ok(Push::Rows(rows)) if rows.ids.is_empty() && !policy.is_synchronous => {
                 reply.acknowledge(policy.probe.now(), out);
             }
@@ -169,13 +172,7 @@ impl Key {
 
     /// Checks a push against the key and the policy.
     #[inline]
-    fn decode(
-        &mut self,
-        encoding: Encoding,
-        mut values: Reassembler,
-        granularity: usize,
-        policy: &Policy,
-    ) -> Result<Push> {
+    fn decode(&mut self, encoding: Encoding, mut values: Reassembler, policy: &Policy) -> Result<Push> {
         let (key, layout) = (self.value.key(), self.value.layout());
         let elements = layout.shape.elements();
         if let Some(departed) = policy.departed.filter(|_| policy.is_synchronous) {
@@ -188,13 +185,18 @@ impl Key {
         self.value.check(&policy.rule)?;
         let sent = values.total();
         match encoding {
-            Encoding::Dense => {
+            Encoding::OnHost => {
+                ensure!(policy.is_synchronous, "cannot push {key}: hosts sum only for a synchronous store");
+                Ok(Push::OnHost)
+            }
+            Encoding::Dense | Encoding::HostSum(_) => {
                 ensure!(
                     sent == layout.bytes(),
                     "a push of {key} has {} elements, but it was initialised with {elements}",
                     sent as f64 / layout.dtype.size() as f64
                 );
-                Ok(Push::Dense(values, granularity))
+                let summands = if let Encoding::HostSum(workers) = encoding { workers } else { 1 };
+                Ok(Push::Dense { values, summands })
             }
             Encoding::TwoBit(_) => {
                 let compression = policy.compression.filter(|_| layout.dtype == DType::F32);
@@ -208,10 +210,8 @@ impl Key {
                 );
                 let mut expanded = policy.pool.take(layout.bytes())?;
                 compression.expand(&values.take(0..sent, &policy.pool)?, cast_slice_mut(&mut expanded));
-                Ok(Push::Dense(
-                    Reassembler::starting_with(Chunk::whole(Source::Owned(expanded))),
-                    layout.bytes(),
-                ))
+                let values = Reassembler::starting_with(Chunk::whole(Source::Owned(expanded)));
+                Ok(Push::Dense { values, summands: 1 })
             }
             Encoding::Rows(ids) => {
                 let rows = Rows { ids, values: values.take(0..sent, &policy.pool)? };
@@ -234,10 +234,11 @@ impl Key {
 }
 
 /// A request waits for the round that its sender has pushed in. An asynchronous push waits until all of
-/// it is here, so that no pull sees half an update.
+/// it is here, so that no pull sees half an update, and so does one whose ranges mean nothing by themselves.
 #[inline]
 fn may_go(request: &KeyRequest, round: &Round, policy: &Policy) -> bool {
-    !round.has_contributed(request.rank()) && (policy.is_synchronous || request.values.is_complete())
+    !round.has_contributed(request.from())
+        && (request.values.is_complete() || (policy.is_synchronous && request.encoding.is_divisible()))
 }
 
 /// Gives a chunk to the queued request with this id.

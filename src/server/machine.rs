@@ -8,15 +8,16 @@ use super::commands::{Commands, needs_keys};
 use super::compute::{ComputeQueue, ComputeTask};
 use super::host::Host;
 use super::policy::{Policy, QueuedBytes, Reservation};
+use super::relay::Relay;
 use super::request::{KeyRequest, Work};
 use super::store::Store;
 use super::value::{Rule, Update, Updater};
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, Pool, Result, bail, ensure, error};
+use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::Member;
 use crate::protocol::{
-    Address, CallTag, Command, Control, Envelope, Machine, Message, NodeId, Outbox, Peer, ProfilerCommand,
-    Refused, Request, Status, StoreId,
+    Address, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
+    ProfilerCommand, Refused, Request, Status, StoreId,
 };
 use crate::trace::flight::{Flight, OpenRound};
 use crate::trace::{Name, Probe};
@@ -47,8 +48,9 @@ pub struct Server<H> {
     stores: BTreeMap<StoreId, (Store, Commands)>,
     cores: usize,
     compute: ComputeQueue,
+    relay: Relay,
     /// Commands that wait for the keys that are with compute threads.
-    held: Vec<(NodeId, CallTag, Command, Box<Reservation>)>,
+    held: Vec<(NodeId, CallTag, Command, Option<Box<Reservation>>)>,
     profiler_tasks: Vec<ProfilerTask>,
     /// The latest capture that each rank has asked to be followed.
     captures: Vec<u32>,
@@ -74,6 +76,7 @@ impl<H: Host> Server<H> {
             compression: None,
             rule: Rule::default(),
             departed: None,
+            topology: Arc::default(),
             queued: QueuedBytes::new(settings.workers),
             pool: Pool::default(),
             probe,
@@ -85,6 +88,7 @@ impl<H: Host> Server<H> {
             policy,
             cores,
             compute: ComputeQueue::default(),
+            relay: Relay::default(),
             held: Vec::new(),
             profiler_tasks: Vec::new(),
             captures: vec![0; settings.workers as usize],
@@ -143,7 +147,9 @@ impl<H: Host> Server<H> {
             self.adopt(updater);
         }
         match message {
-            Message::Request(Request { capture, .. }) if capture > self.captures[from.rank() as usize] => {
+            Message::Request(Request { capture, .. })
+                if capture > 0 && capture > self.captures[from.rank() as usize] =>
+            {
                 self.captures[from.rank() as usize] = capture;
                 self.profiler_tasks.push(ProfilerTask::Follow { from, capture });
                 self.awaiting_profiler.insert(from, vec![message]);
@@ -167,8 +173,15 @@ impl<H: Host> Server<H> {
     #[inline]
     fn route(&mut self, from: NodeId, request: Request, out: &mut Outbox) {
         let Envelope { id, store, key, server, .. } = request.envelope;
+        let rank = self.member.rank();
+        let relay = || self.policy.topology.relay(from.worker_rank()?, server);
         let found = match self.stores.get_mut(&store) {
-            _ if server != self.member.rank() => {
+            Some((store, _)) if server != rank && relay() == Some(rank) => {
+                let workers = self.policy.topology.workers_beside(rank);
+                let taken = self.relay.take(from, request, workers, &store.policy, out);
+                return self.review_relay(taken, out);
+            }
+            _ if server != rank => {
                 Err(error!("key {key} belongs to another server; do all nodes agree on DMLC_NUM_SERVER?"))
             }
             found => found.ok_or_else(|| unknown(store)),
@@ -196,20 +209,52 @@ impl<H: Host> Server<H> {
                 out,
             );
         };
-        self.flight.record(store.count(slot, &mut request));
+        if let Some(rank) = from.worker_rank() {
+            self.flight.record(store.count(slot, rank, &mut request));
+        }
         store.dispatch(slot, Work::Request(request), &mut self.compute, out);
+    }
+
+    /// An owner waits for a sum that this server had no memory for, so the job cannot go on.
+    fn review_relay(&mut self, outcome: Result<()>, out: &mut Outbox) {
+        if let Some(error) = outcome.err().filter(|error| error.kind() == ErrorKind::Exhausted) {
+            self.member.abort(&error.prefixed("cannot sum the pushes of its host"), out);
+        }
+    }
+
+    /// Takes a message from a server that relays its host's sums to this one, or that this one relays to.
+    fn hear_partner(&mut self, from: NodeId, message: Message, out: &mut Outbox) -> Result<()> {
+        match message {
+            Message::Request(request) => {
+                let is_sum =
+                    matches!(request.encoding, Encoding::HostSum(_)) && request.declaration.is_none();
+                ensure!(is_sum || request.is_continuation(), "it sent a request that is no sum of its host");
+                self.route(from, request, out);
+            }
+            Message::Command(tag, command) if *command == Command::Probe => {
+                self.execute(from, tag, *command, out)
+            }
+            Message::Reply(reply) => self.relay.answer(from, reply.envelope.id, Ok(reply.values), out)?,
+            Message::Refusal(Refused::Request { id, .. }, error) => {
+                self.relay.answer(from, id, Err(error), out)?
+            }
+            Message::Done(tag, _) => self.relay.probed(tag.id, out),
+            _ => bail!("it sent a message that no server sends another"),
+        }
+        Ok(())
     }
 
     fn execute(&mut self, from: NodeId, tag: CallTag, command: Command, out: &mut Outbox) {
         if needs_keys(&command) && self.compute.away > 0 {
             self.compute.is_draining = true;
-            let reservation = self.policy.queued.reserve(from.rank(), command.weight());
+            let reservation = self.policy.queued.reserve(from, command.weight());
             return self.held.push((from, tag, command, reservation));
         }
         let outcome = match (command, self.stores.get_mut(&tag.store)) {
             (Command::Profiler(command), _) => {
                 return self.profiler_tasks.push(ProfilerTask::Command { from, tag, command });
             }
+            (Command::Probe, _) if from.role() == Role::Worker => return self.relay.probe(from, tag, out),
             (Command::Probe, _) => Ok(Vec::new()),
             (Command::Stop, _) => {
                 answer(from, tag, Ok(Vec::new()), out);
@@ -231,6 +276,10 @@ impl<H: Host> Server<H> {
         self.member.receive(from, control, out)?;
         if let Some(membership) = self.member.membership().filter(|_| !was_member) {
             self.host.joined(membership);
+            self.policy.topology = self.member.topology().clone();
+            for (store, _) in self.stores.values_mut() {
+                Arc::make_mut(&mut store.policy).topology = self.policy.topology.clone();
+            }
         }
         if let Some(id) = store {
             if is_opened {
@@ -249,6 +298,7 @@ impl<H: Host> Server<H> {
         if let Some(departed) = self.member.leavers(id).next().filter(|_| store.policy.departed.is_none()) {
             Arc::make_mut(&mut store.policy).departed = Some(departed);
             (0..store.len()).for_each(|slot| store.dispatch(slot, Work::Review, &mut self.compute, out));
+            self.relay.abandon(id, departed, out);
         }
         if self.member.leavers(id).count() == self.policy.workers as usize {
             self.stores.remove(&id).into_iter().for_each(|(store, _)| self.compute.unpin(&store.pinned));
@@ -279,8 +329,8 @@ fn thread_count(member: &Member, cores: usize) -> usize {
 }
 
 impl<H: Host> Machine for Server<H> {
-    fn linked(&mut self, peer: Peer) {
-        self.member.linked(peer);
+    fn linked(&mut self, peer: Peer, out: &mut Outbox) {
+        self.member.linked(peer, out);
     }
 
     fn pool(&self) -> Option<&Pool> {
@@ -292,6 +342,10 @@ impl<H: Host> Machine for Server<H> {
         let from = self.member.identify(peer)?;
         match message {
             Message::Control(control) => return self.take_control(from, *control, out),
+            _ if from.role() == Role::Server => return self.hear_partner(from, message, out),
+            Message::Request(Request { encoding: Encoding::HostSum(_), .. }) => {
+                bail!("it sent the sum of a host")
+            }
             Message::Request(_) | Message::Command(..) | Message::Malformed(..)
                 if from.role() == Role::Worker => {}
             _ => bail!("it sent a message that is no request"),
@@ -319,7 +373,13 @@ impl<H: Host> Machine for Server<H> {
 
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         self.flight.stamp(now);
+        let sent = self.relay.advance(&self.policy.pool, out);
+        self.review_relay(sent, out);
         self.member.advance(now, out)
+    }
+
+    fn can_advance(&self) -> bool {
+        self.relay.can_advance()
     }
 
     fn outcome(&self) -> Option<Result<()>> {

@@ -14,6 +14,7 @@ mod machine;
 mod optimizers;
 mod ownership;
 mod policy;
+mod relay;
 mod reply;
 mod request;
 mod round;

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::value::Rule;
 use crate::base::Pool;
-use crate::protocol::NodeId;
 use crate::protocol::compression::TwoBit;
+use crate::protocol::{NodeId, Topology};
 use crate::trace::Probe;
 
 /// How pushes are treated. Each change makes a new one, so that work in progress keeps its own.
@@ -20,6 +20,7 @@ pub struct Policy {
     pub rule: Rule,
     /// A worker that will join no more rounds.
     pub departed: Option<NodeId>,
+    pub topology: Arc<Topology>,
     pub queued: QueuedBytes,
     pub pool: Pool,
     pub probe: &'static dyn Probe,
@@ -46,10 +47,12 @@ impl QueuedBytes {
         Self((0..workers).map(|_| AtomicUsize::new(0)).collect())
     }
 
-    pub fn reserve(&self, rank: u32, bytes: usize) -> Box<Reservation> {
+    /// Only workers are counted.
+    pub fn reserve(&self, from: NodeId, bytes: usize) -> Option<Box<Reservation>> {
+        let rank = from.worker_rank()?;
         let bytes = bytes + Self::OVERHEAD;
         self.0[rank as usize].fetch_add(bytes, Relaxed);
-        Box::new(Reservation { queued: self.clone(), rank, bytes })
+        Some(Box::new(Reservation { queued: self.clone(), rank, bytes }))
     }
 
     pub fn is_full(&self, rank: u32) -> bool {

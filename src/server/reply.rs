@@ -5,7 +5,7 @@ use crate::base::{Bytes, Error};
 use crate::protocol::{Envelope, Message, NodeId, Outbox, Reply};
 use crate::tensor::Rows;
 use crate::trace;
-use crate::transfer::{Chunk, Sink, Source};
+use crate::transfer::{Chunk, Sink};
 
 /// All that is needed to answer a request.
 pub struct PendingReply {
@@ -61,8 +61,10 @@ impl PendingReply {
     }
 
     pub fn send_rows(mut self, Rows { ids, values }: Rows, now: Ticks, out: &mut Outbox) {
-        let reply = Reply::new(self.envelope, Chunk::whole(Source::Owned(values)));
-        self.send(Reply { rows: Some(ids), ..reply }, now, out);
+        let total = values.len();
+        if let Some(chunk) = self.sink.write(0, total, &values.into()) {
+            self.send(Reply { rows: Some(ids), ..Reply::new(self.envelope, chunk) }, now, out);
+        }
     }
 
     /// Replies without values.
@@ -72,7 +74,8 @@ impl PendingReply {
 
     #[inline]
     fn send(&mut self, mut reply: Reply, now: Ticks, out: &mut Outbox) {
-        reply.record = self.record.take_if(|_| reply.values.is_last());
+        reply.record =
+            self.record.take_if(|_| reply.values.is_last()).filter(|_| self.to.worker_rank().is_some());
         if let Some(record) = &mut reply.record {
             record.reply = now;
             record.bytes = record.bytes.max(reply.values.total as u64);

@@ -12,8 +12,6 @@ pub struct KeyRequest {
     pub encoding: Encoding,
     pub declaration: Option<Box<KeyInfo>>,
     pub values: Reassembler,
-    /// The shortest range of its values that is worth handling at a time.
-    pub granularity: usize,
     /// While it waits behind others.
     pub reservation: Option<Box<Reservation>>,
 }
@@ -35,20 +33,19 @@ impl KeyRequest {
             reply: PendingReply { to: from, envelope, sink, record },
             encoding,
             declaration,
-            granularity: values.granularity(),
             values: Reassembler::starting_with(values),
             reservation: None,
         }
     }
 
-    pub fn rank(&self) -> u32 {
-        self.reply.to.rank()
+    pub fn from(&self) -> NodeId {
+        self.reply.to
     }
 
     /// Counts it against its sender while it waits.
     pub fn reserve(&mut self, queued: &QueuedBytes) {
         let rows = if let Encoding::Rows(rows) = &self.encoding { size_of_val(&rows[..]) } else { 0 };
-        self.reservation = Some(queued.reserve(self.rank(), rows + self.values.total()));
+        self.reservation = queued.reserve(self.from(), rows + self.values.total());
     }
 }
 
@@ -71,6 +68,7 @@ impl Work {
         match self {
             Work::Request(request) => {
                 request.values.total() > 0
+                    || request.encoding == Encoding::OnHost
                     || matches!(&request.encoding, Encoding::Rows(rows) if !rows.is_empty())
                     || matches!(request.reply.sink, Sink::Shared(_))
             }

@@ -10,22 +10,34 @@ use super::reply::PendingReply;
 use super::sum::{Arithmetic, RoundSum};
 use super::value::{RangedUpdate, Value};
 use crate::base::clock::Ticks;
+use crate::base::settings::Role;
 use crate::base::{Error, Result};
 use crate::protocol::{NodeId, Outbox};
 use crate::tensor::{DType, Rows};
+use crate::trace::Operation;
 use crate::transfer::{Chunk, Reassembler};
 
 /// A push that suits its key.
 pub enum Push {
-    /// With the shortest range of it that is worth handling at a time.
-    Dense(Reassembler, usize),
+    /// One worker's values, or the sum of several on one host.
+    Dense {
+        values: Reassembler,
+        summands: u32,
+    },
     Rows(Rows),
+    /// A worker's, whose values come in its host's sum.
+    OnHost,
 }
 
 #[derive(Default)]
 pub struct Round {
-    /// By rank.
-    has_contributed: SmallVec<[bool; 16]>,
+    /// By the node's number.
+    has_contributed: SmallVec<[bool; 32]>,
+    /// How many workers have contributed, and how many workers' values have begun to arrive.
+    workers: u32,
+    summands: u32,
+    /// Whether some worker only pushes, and so is about to read the value again.
+    is_read_soon: bool,
     replies: Vec<PendingReply>,
     sum: RoundSum,
     /// The shortest range that suits every contributor.
@@ -47,15 +59,15 @@ impl Round {
         self.update.is_some()
     }
 
-    pub fn has_contributed(&self, rank: u32) -> bool {
-        self.has_contributed.get(rank as usize) == Some(&true)
+    pub fn has_contributed(&self, node: NodeId) -> bool {
+        self.has_contributed.get(node.number() as usize) == Some(&true)
     }
 
     /// Takes a push. After an error, the round must [`fail`](Self::fail).
     #[inline]
     pub fn contribute(
         &mut self,
-        reply: PendingReply,
+        mut reply: PendingReply,
         push: Push,
         value: &Value,
         policy: &Policy,
@@ -67,19 +79,33 @@ impl Round {
             let is_widened = pushed.is_half() && value.rule(&policy.rule).multi_precision;
             let summed = if is_widened { DType::F32 } else { pushed };
             self.sum.begin(Arithmetic { pushed, summed, is_ordered: policy.is_deterministic }, total);
-            self.has_contributed.resize(policy.workers as usize, false);
             self.replies.reserve_exact(2);
         }
         let (from, id) = (reply.to, reply.envelope.id);
-        self.has_contributed[from.rank() as usize] = true;
+        let place = from.number() as usize;
+        if self.has_contributed.len() <= place {
+            self.has_contributed.resize(place + 1, false);
+        }
+        self.has_contributed[place] = true;
+        self.workers += u32::from(from.role() == Role::Worker);
+        self.is_read_soon |= !reply.envelope.operation.pulls();
+        if matches!(push, Push::OnHost) {
+            reply.envelope.operation = Operation::Push;
+            reply.note(|record| record.bytes = total as u64);
+        }
         self.range_len = self.range_len.max(reply.granularity(total));
         self.replies.push(reply);
         match push {
-            Push::Dense(values, granularity) => {
-                self.range_len = self.range_len.max(granularity);
+            Push::Dense { values, summands } => {
+                self.summands = self.summands.saturating_add(summands);
+                self.range_len = self.range_len.max(values.granularity());
                 self.sum.add_dense(from, id, values, &policy.pool)?;
             }
-            Push::Rows(rows) => self.sum.add_rows(from, rows, &policy.pool)?,
+            Push::Rows(rows) => {
+                self.summands = self.summands.saturating_add(1);
+                self.sum.add_rows(from, rows, &policy.pool)?;
+            }
+            Push::OnHost => {}
         }
         if let Some(reply) = self.replies.last_mut().filter(|_| began != 0) {
             reply.note_sum(began, policy.probe.now());
@@ -106,15 +132,13 @@ impl Round {
     /// Deals with every range that is ready. Returns whether that has ended the round.
     #[inline]
     pub fn advance(&mut self, value: &mut Value, policy: &Policy, out: &mut Outbox) -> Result<bool> {
-        if policy.is_synchronous && self.replies.len() < policy.workers as usize {
+        if policy.is_synchronous && self.workers.min(self.summands) < policy.workers {
             return Ok(false);
         }
         let Policy { pool, probe, rule, .. } = policy;
         let total = value.layout().bytes();
         if self.update.is_none() && self.range_len < total && self.sum.is_divisible() {
-            // Unless every worker pulls now, the value is about to be read again.
-            let is_read_soon = self.replies.iter().any(|reply| !reply.envelope.operation.pulls());
-            self.update = value.begin_ranged_update(rule, is_read_soon);
+            self.update = value.begin_ranged_update(rule, self.is_read_soon);
         }
         let range_len = if self.update.is_some() { self.range_len } else { total };
         let mut began = probe.now();
@@ -132,7 +156,7 @@ impl Round {
             self.applied = range.end;
             let now = probe.now();
             if began != 0 {
-                self.note_times([began, summed, now], range.end == total);
+                self.note_times([began, summed, now], range.end == total, policy);
             }
             began = now;
             self.replies
@@ -146,15 +170,37 @@ impl Round {
     }
 
     /// The work on a range counts as the last push's sum, apart from the update itself.
-    fn note_times(&mut self, [began, summed, updated]: [Ticks; 3], is_last: bool) {
+    fn note_times(&mut self, [began, summed, updated]: [Ticks; 3], is_last: bool, policy: &Policy) {
         let updating = updated.saturating_sub(summed);
         self.updating += updating;
         if let Some(last) = self.replies.last_mut() {
             last.note_sum(began + updating, updated);
         }
         if is_last {
+            self.credit_host_sums(policy);
             let update = [updated.saturating_sub(self.updating), updated];
             self.replies.iter_mut().for_each(|reply| reply.note_update(update));
+        }
+    }
+
+    /// Traces show single workers. Each is drawn as taking as long to arrive as its host's sum did, from the
+    /// moment of its own request, and the last of them as taking the time to add that sum.
+    fn credit_host_sums(&mut self, policy: &Policy) {
+        for place in 0..self.replies.len() {
+            let PendingReply { to: relay, envelope, ref mut record, .. } = self.replies[place];
+            let Some(sum) = record.take_if(|_| relay.role() == Role::Server) else { continue };
+            let mut adding = sum.sum[1].saturating_sub(sum.sum[0]);
+            let is_its = |reply: &&mut PendingReply| {
+                let worker = reply.to.worker_rank();
+                worker.and_then(|worker| policy.topology.relay(worker, envelope.server)) == Some(relay.rank())
+            };
+            for reply in self.replies.iter_mut().rev().filter(is_its) {
+                reply.note(|record| {
+                    let own = record.sum[1].saturating_sub(record.sum[0]);
+                    record.ready = record.start + sum.ready.saturating_sub(sum.start);
+                    record.sum = [record.ready, record.ready + own + std::mem::take(&mut adding)];
+                });
+            }
         }
     }
 
@@ -167,6 +213,9 @@ impl Round {
     #[inline]
     fn clear(&mut self) {
         self.has_contributed.clear();
+        self.workers = 0;
+        self.summands = 0;
+        self.is_read_soon = false;
         self.replies.clear();
         self.sum.clear();
         self.update = None;

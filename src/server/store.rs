@@ -71,10 +71,10 @@ impl Store {
         self.slots[slot].name.as_key().label(self.id)
     }
 
-    /// Numbers a request's round, for the traces and for the flight recorder.
+    /// Numbers the round of a request by the worker of this rank, for the traces and for the flight recorder.
     #[inline]
-    pub fn count(&mut self, slot: usize, request: &mut KeyRequest) -> Entry<(StoreId, usize)> {
-        let (rank, operation) = (request.rank(), request.reply.envelope.operation);
+    pub fn count(&mut self, slot: usize, rank: u32, request: &mut KeyRequest) -> Entry<(StoreId, usize)> {
+        let operation = request.reply.envelope.operation;
         let pushes = &mut self.slots[slot].pushes[rank as usize];
         *pushes = pushes.wrapping_add(operation.pushes().into());
         let round = u64::from(*pushes);
@@ -215,8 +215,9 @@ fn first_value(request: &mut KeyRequest, is_stock: bool, policy: &Policy) -> Res
     let name = declaration.as_ref().and_then(|info| info.name.as_deref());
     let key = name.map_or(protocol::Key::Number(number as i32), protocol::Key::Name);
     let may_initialise = if is_stock { reply.to.rank() == 0 } else { declaration.is_some() };
-    let is_value =
-        operation == Operation::Push && !matches!(encoding, Encoding::TwoBit(_)) && values.is_complete();
+    let is_value = operation == Operation::Push
+        && matches!(encoding, Encoding::Dense | Encoding::Rows(_))
+        && values.is_complete();
     ensure!(may_initialise && is_value, "{key} has not been initialised");
     let bytes = values.total();
     let elements = bytes / dtype.size();

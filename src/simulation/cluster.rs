@@ -87,7 +87,7 @@ impl Node {
         let options =
             LinkOptions { token: environment.token(), extended, servers: plan.servers, probe: &Unrecorded };
         let mut router = Router::new(&settings, network, options);
-        let address = Address { host: "simulated".to_owned(), port: place as u16 };
+        let address = Address { host: format!("host{}", place % plan.hosts), port: place as u16 };
         let out = &mut router.out;
         let program = match role {
             Role::Scheduler => Program::Scheduler(Scheduler::new(&settings, address, 1)),

@@ -134,6 +134,10 @@ impl Stream for SimulatedStream {
         if count > 0 { Ok(count) } else { Err(ErrorKind::WouldBlock.into()) }
     }
 
+    fn can_splice(&self) -> bool {
+        true
+    }
+
     fn close_write(&mut self) -> io::Result<()> {
         let mut world = self.world.borrow_mut();
         if !std::mem::replace(&mut world.ends[self.stream].is_closed, true) {

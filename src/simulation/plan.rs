@@ -30,6 +30,8 @@ pub struct Plan {
     pub deadlocks: bool,
     /// The chance that a worker and a server share memory.
     pub nearby: f32,
+    /// How many hosts the nodes are dealt out to.
+    pub hosts: usize,
 }
 
 impl Plan {
@@ -44,11 +46,12 @@ impl Plan {
             rounds: random.u32(1..6),
             synchronous: random.u8(..4) > 0,
             accumulates: random.bool(),
-            deterministic: random.bool(),
+            deterministic: random.u8(..3) == 0,
             native: random.u8(..4) > 0,
             has_token: random.bool(),
             deadlocks: false,
             nearby: 0.0,
+            hosts: random.usize(1..=4),
         }
     }
 

@@ -69,7 +69,7 @@ impl Local {
         ensure_memory(table.len() * 2 * size_of::<KeyLocation>() + table.name_bytes())?;
         let locate = |position: usize| {
             let (key, entry) = table.get(position);
-            let placement = Placement::new(Home::Whole(0), &entry.layout, 1, false, true);
+            let placement = Placement::new(&Home::Whole(0), &entry.layout, 1, false, true);
             KeyLocation { text: key.text(), number: position as u32, layout: entry.layout.clone(), placement }
         };
         let keys = (0..table.len()).map(locate).collect();

@@ -92,7 +92,7 @@ impl Chunk {
     }
 
     /// The shortest range that is worth handling at a time, in the value that this begins.
-    pub fn granularity(&self) -> usize {
+    pub(super) fn granularity(&self) -> usize {
         if matches!(self.bytes, Source::Shared(_)) { CACHED_BYTES } else { self.bytes.len() }
     }
 

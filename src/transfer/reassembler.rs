@@ -11,6 +11,7 @@ use crate::base::{Buffer, Pool, Result};
 pub struct Reassembler {
     total: usize,
     received: usize,
+    granularity: usize,
     /// The chunks and their offsets. The first lies apart, so that a whole value allocates nothing.
     first: Option<(usize, Source)>,
     rest: VecDeque<(usize, Source)>,
@@ -21,6 +22,7 @@ impl Reassembler {
         Self {
             total: first.total,
             received: first.end(),
+            granularity: first.granularity(),
             first: Some((0, first.bytes)),
             rest: VecDeque::new(),
         }
@@ -28,6 +30,11 @@ impl Reassembler {
 
     pub fn total(&self) -> usize {
         self.total
+    }
+
+    /// The shortest range of it that is worth handling at a time.
+    pub fn granularity(&self) -> usize {
+        self.granularity
     }
 
     /// How many bytes have arrived, from the start.

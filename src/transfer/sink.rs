@@ -10,7 +10,7 @@ pub enum Sink {
     /// Back along the link, in one message.
     #[default]
     Inline,
-    /// Back along the link, in as many messages as it takes.
+    /// Back along the link, in as many messages as it takes. A server that asks another is handed each.
     Chunked,
     /// Into a worker's own memory.
     Memory(BytesMut),

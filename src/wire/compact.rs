@@ -49,6 +49,8 @@ pub fn write(Packet { header, frames }: &Packet, most: usize, out: &mut Vec<u8>)
         offset: 0,
         source: 0,
         target: 0,
+        summands: None,
+        is_spliced: false,
     } = header
     else {
         return false;

@@ -6,8 +6,8 @@ use super::header::{self, ControlKind, EMPTY, Extension, Header, KeyEntry, NodeE
 use crate::base::settings::Role;
 use crate::base::{Error, Result, bail, error};
 use crate::protocol::{
-    Address, Answer, Applicant, BarrierKind, Control, Expectation, Failure, Group, Home, Inquiry, KeyInfo,
-    NodeId,
+    Address, Answer, Applicant, BarrierKind, Control, Expectation, Failure, Features, Group, Home, Inquiry,
+    KeyInfo, NodeId,
 };
 use crate::tensor::{DType, Layout, Shape, StorageType};
 
@@ -22,6 +22,14 @@ fn entry(role: Role, id: Option<NodeId>, Address { host, port }: Address) -> Nod
 fn listing(kind: ControlKind, nodes: impl IntoIterator<Item = (NodeId, Address)>) -> Header {
     let nodes = nodes.into_iter().map(|(id, address)| entry(id.role(), Some(id), address)).collect();
     Header::control(kind, header::Control { nodes, ..header::Control::default() })
+}
+
+fn offering(Features { uneven_shards, host_sums }: Features) -> Extension {
+    Extension { uneven_shards, host_sums, ..Extension::default() }
+}
+
+fn features_of(&Extension { uneven_shards, host_sums, .. }: &Extension) -> Features {
+    Features { uneven_shards, host_sums }
 }
 
 pub fn write(control: Control) -> Header {
@@ -42,14 +50,14 @@ pub fn write(control: Control) -> Header {
     match control {
         Control::Register(Ok(Applicant { role, address, expectation })) => {
             let control = header::Control { nodes: vec![entry(role, None, address)], ..Default::default() };
-            let extension = expectation.map(|Expectation { workers, servers, rank, timeout }| {
+            let extension = expectation.map(|Expectation { workers, servers, rank, timeout, features }| {
                 let timeout_ms = timeout.map(|timeout| timeout.as_millis() as u64);
-                Box::new(Extension { workers, servers, rank, timeout_ms, ..none })
+                Box::new(Extension { workers, servers, rank, timeout_ms, ..offering(features) })
             });
             Header { extension, ..Header::control(ControlKind::AddNode, control) }
         }
-        Control::Table { nodes, native, job } => {
-            listing(ControlKind::AddNode, nodes).with(Extension { native, job, ..none })
+        Control::Table { nodes, native, features, job } => {
+            listing(ControlKind::AddNode, nodes).with(Extension { native, job, ..offering(features) })
         }
         Control::Barrier { store, group, kind } => Header { request: true, ..barrier(store, group.0) }
             .with(Extension { barrier_kind: kind.map_or(0, |kind| kind as u32), ..none }),
@@ -134,7 +142,12 @@ pub fn read(header: Header) -> Result<Control> {
             }
             ControlKind::AddNode => {
                 let nodes = control.nodes.iter().filter_map(located).collect();
-                Control::Table { nodes, native: extension.native, job: extension.job }
+                Control::Table {
+                    nodes,
+                    native: extension.native,
+                    features: features_of(&extension),
+                    job: extension.job,
+                }
             }
             ControlKind::Barrier if request => {
                 use BarrierKind::*;
@@ -165,12 +178,14 @@ fn applicant(nodes: &[NodeEntry], extension: Option<&Extension>) -> Result<Appli
     let role = ROLES[..2]
         .get(entry.role as usize)
         .ok_or_else(|| error!("a node of role {} cannot register", entry.role))?;
-    let expectation = extension.map(|&Extension { workers, servers, rank, timeout_ms, .. }| Expectation {
-        workers,
-        servers,
-        rank,
-        timeout: timeout_ms.map(Duration::from_millis),
-    });
+    let expectation =
+        extension.map(|extension @ &Extension { workers, servers, rank, timeout_ms, .. }| Expectation {
+            features: features_of(extension),
+            workers,
+            servers,
+            rank,
+            timeout: timeout_ms.map(Duration::from_millis),
+        });
     Ok(Applicant { role: *role, address, expectation })
 }
 
@@ -186,7 +201,7 @@ fn inquiry(head: i32, offset: u64) -> Result<Inquiry> {
 }
 
 impl From<KeyInfo> for KeyEntry {
-    fn from(KeyInfo { number, name, layout, home, is_compressed }: KeyInfo) -> Self {
+    fn from(KeyInfo { number, name, layout, home, is_compressed, is_host_summed }: KeyInfo) -> Self {
         Self {
             number,
             name,
@@ -195,6 +210,12 @@ impl From<KeyInfo> for KeyEntry {
             row_sparse: layout.is_sparse(),
             server: if let Home::Whole(server) = home { Some(server) } else { None },
             compressed: is_compressed,
+            ends: if let Home::Cut(ends) = home {
+                ends.iter().map(|&end| end as u64).collect()
+            } else {
+                Vec::new()
+            },
+            host_summed: is_host_summed,
         }
     }
 }
@@ -203,7 +224,7 @@ impl TryFrom<KeyEntry> for KeyInfo {
     type Error = Error;
 
     fn try_from(
-        KeyEntry { number, name, shape, dtype, row_sparse, server, compressed }: KeyEntry,
+        KeyEntry { number, name, shape, dtype, row_sparse, server, compressed, ends, host_summed }: KeyEntry,
     ) -> Result<Self> {
         let storage = if row_sparse { StorageType::RowSparse } else { StorageType::Dense };
         let layout = Layout { shape: Shape::new(&shape)?, dtype: DType::from_code(dtype)?, storage };
@@ -211,7 +232,12 @@ impl TryFrom<KeyEntry> for KeyInfo {
             number,
             name,
             layout,
-            home: server.map_or(Home::Split, Home::Whole),
+            home: match server {
+                Some(server) => Home::Whole(server),
+                None if ends.is_empty() => Home::Split,
+                None => Home::Cut(ends.into_iter().map(|end| end as usize).collect::<Vec<_>>().into()),
+            },
+            is_host_summed: host_summed,
             is_compressed: compressed,
         })
     }

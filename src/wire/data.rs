@@ -45,13 +45,20 @@ pub fn write_request(request: Request, extended: bool, addressing: Addressing) -
     let Request { envelope, capture, encoding, declaration, values, lent, .. } = request;
     let key = addressing.encode(envelope.server, envelope.key.into());
     let (form, keys) = match &encoding {
-        Encoding::Dense => (ValueForm::Dense, Keys::from_buf_and_len([key, 0], 1)),
+        Encoding::Dense | Encoding::OnHost | Encoding::HostSum(_) => {
+            (ValueForm::Dense, Keys::from_buf_and_len([key, 0], 1))
+        }
         Encoding::Rows(rows) => (ValueForm::Rows, row_keys(key, rows)),
         &Encoding::TwoBit(elements) => {
             (ValueForm::TwoBit, [addressing.encode(envelope.server, elements as u64), key].into())
         }
     };
-    let mut header = Header { request: true, capture, ..header_of(envelope, form, &values) };
+    let summands = match encoding {
+        Encoding::OnHost => Some(0),
+        Encoding::HostSum(workers) => Some(workers),
+        _ => None,
+    };
+    let mut header = Header { request: true, capture, summands, ..header_of(envelope, form, &values) };
     if let Some(lent) = lent {
         (header.total, header.source, header.target) = (lent.len, lent.source, lent.sink);
     }
@@ -135,13 +142,15 @@ fn parse_request(
         operation != Operation::PushPull || is_dense,
         "only dense values can be pushed and pulled at once"
     );
-    ensure!(header.total == 0 || is_dense, "only dense values can be lent or cut into chunks");
     let (key, encoding) = match (form, header.push, &keys[..]) {
         (ValueForm::Rows, _, &[key, ref rows @ ..]) => {
             (key, Encoding::Rows(rows.iter().map(|row| row.wrapping_sub(key) as i64).collect()))
         }
         (ValueForm::TwoBit, true, &[elements, key]) => {
             (key, Encoding::TwoBit(addressing.split(elements).1 as usize))
+        }
+        (ValueForm::Dense, true, &[key]) if header.summands.is_some() => {
+            (key, header.summands.filter(|&count| count > 0).map_or(Encoding::OnHost, Encoding::HostSum))
         }
         (ValueForm::Dense, _, &[key]) | (ValueForm::TwoBit, false, &[key]) => (key, Encoding::Dense),
         _ => bail!("the request has {} keys, where one was expected", keys.len()),

@@ -59,6 +59,10 @@ pub enum Incoming {
     Hello(Hello),
     Proof(Proof),
     Message(Message, Option<Signature>),
+    /// A message whose sender keeps its values unchanged until it has a receipt.
+    Spliced(Message),
+    /// This many more of our own spliced values have been read.
+    Receipt(u32),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -242,9 +246,11 @@ impl Decoder {
                             let message = to_message(expand(compact, placer)?, [now; 2], self.addressing)?;
                             return Ok(Some(Incoming::Message(message, None)));
                         }
-                        match zmtp::parse_proof(&self.staging[frame]) {
-                            Some(proof) => return Ok(Some(Incoming::Proof(proof))),
+                        let command = &self.staging[frame];
+                        let receipt = zmtp::parse_receipt(command).map(Incoming::Receipt);
+                        match receipt.or_else(|| zmtp::parse_proof(command).map(Incoming::Proof)) {
                             None => continue,
+                            known => return Ok(known),
                         }
                     }
                     self.parse_frame(frame, flags & MORE != 0, now)?;
@@ -255,8 +261,12 @@ impl Decoder {
                 self.expecting = Expecting::Header;
                 let packet = std::mem::take(&mut self.packet);
                 let signature = Signature::of(&packet.header).filter(|_| !self.extended);
+                let is_spliced = packet.header.is_spliced && packet.frames.is_some();
                 let message = to_message(packet, [self.began, now], self.addressing)?;
-                return Ok(Some(Incoming::Message(message, signature)));
+                return Ok(Some(match is_spliced {
+                    true => Incoming::Spliced(message),
+                    false => Incoming::Message(message, signature),
+                }));
             }
         }
     }

@@ -16,12 +16,15 @@ use super::numbering::Addressing;
 use super::packet::Packet;
 use super::translate::to_packets;
 use super::zmtp::{self, Hello, MORE, Proof, SocketType};
+use crate::base::{Result, ensure};
 use crate::protocol::Message;
 use crate::trace::{Probe, Request};
 use crate::transfer::Source;
 
 /// Values up to this size cost less to copy than to describe to the kernel.
 const COPY_LIMIT: usize = 4 << 10;
+/// From this size on, saving the kernel its copy is worth a receipt.
+const SPLICE_BYTES: usize = 128 << 10;
 /// How many bytes to keep encoded ahead of the socket.
 const WINDOW: usize = 128 << 10;
 /// A queue that has grown past this many messages gives its memory back when it is empty.
@@ -30,13 +33,15 @@ const KEPT_MESSAGES: usize = 16 << 10;
 enum Segment {
     Packed(Vec<u8>),
     InPlace(Source),
+    /// As that, and kept until the peer has read it.
+    Spliced(Source),
 }
 
 impl Segment {
     fn bytes(&self) -> &[u8] {
         match self {
             Segment::Packed(bytes) => bytes,
-            Segment::InPlace(values) => values,
+            Segment::InPlace(values) | Segment::Spliced(values) => values,
         }
     }
 }
@@ -61,6 +66,9 @@ pub struct Encoder {
     offset: usize,
     encoded: u64,
     written: u64,
+    /// Whether the stream can take values without a copy, and those that the peer has yet to read.
+    pub may_splice: bool,
+    unread: VecDeque<Source>,
     /// Requests to record when `written` reaches their mark.
     records: VecDeque<(u64, Box<Request>)>,
 }
@@ -84,6 +92,8 @@ impl Encoder {
             spare: Vec::new(),
             offset: 0,
             written: 0,
+            may_splice: false,
+            unread: VecDeque::new(),
             records: VecDeque::new(),
         }
     }
@@ -97,6 +107,23 @@ impl Encoder {
     /// Queues the answer to the peer's challenge.
     pub fn prove(&mut self, proof: Proof) {
         self.pack(|out| zmtp::write_proof(proof, out));
+    }
+
+    /// Tells the peer that `count` more of its spliced values have been read.
+    pub fn send_receipt(&mut self, count: u32) {
+        self.pack(|out| zmtp::write_receipt(count, out));
+    }
+
+    /// Lets go of the `count` oldest spliced values.
+    pub fn take_receipt(&mut self, count: u32) -> Result<()> {
+        ensure!(count as usize <= self.unread.len(), "it sent a receipt for values that were not sent");
+        self.unread.drain(..count as usize);
+        Ok(())
+    }
+
+    /// Whether the peer may still read memory that is ours again once this is dropped.
+    pub fn has_spliced(&self) -> bool {
+        !self.unread.is_empty() || matches!(self.segments.front(), Some(Segment::Spliced(_)))
     }
 
     /// About how many bytes are queued behind those that are ready.
@@ -124,11 +151,13 @@ impl Encoder {
         self.ready_bytes() == 0 && self.order.is_empty()
     }
 
-    /// The bytes to write next, in order.
-    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+    /// The bytes to write next, in order, each with whether they may be spliced.
+    pub fn slices(&self) -> impl Iterator<Item = (&[u8], bool)> {
         let mut skip = self.offset;
-        let segments = self.segments.iter().map(Segment::bytes).chain([&self.packing[..]]);
-        segments.map(move |bytes| &bytes[std::mem::take(&mut skip)..])
+        let segments =
+            self.segments.iter().map(|segment| (segment.bytes(), matches!(segment, Segment::Spliced(_))));
+        let segments = segments.chain([(&self.packing[..], false)]);
+        segments.map(move |(bytes, is_spliced)| (&bytes[std::mem::take(&mut skip)..], is_spliced))
     }
 
     /// Notes that the first `count` bytes of [`slices`](Self::slices) were written.
@@ -139,9 +168,13 @@ impl Encoder {
             self.segments.front().map(|first| first.bytes().len()).filter(|&len| len <= self.offset)
         {
             self.offset -= len;
-            if let Some(Segment::Packed(mut bytes)) = self.segments.pop_front() {
-                bytes.clear();
-                self.spare.push(bytes);
+            match self.segments.pop_front() {
+                Some(Segment::Packed(mut bytes)) => {
+                    bytes.clear();
+                    self.spare.push(bytes);
+                }
+                Some(Segment::Spliced(values)) => self.unread.push_back(values),
+                _ => {}
             }
         }
         if self.ready_bytes() == 0 {
@@ -179,7 +212,7 @@ impl Encoder {
         let record = if let Message::Reply(reply) = &mut message { reply.record.take() } else { None };
         to_packets(message, peer.extended, self.addressing, |packet| {
             if !(peer.compact && self.pack(|out| compact::write(&packet, COPY_LIMIT, out))) {
-                self.encode_frames(packet, peer.extended);
+                self.encode_frames(packet, peer);
             }
         });
         if let Some(record) = record {
@@ -187,8 +220,11 @@ impl Encoder {
         }
     }
 
-    fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, extended: bool) {
-        if !extended {
+    fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, peer: Hello) {
+        header.is_spliced = self.may_splice
+            && peer.sends_receipts
+            && data.as_ref().is_some_and(|data| data.values.len() >= SPLICE_BYTES);
+        if !peer.extended {
             header.strip();
             // Under `PS_RESEND` a stock node tells messages apart by their ids.
             let is_ack = header.control.as_ref().is_some_and(|control| control.kind() == ControlKind::Ack);
@@ -214,7 +250,8 @@ impl Encoder {
             if !small {
                 self.seal();
                 self.encoded += data.values.len() as u64;
-                self.segments.push_back(Segment::InPlace(data.values));
+                let segment = if header.is_spliced { Segment::Spliced } else { Segment::InPlace };
+                self.segments.push_back(segment(data.values));
             }
             if let Some(lens) = data.lens {
                 self.pack(|out| {

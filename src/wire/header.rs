@@ -53,6 +53,12 @@ pub struct Header {
     /// Where the pulled values go there, or 0.
     #[prost(uint64, tag = "106")]
     pub target: u64,
+    /// From a server: how many workers' pushes the values are the sum of. From a worker, 0: its host has them.
+    #[prost(uint32, optional, tag = "107")]
+    pub summands: Option<u32>,
+    /// Whether the sender keeps the values unchanged until it is told that they have been read.
+    #[prost(bool, tag = "108")]
+    pub is_spliced: bool,
 }
 
 /// ps-lite's `PBControl`.
@@ -152,6 +158,11 @@ pub struct Extension {
     /// On a change of optimizer: only check it.
     #[prost(bool, tag = "18")]
     pub is_dry_run: bool,
+    /// In a registration: the node's `Features`. In the node table: the job's.
+    #[prost(bool, tag = "19")]
+    pub uneven_shards: bool,
+    #[prost(bool, tag = "20")]
+    pub host_sums: bool,
 }
 
 /// The numbers of some keys.
@@ -227,6 +238,12 @@ pub struct KeyEntry {
     /// Whether pushes are compressed, which decides where a split value is cut.
     #[prost(bool, tag = "7")]
     pub compressed: bool,
+    /// Where each server's part of a split value ends, unless the split is even.
+    #[prost(uint64, repeated, tag = "8")]
+    pub ends: Vec<u64>,
+    /// Whether each host sums its workers' pushes before they leave it.
+    #[prost(bool, tag = "9")]
+    pub host_summed: bool,
 }
 
 impl Header {
@@ -250,6 +267,7 @@ impl Header {
     pub fn strip(&mut self) {
         (self.extension, self.capture, self.priority) = (None, 0, 0);
         (self.total, self.offset, self.source, self.target) = (0, 0, 0, 0);
+        (self.summands, self.is_spliced) = (None, false);
     }
 
     /// The extension's purpose. One from a later version reads as [`Purpose::Plain`].

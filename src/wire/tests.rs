@@ -4,14 +4,14 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::base::{Buffer, Result, ensure, error};
 use crate::protocol::{
-    Address, BarrierKind, CallTag, Command, Control, Envelope, Failure, Group, Message, NodeId,
+    Address, BarrierKind, CallTag, Command, Control, Envelope, Failure, Features, Group, Message, NodeId,
     OptimizerChange, ProfilerCommand, Reply, Request, StatsQuery,
 };
 use crate::tensor::DType;
 use crate::trace::{Operation, Recorded};
 use crate::transfer::{Chunk, ReadTarget, Source};
 
-const OURS: Hello = Hello { identity: Some(9), extended: true, compact: true, has_stores: true, nonce: None };
+const OURS: Hello = Hello::new(Some(9), true, None);
 const SERVERS: u32 = 3;
 
 struct Fresh;
@@ -57,7 +57,7 @@ fn drain(encoder: &mut Encoder, step: usize) -> Vec<u8> {
     let mut stream = Vec::new();
     while encoder.ready_bytes() > 0 {
         let before = stream.len();
-        for slice in encoder.slices() {
+        for (slice, _) in encoder.slices() {
             stream.extend_from_slice(&slice[..slice.len().min(step - (stream.len() - before))]);
         }
         encoder.advance(stream.len() - before, &Recorded);
@@ -86,6 +86,7 @@ fn decode(mut stream: &[u8], step: usize) -> Result<(Option<Hello>, Vec<Message>
         decoder.advance(count);
         while let Some(incoming) = decoder.next(&mut Fresh, 0)? {
             match incoming {
+                Incoming::Spliced(_) | Incoming::Receipt(_) => panic!("nothing was spliced"),
                 Incoming::Hello(said) => (hello, decoder.is_trusted) = (Some(said), true),
                 Incoming::Proof(_) => {}
                 Incoming::Message(message, _) => messages.push(message),
@@ -228,7 +229,12 @@ fn so_do_control_messages() {
     let nodes = [NodeId::server(0), NodeId::worker(0), NodeId::SCHEDULER]
         .map(|id| (id, Address { host: "h".into(), port: 7 }));
     for control in [
-        Control::Table { nodes: nodes.into(), native: true, job: 5 },
+        Control::Table {
+            nodes: nodes.into(),
+            native: true,
+            features: Features { uneven_shards: false, host_sums: true },
+            job: 5,
+        },
         Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::CreateSync) },
         Control::Release { store: 3, outcome: Err(error!("no")) },
         Control::Abort(Failure::loss(NodeId::worker(1), &error!("gone"))),

@@ -12,12 +12,15 @@ pub const COMMAND: u8 = 4;
 const READY: &[u8] = b"\x05READY";
 const EXTENSION_PROPERTY: &str = "X-Kvscope";
 const PROOF: &[u8] = b"\x05PROOF";
+const RECEIPT: &[u8] = b"\x01R";
 const NONCE_PROPERTY: &str = "X-Kvscope-Nonce";
 /// The extension's version (2 bytes) and its capability bits (8 bytes), both big-endian.
 const EXTENSION_VALUE: [u8; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
 /// The capabilities in the last of those bytes. [`Hello`] says what they mean.
 const COMPACT: u8 = 1;
 const STORES: u8 = 2;
+const ANY_CHUNKS: u8 = 4;
+const RECEIPTS: u8 = 8;
 
 /// Which end of a link a node is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +42,10 @@ pub struct Hello {
     pub compact: bool,
     /// Whether it knows of several stores, and of keys with optimizers of their own.
     pub has_stores: bool,
+    /// Whether rows and compressed values may come in chunks, or be lent, as dense ones may.
+    pub has_any_chunks: bool,
+    /// Whether it sends receipts for spliced values.
+    pub sends_receipts: bool,
     /// The challenge of an end that requires the job's token.
     pub nonce: Option<[u8; 16]>,
 }
@@ -56,7 +63,31 @@ pub(super) fn parse_proof(command: &[u8]) -> Option<Proof> {
     command.strip_prefix(PROOF)?.try_into().ok()
 }
 
+/// Appends the word that `count` more spliced values have been read.
+pub(super) fn write_receipt(count: u32, out: &mut Vec<u8>) {
+    write_prefix(out, COMMAND, RECEIPT.len() + 4);
+    out.extend(RECEIPT.iter().chain(&count.to_le_bytes()));
+}
+
+/// The count in a command's payload, if that is a receipt.
+pub(super) fn parse_receipt(command: &[u8]) -> Option<u32> {
+    command.strip_prefix(RECEIPT)?.try_into().ok().map(u32::from_le_bytes)
+}
+
 impl Hello {
+    /// That of this version, or of a stock node unless it is `extended`.
+    pub const fn new(identity: Option<u32>, extended: bool, nonce: Option<[u8; 16]>) -> Self {
+        Self {
+            identity,
+            extended,
+            compact: extended,
+            has_stores: extended,
+            has_any_chunks: extended,
+            sends_receipts: extended,
+            nonce,
+        }
+    }
+
     /// Appends the greeting and the READY command.
     pub(super) fn write(self, socket_type: SocketType, out: &mut Vec<u8>) {
         let mut greeting = [0; GREETING_LEN];
@@ -76,6 +107,7 @@ impl Hello {
         if self.extended {
             let mut value = EXTENSION_VALUE;
             value[9] |= u8::from(self.compact) * COMPACT + u8::from(self.has_stores) * STORES;
+            value[9] |= u8::from(self.has_any_chunks) * ANY_CHUNKS + u8::from(self.sends_receipts) * RECEIPTS;
             property(EXTENSION_PROPERTY, &value);
         }
         if let Some(nonce) = &self.nonce {
@@ -98,8 +130,11 @@ impl Hello {
             } else if name.eq_ignore_ascii_case(EXTENSION_PROPERTY.as_bytes()) {
                 // Later versions only add to the first, so any version will do.
                 hello.extended = value.len() >= EXTENSION_VALUE.len();
-                hello.compact = value.get(9).is_some_and(|bits| bits & COMPACT != 0);
-                hello.has_stores = value.get(9).is_some_and(|bits| bits & STORES != 0);
+                let has = |bit: u8| value.get(9).is_some_and(|bits| bits & bit != 0);
+                hello.compact = has(COMPACT);
+                hello.has_stores = has(STORES);
+                hello.has_any_chunks = has(ANY_CHUNKS);
+                hello.sends_receipts = has(RECEIPTS);
             } else if name.eq_ignore_ascii_case(NONCE_PROPERTY.as_bytes()) {
                 hello.nonce = value.try_into().ok();
             }

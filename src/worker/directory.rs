@@ -13,7 +13,9 @@ use crate::base::{Buffer, Error, Result, bail, ensure, error};
 use crate::cluster::Member;
 use crate::engine::{Array, Fault};
 use crate::protocol::compression::TwoBit;
-use crate::protocol::{Balancer, Home, Key, KeyInfo, KeyTable, MAX_MESSAGE_BYTES, NodeId, Placement};
+use crate::protocol::{
+    Balancer, Home, Key, KeyInfo, KeyTable, KeyTraits, MAX_MESSAGE_BYTES, NodeId, Placement,
+};
 use crate::tensor::{DType, Layout};
 use crate::trace::Name;
 use crate::transfer::MAX_SHARD_BYTES;
@@ -22,9 +24,10 @@ use crate::transfer::MAX_SHARD_BYTES;
 const MAX_NAME_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 10);
 
 /// Where a key's requests go.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Route {
     pub number: u32,
+    pub is_host_summed: bool,
     pub home: Home,
 }
 
@@ -51,7 +54,7 @@ impl Entry {
     }
 
     #[inline]
-    pub fn placement(&self, home: Home, member: &Member) -> Placement {
+    pub fn placement(&self, home: &Home, member: &Member) -> Placement {
         Placement::new(
             home,
             &self.layout,
@@ -62,9 +65,17 @@ impl Entry {
     }
 
     /// The description that goes to its servers and to the other workers.
-    pub fn describe(&self, key: Key, Route { number, home }: Route) -> KeyInfo {
+    pub fn describe(&self, key: Key, route: &Route) -> KeyInfo {
+        let Route { number, home, is_host_summed } = route.clone();
         let name = identity(key).0;
-        KeyInfo { number, name, layout: self.layout.clone(), home, is_compressed: self.compression.is_some() }
+        KeyInfo {
+            number,
+            name,
+            layout: self.layout.clone(),
+            home,
+            is_compressed: self.compression.is_some(),
+            is_host_summed,
+        }
     }
 }
 
@@ -77,6 +88,7 @@ pub struct KeyLocation {
     pub placement: Placement,
 }
 
+#[derive(Default)]
 pub struct Directory {
     pub keys: KeyTable<Entry>,
     pub completions: Completions,
@@ -85,7 +97,8 @@ pub struct Directory {
     pub is_closing: bool,
     /// How many pushes have been issued, of any key.
     pub pushes: u64,
-    balancer: Balancer,
+    /// Rank 0's, from its first key on.
+    balancer: Option<Balancer>,
     compression: Option<TwoBit>,
     /// Keys that rank 0 has published and this worker has not yet declared. Their names have moved out.
     published: FxHashMap<(Option<String>, u32), KeyInfo>,
@@ -101,30 +114,16 @@ fn identity(key: Key) -> (Option<String>, u32) {
 }
 
 impl Directory {
-    pub fn new(servers: u32) -> Self {
-        Self {
-            keys: KeyTable::default(),
-            completions: Completions::default(),
-            is_async: false,
-            is_closing: false,
-            pushes: 0,
-            balancer: Balancer::new(servers),
-            compression: None,
-            published: FxHashMap::default(),
-            closed: None,
-        }
-    }
-
     /// Where a key that has been initialised lies.
     pub fn locate(&self, index: usize, member: &Member) -> Result<KeyLocation> {
         let (key, entry) = self.keys.get(index);
-        let Route { number, home } =
+        let Route { number, home, .. } =
             entry.route.clone().unwrap_or_else(|| bail!("{key} has not been initialised by rank 0"))?;
         Ok(KeyLocation {
             text: key.text(),
             number,
             layout: entry.layout.clone(),
-            placement: entry.placement(home, member),
+            placement: entry.placement(&home, member),
         })
     }
 
@@ -150,10 +149,7 @@ impl Directory {
             let mut entry = self.entry_for(value.layout());
             entry.route = match stock_route(key, index, &entry.layout, member) {
                 route if !member.is_native() => Some(Ok(route)),
-                route if member.rank() == 0 => Some(Ok(Route {
-                    home: self.balancer.place(&entry.layout, member.settings().big_array_bound),
-                    ..route
-                })),
+                route if member.rank() == 0 => Some(Ok(self.place(route.number, &entry, member))),
                 _ => {
                     let published =
                         self.published.remove(&identity(key)).map(|info| follow(key, &info, &entry));
@@ -166,6 +162,25 @@ impl Directory {
             self.published = FxHashMap::default();
         }
         Ok(first..self.keys.len())
+    }
+
+    /// Rank 0's choice of a key's route in a native job.
+    fn place(&mut self, number: u32, entry: &Entry, member: &Member) -> Route {
+        let (settings, topology) = (member.settings(), member.topology());
+        let balancer = self.balancer.get_or_insert_with(|| {
+            let shares =
+                |is_host_summed| topology.shares(is_host_summed).filter(|_| member.has_uneven_shards());
+            Balancer::new(settings.servers, [false, true].map(shares))
+        });
+        // Only a key's own servers know whether its 16-bit floats are to be summed in 32 bits.
+        let is_host_summed =
+            topology.has_host_sums() && !self.is_async && entry.is_plain() && !entry.layout.dtype.is_half();
+        let traits = KeyTraits { is_compressed: entry.compression.is_some(), is_host_summed };
+        Route {
+            number,
+            is_host_summed,
+            home: balancer.place(&entry.layout, traits, settings.big_array_bound),
+        }
     }
 
     fn entry_for(&self, layout: &Layout) -> Entry {
@@ -200,7 +215,8 @@ impl Directory {
 
     /// What rank 0 announces of those of these keys that it has stored.
     pub fn publication(&self, indices: Range<usize>) -> Vec<KeyInfo> {
-        let describe = |(key, entry): (Key, &Entry)| Some(entry.describe(key, entry.route.clone()?.ok()?));
+        let describe =
+            |(key, entry): (Key, &Entry)| Some(entry.describe(key, entry.route.as_ref()?.as_ref().ok()?));
         indices.map(|index| self.keys.get(index)).filter_map(describe).collect()
     }
 
@@ -208,8 +224,8 @@ impl Directory {
     pub fn learn(&mut self, keys: Vec<KeyInfo>, closed: Option<String>, servers: u32) -> Result<()> {
         for mut info in keys {
             ensure!(
-                !matches!(info.home, Home::Whole(server) if server >= servers),
-                "it placed a key on a server that the job lacks"
+                info.home.suits(&info.layout, info.is_compressed, servers),
+                "it placed a key on a server that the job lacks, or cut it where it cannot be"
             );
             if let Ok(index) = self.keys.index(info.key()) {
                 let (key, entry) = self.keys.get_mut(index);
@@ -242,6 +258,7 @@ fn stock_route(key: Key, index: usize, layout: &Layout, member: &Member) -> Rout
     let number = if let Key::Number(number) = key { number as u32 } else { index as u32 };
     Route {
         number,
+        is_host_summed: false,
         home: Home::stock(number, layout, member.settings().servers, member.settings().big_array_bound),
     }
 }
@@ -254,7 +271,11 @@ fn follow(key: Key, published: &KeyInfo, entry: &Entry) -> Result<Route> {
         published.is_compressed == entry.compression.is_some(),
         "this worker and worker0 disagree on the compression of {key}"
     );
-    Ok(Route { number: published.number, home: published.home })
+    Ok(Route {
+        number: published.number,
+        is_host_summed: published.is_host_summed,
+        home: published.home.clone(),
+    })
 }
 
 fn check_limits(key: Key, layout: &Layout, servers: u32) -> Result<()> {
@@ -279,7 +300,7 @@ fn check_limits(key: Key, layout: &Layout, servers: u32) -> Result<()> {
 /// Refuses what would make a stock server abort.
 fn check_stock_limits(key: Key, entry: &Entry, route: Route, member: &Member) -> Result<()> {
     let layout = &entry.layout;
-    for shard in &entry.placement(route.home, member).0 {
+    for shard in &entry.placement(&route.home, member).0 {
         let server = NodeId::server(shard.server);
         let bytes = shard.bytes(layout.dtype).len();
         let last_row =

@@ -41,7 +41,7 @@ impl Worker {
     ) -> Self {
         let mut operations = Operations::new(engine, probe);
         // Rank 0 may publish keys of the first store before this worker knows that the job has begun.
-        operations.add_store(0, Directory::new(settings.servers));
+        operations.add_store(0, Directory::default());
         Self {
             member: Member::new(settings, address, out),
             operations,
@@ -78,7 +78,7 @@ impl Worker {
                 "a process can have at most {MAX_OPEN_STORES} distributed stores at once"
             );
             self.member.announce(Control::Open(store), out);
-            self.operations.add_store(store, Directory::new(self.member.settings().servers));
+            self.operations.add_store(store, Directory::default());
         }
         self.next_store += 1;
         self.operations.store_mut(store)?.is_async = is_async;
@@ -158,8 +158,8 @@ impl Worker {
 }
 
 impl Machine for Worker {
-    fn linked(&mut self, peer: Peer) {
-        self.member.linked(peer);
+    fn linked(&mut self, peer: Peer, out: &mut Outbox) {
+        self.member.linked(peer, out);
     }
 
     fn pool(&self) -> Option<&Pool> {

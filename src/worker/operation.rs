@@ -10,7 +10,7 @@ use crate::base::clock::Ticks;
 use crate::base::{Context, Error, Pool, Result, SplitBuffer, error};
 use crate::cluster::Member;
 use crate::engine::{Array, Claim, Claims, Engine, Fault, StorageId};
-use crate::protocol::{Envelope, Key, Message, NodeId, Outbox, Request, StoreId};
+use crate::protocol::{Encoding, Envelope, Key, Message, NodeId, Outbox, Request, StoreId};
 use crate::tensor::Rows;
 use crate::trace::{self, Operation, Probe};
 use crate::transfer::{Chunk, Sink};
@@ -49,10 +49,17 @@ pub struct Launch<'a> {
     pub pool: &'a Pool,
 }
 
+/// Shards up to this size cost a link less than a second request to sum them on the host does.
+const MAX_UNSUMMED_BYTES: usize = 4 << 10;
+
 /// The request to one shard's server.
 struct ShardRequest {
     server: u32,
     is_answered: bool,
+    /// The server on this host that was given the values, until it has answered too.
+    relay: Option<u32>,
+    /// Whether the pulled values come from that one.
+    is_relayed: bool,
     pushed: usize,
     pulled: usize,
 }
@@ -66,6 +73,8 @@ struct Indirect {
 pub struct Op {
     pub operation: Operation,
     pub position: Position,
+    /// The number of its requests. One that gives a relay the values of its nth shard has n more.
+    pub id: i32,
     /// The slot of the key's next operation.
     pub next: Option<u32>,
     priority: i32,
@@ -78,6 +87,8 @@ pub struct Op {
     /// What the records of its requests have in common, if they are recorded.
     pub record: Option<Box<trace::Request>>,
     error: Option<Error>,
+    /// Whether that is only a relay's. The shard's own server can say more.
+    is_error_relayed: bool,
     /// The failure of an earlier push, for the outputs to report.
     pub inherited: Option<Fault>,
 }
@@ -98,6 +109,7 @@ impl Op {
         Self {
             operation,
             position,
+            id: 0,
             next: None,
             priority,
             issued,
@@ -107,6 +119,7 @@ impl Op {
             indirect: None,
             record: None,
             error: None,
+            is_error_relayed: false,
             inherited: None,
         }
     }
@@ -125,7 +138,9 @@ impl Op {
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.error.get_or_insert(error);
+        if self.error.is_none() || std::mem::take(&mut self.is_error_relayed) {
+            self.error = Some(error);
+        }
     }
 
     /// Sends a request to each of the key's servers, or on an error to none.
@@ -139,7 +154,8 @@ impl Op {
     fn send_requests(&mut self, launch: Launch, out: &mut Outbox) -> Result<()> {
         let Launch { id, capture, key, entry, route, member, pool } = launch;
         let operation = self.operation;
-        let placement = entry.placement(route.home, member);
+        let placement = entry.placement(&route.home, member);
+        self.id = id;
         let payload = match (operation, self.inputs.first()) {
             (Operation::Pull, None) => Payload::Nothing,
             (Operation::Pull, Some(ids)) => Payload::RowIds(ids.row_ids(entry.layout.shape.rows())?),
@@ -166,9 +182,16 @@ impl Op {
         for shard in &placement.0 {
             let (encoding, source, pulled) = payload.cut(shard, layout);
             let pulled = if operation.pulls() { pulled } else { 0..0 };
+            let may_relay = route.is_host_summed
+                && matches!(operation, Operation::Push | Operation::PushPull)
+                && shard.bytes(layout.dtype).len() > MAX_UNSUMMED_BYTES;
+            let relay = may_relay.then(|| member.topology().relay(member.rank(), shard.server)).flatten();
+            let is_relayed = relay.is_some() && encoding == Encoding::Dense;
             self.requests.push(ShardRequest {
                 server: shard.server,
                 is_answered: false,
+                relay,
+                is_relayed,
                 pushed: source.len(),
                 pulled: pulled.len(),
             });
@@ -186,9 +209,9 @@ impl Op {
                 dtype: layout.dtype,
                 priority: self.priority,
             };
-            let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, route)));
+            let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, &route)));
             let values = Chunk::whole(source);
-            let request = Request {
+            let mut request = Request {
                 envelope,
                 capture,
                 encoding,
@@ -198,6 +221,17 @@ impl Op {
                 lent: None,
                 arrived: [0; 2],
             };
+            if let Some(relay) = relay {
+                // Without values, it tells the relay not to wait for this worker's.
+                let envelope = Envelope { id: id + self.requests.len() as i32, ..envelope };
+                let mut relayed = Request::dense(envelope, capture, Chunk::default());
+                if is_relayed {
+                    std::mem::swap(&mut relayed.values, &mut request.values);
+                    std::mem::swap(&mut relayed.sink, &mut request.sink);
+                    request.encoding = Encoding::OnHost;
+                }
+                out.send(NodeId::server(relay), Message::Request(relayed));
+            }
             out.send(NodeId::server(shard.server), Message::Request(request));
         }
         let rows = if let Payload::RowIds(ids) = payload { Some(ids) } else { None };
@@ -205,41 +239,57 @@ impl Op {
         Ok(())
     }
 
-    /// The servers that have not answered.
-    pub fn awaited_servers(&self) -> impl Iterator<Item = NodeId> {
-        self.requests
-            .iter()
-            .filter(|request| !request.is_answered)
-            .map(|request| NodeId::server(request.server))
+    /// The numbers of its requests to relays.
+    pub fn relay_ids(&self) -> impl Iterator<Item = i32> {
+        (self.id + 1..).zip(&self.requests).filter_map(|(id, request)| request.relay.map(|_| id))
     }
 
-    /// Takes a server's answer: how many bytes it has put in its sink, and when they began to arrive.
-    /// Returns whether it was the last.
+    /// The servers that have not answered.
+    pub fn awaited_servers(&self) -> impl Iterator<Item = NodeId> {
+        let awaited =
+            |request: &ShardRequest| (!request.is_answered).then_some(request.server).or(request.relay);
+        self.requests.iter().filter_map(awaited).map(NodeId::server)
+    }
+
+    /// Takes a server's answer to the request `id`: how many bytes it has put in its sink, and when they
+    /// began to arrive. Returns whether it was the last.
     #[inline]
     pub fn answer(
         &mut self,
         key: Key,
-        from: NodeId,
+        (from, id): (NodeId, i32),
         answer: Result<(usize, Ticks)>,
         probe: &dyn Probe,
     ) -> Result<bool> {
-        let at = self.requests.binary_search_by_key(&from.rank(), |request| request.server).ok();
-        let request = at.map(|at| &mut self.requests[at]).filter(|request| !request.is_answered);
+        let is_from_relay = id != self.id;
+        let request = if is_from_relay {
+            let request = self.requests.get_mut((id - self.id - 1) as usize);
+            request.filter(|request| request.relay == Some(from.rank()))
+        } else {
+            let at = self.requests.binary_search_by_key(&from.rank(), |request| request.server).ok();
+            at.map(|at| &mut self.requests[at]).filter(|request| !request.is_answered)
+        };
         let request = request.ok_or_else(|| error!("it answered a request that was not waiting for it"))?;
-        request.is_answered = true;
-        let expected = request.pulled;
-        if let Some(record) = &self.record {
+        request.is_answered |= !is_from_relay;
+        request.relay.take_if(|_| is_from_relay);
+        let expected = if request.is_relayed == is_from_relay { request.pulled } else { 0 };
+        if let Some(record) = self.record.as_ref().filter(|_| request.is_answered && request.relay.is_none())
+        {
             let end = probe.now();
             let reply = answer.as_ref().map_or(end, |&(_, began)| began);
             probe.record(&trace::Request {
                 peer: request.server,
-                bytes: request.pushed.max(expected) as u64,
+                bytes: request.pushed.max(request.pulled) as u64,
                 reply,
                 end,
                 ..**record
             });
         }
         match answer {
+            Err(cause) if is_from_relay => {
+                self.is_error_relayed |= self.error.is_none();
+                self.error.get_or_insert_with(|| cause.prefixed(from));
+            }
             Err(cause) => self.fail(cause.prefixed(from)),
             Ok((sent, _)) if sent != expected => {
                 let size = self.targets.first().map_or(1, |target| target.array().layout().dtype.size());
@@ -250,7 +300,7 @@ impl Op {
             }
             Ok(_) => {}
         }
-        Ok(self.requests.iter().all(|request| request.is_answered))
+        Ok(self.awaited_servers().next().is_none())
     }
 
     /// Fills the outputs, or attaches the failure to them and returns it.

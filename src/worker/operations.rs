@@ -32,6 +32,19 @@ pub fn of_store(store: StoreId) -> String {
 /// The operations that some stores had been given at one moment.
 pub struct Watermark(SmallVec<[(StoreId, u64); 2]>);
 
+/// The numbers of requests and commands. ps-lite reserves the highest.
+#[derive(Default)]
+struct Ids(i32);
+
+impl Ids {
+    /// The first of `count` in a row.
+    fn take(&mut self, count: i32) -> i32 {
+        let first = if self.0 <= i32::MAX - count { self.0 } else { 0 };
+        self.0 = first + count;
+        first
+    }
+}
+
 pub struct Operations {
     pub engine: Arc<Engine>,
     probe: &'static dyn Probe,
@@ -41,7 +54,7 @@ pub struct Operations {
     in_flight: FxHashMap<i32, usize>,
     blocked: Blocked,
     issued: u64,
-    next_id: i32,
+    ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
     flight: Flight<(StoreId, u32)>,
@@ -71,7 +84,7 @@ impl Operations {
             in_flight: FxHashMap::default(),
             blocked: Blocked::default(),
             issued: 0,
-            next_id: 0,
+            ids: Ids::default(),
             capture: 0,
             flight: Flight::default(),
         }
@@ -102,11 +115,9 @@ impl Operations {
         self.stores.get_mut(&store).ok_or_else(freed)
     }
 
-    /// The next number for a request or a command. ps-lite reserves the highest.
+    /// The next number for a command.
     pub fn fresh_id(&mut self) -> i32 {
-        let id = self.next_id;
-        self.next_id = (id + 1) % i32::MAX;
-        id
+        self.ids.take(1)
     }
 
     /// The operations issued so far, in one store or in all.
@@ -235,7 +246,6 @@ impl Operations {
 
     #[inline]
     fn try_launch(&mut self, slot: usize, member: &Member, out: &mut Outbox) -> Attempt {
-        let id = self.fresh_id();
         let op = &mut self.slots[slot];
         let position = op.position;
         let (key, entry) = entry_of(&mut self.stores, position);
@@ -253,6 +263,8 @@ impl Operations {
             return Attempt::Ended;
         }
         let (capture, pool) = (self.capture, self.engine.pool());
+        let may_relay = route.as_ref().is_ok_and(|route| route.is_host_summed);
+        let id = self.ids.take(if may_relay { 1 + member.settings().servers as i32 } else { 1 });
         if let Err(error) =
             route.and_then(|route| op.launch(Launch { id, capture, key, entry, route, member, pool }, out))
         {
@@ -263,6 +275,7 @@ impl Operations {
         self.blocked.release_all(&op.inputs);
         op.inputs.clear();
         self.in_flight.insert(id, slot);
+        self.in_flight.extend(op.relay_ids().map(|id| (id, slot)));
         let round = entry.pushes;
         self.flight.record(flight::Entry {
             operation: op.operation,
@@ -321,8 +334,12 @@ impl Operations {
         let slot =
             *self.in_flight.get(&id).ok_or_else(|| error!("it answered request {id}, which is not open"))?;
         let op = &mut self.slots[slot];
-        if op.answer(entry_of(&mut self.stores, op.position).0, from, answer, self.probe)? {
+        let is_last = op.answer(entry_of(&mut self.stores, op.position).0, (from, id), answer, self.probe)?;
+        if id != op.id {
             self.in_flight.remove(&id);
+        }
+        if is_last {
+            self.in_flight.remove(&op.id);
             self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
         }
         Ok(())
@@ -356,10 +373,18 @@ impl Operations {
         self.stores[&op.position.store].keys.get(op.position.key as usize)
     }
 
+    /// The operations whose requests are out, with their slots.
+    fn launched(&self) -> impl Iterator<Item = (usize, &Op)> {
+        let operations = self.in_flight.iter().map(|(&id, &slot)| (id, slot, &self.slots[slot]));
+        operations.filter_map(|(id, slot, op)| (id == op.id).then_some((slot, op)))
+    }
+
     /// Fails everything that waits for a server, once the job is over.
     pub fn abandon(&mut self, error: &Error, member: &Member) {
         let out = &mut Outbox::default();
-        for (_, slot) in std::mem::take(&mut self.in_flight) {
+        let slots: Vec<usize> = self.launched().map(|(slot, _)| slot).collect();
+        self.in_flight.clear();
+        for slot in slots {
             self.slots[slot].fail(error.clone());
             self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
         }
@@ -396,10 +421,7 @@ impl Operations {
             let waiting_for = op.awaited_servers().map(|server| server.to_string()).collect();
             OpenRound { key: key.label(op.position.store), round: entry.pushes, waiting_for }
         };
-        (
-            self.flight.named(name),
-            self.in_flight.values().map(|&slot| open_round(&self.slots[slot])).collect(),
-        )
+        (self.flight.named(name), self.launched().map(|(_, op)| open_round(op)).collect())
     }
 }
 
