@@ -89,17 +89,24 @@ pub fn size_class(len: usize) -> usize {
     len.checked_next_multiple_of(step).unwrap_or(len)
 }
 
+/// Asks for huge pages for as much of `memory` as they fit into.
+fn prefer_huge_pages<T>(memory: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let memory = memory.as_mut_ptr_range();
+    let start = memory.start.cast::<u8>().map_addr(|start| start.next_multiple_of(HUGE_PAGE));
+    if let Some(len @ HUGE_PAGE..) = (memory.end.addr() / HUGE_PAGE * HUGE_PAGE).checked_sub(start.addr()) {
+        // SAFETY: the range lies inside `memory`, and the advice changes no contents.
+        unsafe { rustix::mm::madvise(start.cast(), len, rustix::mm::Advice::LinuxHugepage) }.ok();
+    }
+}
+
 /// An empty vector with room, if that can be had, for 32 MiB that cost few page faults to fill.
 pub fn roomy_vec<T>() -> Vec<T> {
-    const HUGE_PAGE: usize = 2 << 20;
     // glibc maps anything this large afresh, and pages take memory only once they are touched.
     let mut items = Vec::<T>::new();
-    if items.try_reserve_exact(16 * HUGE_PAGE / size_of::<T>() + 1).is_err() {
-        return items;
+    if items.try_reserve_exact((32 << 20) / size_of::<T>() + 1).is_ok() {
+        prefer_huge_pages(items.spare_capacity_mut());
     }
-    let start = items.as_mut_ptr().cast::<u8>().map_addr(|start| start.next_multiple_of(HUGE_PAGE));
-    // SAFETY: the range lies inside the vector, and the advice changes no contents.
-    unsafe { rustix::mm::madvise(start.cast(), 15 * HUGE_PAGE, rustix::mm::Advice::LinuxHugepage) }.ok();
     items
 }
 
@@ -153,7 +160,13 @@ impl Pool {
             return Ok(Buffer::default());
         }
         let class = size_class(len);
-        let words = self.0.lock().take(class, || allocate(class))?;
+        let words = self.0.lock().take(class, || {
+            // A pooled buffer is always filled, so huge pages cost no memory. A table is read all over.
+            allocate(class).map(|mut words| {
+                prefer_huge_pages(&mut words[..len / 8]);
+                words
+            })
+        })?;
         Ok(Buffer { words, len, home: Some(self.clone()) })
     }
 

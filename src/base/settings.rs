@@ -201,6 +201,8 @@ pub struct Settings {
     pub congestion: Option<String>,
     /// `KVSCOPE_SERVER_THREADS`
     pub server_threads: Option<usize>,
+    /// `KVSCOPE_IO_THREADS`
+    pub io_threads: Option<usize>,
     /// `KVSCOPE_CAPTURE`
     pub capture_dir: Option<PathBuf>,
     /// `KVSCOPE_CAPTURE_STEPS`
@@ -260,6 +262,7 @@ impl Settings {
             shares_memory: env.shares_memory()?,
             congestion: env.text("KVSCOPE_TCP_CONGESTION"),
             server_threads: env.number("KVSCOPE_SERVER_THREADS", 0, 256)?,
+            io_threads: env.number("KVSCOPE_IO_THREADS", 0, 256)?,
             capture_dir: env.text("KVSCOPE_CAPTURE").map(PathBuf::from),
             capture_steps: env
                 .text("KVSCOPE_CAPTURE_STEPS")

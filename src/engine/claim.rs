@@ -74,6 +74,24 @@ impl<'a> Issuer<'a> {
         }
         taken.into()
     }
+
+    /// Adds an output to an operation that has claimed only `source`, if the output is free at once. It may
+    /// be the source itself. So the operation waits for nothing more, and overtakes nothing.
+    pub fn add_output(&self, source: &mut Claim, output: &Array) -> Option<Claim> {
+        let storage = &output.storage;
+        let is_source = source.array.shares_storage(output);
+        let unfinished = storage.issued.total() - storage.finished.total();
+        if unfinished != u64::from(is_source) || !storage.readers.is_closed() || !storage.writers.is_closed()
+        {
+            return None;
+        }
+        let claim = Claim::take(output, true);
+        if is_source {
+            *source =
+                Claim { ticket: claim.ticket, is_holder: false, array: source.array.clone(), write: false };
+        }
+        Some(claim)
+    }
 }
 
 /// The claims of one operation on its inputs, or on its outputs.

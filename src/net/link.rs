@@ -15,6 +15,8 @@ use crate::wire::{Addressing, Decoder, Encoder, Hello, Incoming, Placer, Signatu
 
 /// The most that one link reads, and writes, before the others get their turn.
 const TURN_BYTES: usize = 1 << 20;
+/// This much in one direction is worth another thread's time.
+const BULK_BYTES: usize = 32 << 10;
 const MAX_SLICES: usize = 64;
 
 /// Takes what arrives on a link. An error ends the link.
@@ -81,53 +83,82 @@ impl<S: Stream> Link<S> {
         }
     }
 
-    /// Reads one turn's worth. An error means that the link has ended.
-    pub fn read(&mut self, receiver: &mut impl Receiver, probe: &dyn Probe) -> Result<()> {
-        self.read_messages(receiver, probe)?;
+    /// Reads one turn's worth, but if it `leaves_bulk` not the large values. An error means that the link has ended.
+    pub fn read(&mut self, receiver: &mut impl Receiver, leaves_bulk: bool, probe: &dyn Probe) -> Result<()> {
+        if std::mem::take(&mut self.has_leftovers) {
+            self.deliver(receiver)?;
+        }
+        let mut budget = TURN_BYTES;
+        while self.readable && budget > 0 && !self.has_leftovers && !(leaves_bulk && self.can_read_bulk()) {
+            match self.read_once(budget, probe)? {
+                Ok(0) => match self.broken.take() {
+                    Some(error) if error.kind() != ErrorKind::BrokenPipe => bail!("{error}"),
+                    _ => bail!("its connection closed"),
+                },
+                Ok(count) => {
+                    budget = budget.saturating_sub(count);
+                    self.deliver(receiver)?;
+                }
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.readable = false;
+                    self.broken.take().map_or(Ok(()), |error| Err(Error::new(error)))?;
+                }
+                Err(error) => bail!("{error}"),
+            }
+        }
         if self.unreceipted > 0 {
             self.encoder.send_receipt(std::mem::take(&mut self.unreceipted));
         }
         Ok(())
     }
 
-    fn read_messages(&mut self, receiver: &mut impl Receiver, probe: &dyn Probe) -> Result<()> {
-        if std::mem::take(&mut self.has_leftovers) {
-            self.deliver(receiver)?;
-        }
-        let mut budget = TURN_BYTES;
-        while self.readable && budget > 0 && !self.has_leftovers {
-            let [values, staging] = self.decoder.space()?;
-            let (values, staging) = match values.len() > budget {
-                true => (&mut values[..budget], &mut staging[..0]),
-                false => (values, staging),
-            };
-            let room = values.len() + staging.len();
-            // A write may have been turned down only because the stream was undecided.
-            self.writable |= self.stream.is_undecided();
-
-            let count = match self.stream.read(&mut [IoSliceMut::new(values), IoSliceMut::new(staging)]) {
-                Ok(0) => match self.broken.take() {
-                    Some(error) if error.kind() != ErrorKind::BrokenPipe => bail!("{error}"),
-                    _ => bail!("its connection closed"),
-                },
-                Ok(count) => count,
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.readable = false;
-                    return self.broken.take().map_or(Ok(()), |error| Err(Error::new(error)));
-                }
-                Err(error) => bail!("{error}"),
-            };
+    /// Gives the decoder what one call of the stream does, with at most `budget` bytes of values.
+    fn read_once(&mut self, budget: usize, probe: &dyn Probe) -> Result<io::Result<usize>> {
+        let [values, staging] = self.decoder.space()?;
+        let (values, staging) = match values.len() > budget {
+            true => (&mut values[..budget], &mut staging[..0]),
+            false => (values, staging),
+        };
+        let room = values.len() + staging.len();
+        // A write may have been turned down only because the stream was undecided.
+        self.writable |= self.stream.is_undecided();
+        let outcome = self.stream.read(&mut [IoSliceMut::new(values), IoSliceMut::new(staging)]);
+        if let Ok(count @ 1..) = outcome {
             // A short read emptied the socket, which saves the call that would say so.
             self.readable = count == room || self.hung_up;
-            budget = budget.saturating_sub(count);
             self.activity += count as u64;
             self.decoder.advance(count);
             // Read any earlier, the clock could show a message arriving before it was sent.
             self.read_at = probe.now();
-            self.deliver(receiver)?;
         }
-        Ok(())
+        Ok(outcome)
+    }
+
+    fn can_read_bulk(&mut self) -> bool {
+        let is_ready = self.readable && !(self.is_paused || self.hung_up || self.has_leftovers);
+        is_ready && self.decoder.missing_values() >= BULK_BYTES
+    }
+
+    /// Whether [`move_bulk`](Self::move_bulk) is worth a thread.
+    pub fn has_bulk(&mut self) -> bool {
+        self.can_read_bulk() || (self.can_write() && self.encoder.ready_bytes() >= BULK_BYTES)
+    }
+
+    /// Writes a turn's worth, and reads the large values that are arriving. The next
+    /// [`read`](Self::read) hands those over, or finds out what has gone wrong.
+    pub fn move_bulk(&mut self, probe: &dyn Probe) {
+        self.write(probe);
+        if self.can_read_bulk() {
+            self.has_leftovers = true;
+            match self.read_once(TURN_BYTES, probe) {
+                Ok(Ok(1..)) => {}
+                Ok(Err(error)) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+                Ok(Err(error)) if error.kind() == ErrorKind::Interrupted => {}
+                Ok(Err(error)) => (self.broken, self.hung_up) = (Some(error), true),
+                Ok(Ok(0)) | Err(_) => self.hung_up = true,
+            }
+        }
     }
 
     /// Hands over what has arrived whole, until the receiver has had enough.

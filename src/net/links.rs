@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::handshake::Handshake;
+use super::io_threads::IoThreads;
 use super::link::{Link, Receiver};
 use super::stream::Stream;
 use crate::base::settings::Token;
@@ -49,6 +50,18 @@ pub struct Links<S: Stream> {
     /// The links that are readable, and those with bytes for a writable stream.
     to_read: Vec<LinkId>,
     to_write: Vec<LinkId>,
+    /// What moves large values, if that is not done link by link.
+    bulk_mover: Option<BulkMover<S>>,
+}
+
+type BulkMover<S> = Box<dyn Fn(&mut [&mut Link<S>]) + Send>;
+
+impl<S: Stream + Send + 'static> Links<S> {
+    /// From now on, large values that several links have at once are moved side by side.
+    pub fn spread_over(&mut self, threads: IoThreads) {
+        let probe = self.options.probe;
+        self.bulk_mover = Some(Box::new(move |links| threads.for_each(links, |link| link.move_bulk(probe))));
+    }
 }
 
 impl<S: Stream> Links<S> {
@@ -60,6 +73,7 @@ impl<S: Stream> Links<S> {
             have_streams_changed: false,
             to_read: Vec::new(),
             to_write: Vec::new(),
+            bulk_mover: None,
         }
     }
 
@@ -138,7 +152,7 @@ impl<S: Stream> Links<S> {
         let could_write = link.can_write();
         self.have_streams_changed |= link.stream.is_undecided();
         link.is_paused = false;
-        if let Err(cause) = link.read(receiver, self.options.probe) {
+        if let Err(cause) = link.read(receiver, self.bulk_mover.is_some(), self.options.probe) {
             let refusal = link.handshake.refusal(&cause);
             if refusal.is_some() {
                 // Our hello lets the peer work out for itself what is wrong.
@@ -192,10 +206,21 @@ impl<S: Stream> Links<S> {
 
     /// Writes one turn's worth to every link that has bytes for a writable stream.
     pub fn flush(&mut self) {
+        if let Some(move_bulk) = self.bulk_mover.as_ref().filter(|_| self.are_busy()) {
+            let busy = self.links.iter_mut().filter_map(|(&id, link)| link.has_bulk().then_some((id, link)));
+            let (ids, mut links): (Vec<_>, Vec<_>) =
+                busy.map(|(id, link)| ((id, link.readable), link)).unzip();
+            move_bulk(&mut links);
+            for ((id, was_readable), link) in ids.into_iter().zip(links) {
+                self.to_read.extend((link.readable && !was_readable).then_some(id));
+            }
+        }
         self.to_write.retain(|id| {
             let Some(link) = self.links.get_mut(id) else { return false };
             let was_readable = link.readable;
-            link.write(self.options.probe);
+            if self.bulk_mover.is_none() || !link.has_bulk() {
+                link.write(self.options.probe);
+            }
             self.to_read.extend((link.readable && !was_readable).then_some(*id));
             link.can_write()
         });

@@ -5,6 +5,7 @@
 
 mod descriptors;
 mod handshake;
+mod io_threads;
 mod link;
 mod links;
 mod pipe;
@@ -15,6 +16,7 @@ mod stream;
 mod transport;
 
 pub use descriptors::Descriptors;
+pub use io_threads::IoThreads;
 pub use link::Receiver;
 pub use links::{Activity, Ending, LinkOptions, Links};
 pub use poller::Poller;

@@ -8,6 +8,7 @@ use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Result, bail};
 use crate::cluster::Scheduler;
+use crate::net::IoThreads;
 use crate::profiler::Profiler;
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
@@ -55,8 +56,15 @@ fn run_server(host: ProcessHost) -> Result<()> {
     let waker = event_loop.waker.clone();
     std::thread::scope(|scope| {
         let mut compute = ComputeThreads::new(scope, &waker);
+        let mut io_threads = None;
         loop {
             let EventLoop { router, profiler_thread, .. } = &mut event_loop;
+            if io_threads.is_none() {
+                io_threads = server.io_threads();
+                if let Some(count @ 1..) = io_threads {
+                    router.links.spread_over(IoThreads::new(count));
+                }
+            }
             let out = &mut router.out;
             server.take_profiler_tasks().for_each(|task| profiler_thread.run(task));
             let submitted = server.take_compute_tasks().try_for_each(|task| compute.submit(task));

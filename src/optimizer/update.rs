@@ -5,7 +5,7 @@ use num_traits::Float;
 
 use super::setting::SettingValues;
 use crate::base::{Buffer, Result};
-use crate::tensor::kernels::vectorized;
+use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch, vectorized};
 
 /// The types that kernels compute in.
 pub trait Real: Float + Pod + Into<f64> {
@@ -119,7 +119,13 @@ impl<T: Real> Update<'_, T> {
         vectorized(
             #[inline(always)]
             move || {
-                for (&row, gradient) in rows.iter().zip(gradient.chunks_exact(width.max(1))) {
+                for (at, (&row, gradient)) in rows.iter().zip(gradient.chunks_exact(width.max(1))).enumerate()
+                {
+                    if let Some(&later) = rows.get(at + PREFETCHED_ROWS) {
+                        let span = later as usize * width..(later as usize + 1) * width;
+                        state.iter().for_each(|slot| prefetch(&slot[span.clone()]));
+                        prefetch(&weights[span]);
+                    }
                     let start = first + row as usize * width;
                     let span = start..start + gradient.len();
                     let state = state.each_mut().map(|slot| &mut slot[span.clone()]);

@@ -39,6 +39,8 @@ pub struct Envelope {
     pub key: u32,
     pub server: u32,
     pub operation: Operation,
+    /// Whether a pushpull stands for a push and the pull after it. Traces show those, the pull with the next id.
+    pub is_fused: bool,
     pub dtype: DType,
     /// Among the messages that wait for one link, higher goes first.
     pub priority: i32,

@@ -9,7 +9,7 @@ use super::request::{KeyRequest, Work};
 use super::round::{Push, Round};
 use super::value::{Update, Value};
 use crate::base::limits::trim_heap;
-use crate::base::{Error, Result, ensure, error};
+use crate::base::{Error, Pool, Result, ensure, error};
 use crate::protocol::compression::compressed_len;
 use crate::protocol::{Encoding, NodeId, Outbox};
 use crate::tensor::{DType, Rows};
@@ -35,13 +35,16 @@ impl Spares {
     const MOST: usize = 16 << 10;
 
     #[inline]
-    fn give_back(&mut self, activity: Box<Activity>) {
+    fn give_back(&mut self, activity: Box<Activity>, pool: &Pool) {
         if self.kept.len() < Self::MOST {
             return self.kept.push(activity);
         }
         // A worker that runs far ahead opens a round on every key. That memory must not stay with us.
         self.freed += 1;
         if self.freed.is_multiple_of(4 * Self::MOST) {
+            // By now the spares lie all over it, and each would keep a page.
+            self.kept.clear();
+            pool.trim();
             trim_heap();
         }
     }
@@ -116,7 +119,7 @@ impl Key {
         if activity.round.is_open() || !activity.queues.is_empty() {
             self.activity = Some(activity);
         } else {
-            spares.give_back(activity);
+            spares.give_back(activity, &policy.pool);
         }
     }
 

@@ -24,6 +24,8 @@ use crate::trace::{Name, Probe};
 
 /// More compute threads than this would only wait for memory.
 const MOST_THREADS: usize = 8;
+const MOST_IO_THREADS: usize = 4;
+const CORES_PER_IO_THREAD: usize = 4;
 
 /// Something for the profiler, which may take long over its files. Tasks must be run in order.
 pub enum ProfilerTask {
@@ -95,6 +97,13 @@ impl<H: Host> Server<H> {
             awaiting_profiler: BTreeMap::new(),
             flight: Flight::default(),
         }
+    }
+
+    /// How many threads should help its event loop with the sockets, once it knows whom it shares its host with.
+    pub fn io_threads(&self) -> Option<usize> {
+        self.member.membership()?;
+        let usual = (own_cores(&self.member, self.cores) / CORES_PER_IO_THREAD).min(MOST_IO_THREADS);
+        Some(self.member.settings().io_threads.unwrap_or(usual))
     }
 
     pub fn take_compute_tasks(&mut self) -> impl Iterator<Item = ComputeTask> {
@@ -321,9 +330,14 @@ fn answer(to: NodeId, tag: CallTag, outcome: Result<Vec<u8>>, out: &mut Outbox) 
     );
 }
 
-/// The servers on one host share its cores. Sockets keep two of a server's busy, and shared memory none.
+/// The servers on one host share its cores.
+fn own_cores(member: &Member, cores: usize) -> usize {
+    cores / member.count_on_own_host().max(1)
+}
+
+/// Sockets keep two of a server's busy, and shared memory none.
 fn thread_count(member: &Member, cores: usize) -> usize {
-    let own = cores / member.count_on_own_host().max(1);
+    let own = own_cores(member, cores);
     let usual = if member.shares_memory() && own > 1 { own } else { own.saturating_sub(2) };
     member.settings().server_threads.unwrap_or(usual.min(MOST_THREADS))
 }

@@ -138,7 +138,7 @@ impl Relay {
         let round = self.rounds.entry(shard).or_insert_with(|| {
             self.requests.insert(id, shard);
             HostRound {
-                envelope: Envelope { id, operation: Operation::Push, ..envelope },
+                envelope: Envelope { id, operation: Operation::Push, is_fused: false, ..envelope },
                 pushers: Vec::new(),
                 abstainers: Vec::new(),
                 missing: workers,

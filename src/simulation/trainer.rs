@@ -187,7 +187,7 @@ impl Trainer {
                 let (sources, targets) = (&[&source][..pushes.into()], &[&output][..pulls.into()]);
                 worker.submit(
                     store,
-                    Transfer { key: name, sources, targets, rows: ids.as_ref() },
+                    [Transfer { key: name, sources, targets, rows: ids.as_ref() }].into_iter(),
                     random.i32(-2..3),
                     out,
                 )?;

@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 use crate::base::{Result, ensure};
 use crate::engine::Array;
 use crate::protocol::Key;
-use crate::tensor::Layout;
 use crate::worker::Transfer;
 
 /// Keys with their arrays, as a caller lists them. A key may repeat.
@@ -65,10 +64,6 @@ impl<'a> Batch<'a> {
         Self(targets.iter().zip(ids).map(group).collect())
     }
 
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
     /// Every array, and whether it is written.
     pub fn arrays(&self) -> impl Iterator<Item = (&Array, bool)> {
         self.0.iter().flat_map(|Group { sources, targets, rows, .. }| {
@@ -80,7 +75,7 @@ impl<'a> Batch<'a> {
         })
     }
 
-    pub fn transfers(&self) -> impl Iterator<Item = Transfer<'_>> {
+    pub fn transfers(&self) -> impl ExactSizeIterator<Item = Transfer<'_>> + Clone {
         self.0.iter().map(|group| Transfer {
             key: group.key,
             sources: &group.sources,
@@ -88,31 +83,4 @@ impl<'a> Batch<'a> {
             rows: group.rows,
         })
     }
-}
-
-/// Checks that a transfer's arrays suit a key that was initialised with `layout`.
-pub fn check_fit(Transfer { key, sources, targets, rows }: Transfer, layout: &Layout) -> Result<()> {
-    for given in sources.iter().chain(targets).map(|array| array.layout()) {
-        ensure!(
-            given.shape == layout.shape,
-            "{key} has the shape {}, but the array has {}",
-            layout.shape,
-            given.shape
-        );
-        ensure!(
-            given.dtype == layout.dtype,
-            "{key} has the dtype {}, but the array has {}",
-            layout.dtype,
-            given.dtype
-        );
-    }
-    if let Some(ids) = rows {
-        ensure!(layout.is_sparse(), "cannot pull rows of {key}, which was initialised as dense");
-        ensure!(
-            targets.iter().all(|target| target.layout().is_sparse()),
-            "rows of {key} need a row-sparse output"
-        );
-        ensure!(!ids.layout().is_sparse(), "the row ids for {key} must be a dense array");
-    }
-    Ok(())
 }

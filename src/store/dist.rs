@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use prost::Message;
 
-use super::batch::{Batch, Entries, check_fit};
+use super::batch::{Batch, Entries};
 use super::checkpoint::CheckpointClient;
 use super::interface::{
     Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
@@ -285,14 +285,7 @@ impl Transfers for Dist {
 
     fn transfer(&self, batch: &Batch, priority: i32) -> Result<()> {
         check_not_awaited(batch.arrays())?;
-        self.job.node.act(|worker, out| {
-            let keys = &worker.operations.store(self.id)?.keys;
-            batch.transfers().try_for_each(|transfer| {
-                check_fit(transfer, &keys.get(keys.index(transfer.key)?).1.layout)
-            })?;
-            worker.operations.make_room(2 * batch.len())?;
-            batch.transfers().try_for_each(|transfer| worker.submit(self.id, transfer, priority, out))
-        })
+        self.job.node.act(|worker, out| worker.submit(self.id, batch.transfers(), priority, out))
     }
 
     fn set_compression(&self, compression: TwoBit) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::batch::{Batch, Entries, check_fit};
+use super::batch::{Batch, Entries};
 use crate::base::{Error, Result, bail, error};
 use crate::node::Controller;
 use crate::optimizer::Spec;
@@ -77,7 +77,7 @@ pub trait Transfers {
     fn broadcast(&self, values: Entries, outputs: Entries, priority: i32) -> Result<()> {
         // Outputs that do not fit must be refused before the keys exist.
         for transfer in Batch::exchange(values, outputs)?.transfers() {
-            check_fit(transfer, transfer.sources[0].layout())?;
+            transfer.check_fit(transfer.sources[0].layout())?;
         }
         self.init(values)?;
         self.transfer(&Batch::new(&[], outputs), priority)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::{Mutex, RwLock};
 
-use super::batch::{Batch, Entries, check_fit};
+use super::batch::{Batch, Entries};
 use super::checkpoint::CheckpointClient;
 use super::interface::{Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Transfers};
 use crate::base::limits::ensure_memory;
@@ -244,7 +244,7 @@ impl Transfers for Local {
 
     fn transfer(&self, batch: &Batch, _priority: i32) -> Result<()> {
         let policy = self.policy.lock().clone();
-        batch.transfers().try_for_each(|transfer| check_fit(transfer, &self.entry(transfer.key)?.layout))?;
+        batch.transfers().try_for_each(|transfer| transfer.check_fit(&self.entry(transfer.key)?.layout))?;
         batch.transfers().try_for_each(|transfer| {
             let outcome = self
                 .entry(transfer.key)?

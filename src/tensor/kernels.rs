@@ -84,6 +84,22 @@ pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     to.copy_from_slice(from);
 }
 
+/// How many rows ahead of its work a pass over scattered rows should [`prefetch`].
+pub const PREFETCHED_ROWS: usize = 8;
+
+/// Starts to fetch the beginning of `values` into the cache. The processor follows on from there.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of_val(values).min(512)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has it, and it is only a hint about an address inside `values`.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().cast::<i8>().add(offset)) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = values;
+}
+
 /// Adds the 16-bit floats in `part` to `sum` without rounding to 16 bits.
 pub fn add_widened(dtype: DType, sum: &mut [f32], part: &[u8]) {
     let mut wide = [0f32; BLOCK];

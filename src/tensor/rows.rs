@@ -41,8 +41,10 @@ impl Rows {
     /// Copies the rows `ids` out of a dense table.
     pub fn gather(table: &[u8], ids: Vec<i64>, row_bytes: usize, pool: &Pool) -> Result<Self> {
         let mut values = pool.take(ids.len() * row_bytes)?;
-        for (row, &id) in values.chunks_exact_mut(row_bytes.max(1)).zip(&ids) {
-            row.copy_from_slice(&table[id as usize * row_bytes..][..row_bytes]);
+        let row_of = |&id: &i64| &table[id as usize * row_bytes..][..row_bytes];
+        for (at, (row, id)) in values.chunks_exact_mut(row_bytes.max(1)).zip(&ids).enumerate() {
+            ids.get(at + kernels::PREFETCHED_ROWS).into_iter().for_each(|id| kernels::prefetch(row_of(id)));
+            row.copy_from_slice(row_of(id));
         }
         Ok(Self { ids, values })
     }

@@ -4,6 +4,7 @@ mod alignment;
 mod description;
 mod event;
 pub mod flight;
+mod fused;
 pub mod lanes;
 mod names;
 pub mod recorder;

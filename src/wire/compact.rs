@@ -19,6 +19,7 @@ const PULL: u8 = 4;
 const HAS_DATA: u8 = 8;
 /// The store's number follows the key.
 const HAS_STORE: u8 = 16;
+const FUSED: u8 = 32;
 
 /// What a compact frame holds.
 pub struct Compact<'a> {
@@ -51,6 +52,7 @@ pub fn write(Packet { header, frames }: &Packet, most: usize, out: &mut Vec<u8>)
         target: 0,
         summands: None,
         is_spliced: false,
+        is_fused,
     } = header
     else {
         return false;
@@ -68,6 +70,7 @@ pub fn write(Packet { header, frames }: &Packet, most: usize, out: &mut Vec<u8>)
         (pull, PULL),
         (frames.is_some(), HAS_DATA),
         (customer != 0, HAS_STORE),
+        (is_fused, FUSED),
     ];
     let mut fixed = [0; FIXED];
     fixed[..4].copy_from_slice(&[
@@ -99,6 +102,7 @@ pub fn parse(command: &[u8]) -> Option<Compact<'_>> {
         request: has(REQUEST),
         push: has(PUSH),
         pull: has(PULL),
+        is_fused: has(FUSED),
         app: Some(0),
         id: Some(LittleEndian::read_i32(&fixed[4..])),
         priority: LittleEndian::read_i32(&fixed[8..]),

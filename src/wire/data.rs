@@ -19,6 +19,7 @@ fn header_of(envelope: Envelope, form: ValueForm, values: &Chunk) -> Header {
         head: Head { form, dtype: envelope.dtype }.code(),
         push: envelope.operation.pushes(),
         pull: envelope.operation.pulls(),
+        is_fused: envelope.is_fused,
         app: Some(0),
         id: Some(envelope.id),
         customer: envelope.store as i32,
@@ -157,7 +158,8 @@ fn parse_request(
     };
     let (server, key) = addressing.decode(key)?;
     let (id, store) = (header.id.unwrap_or(0), header.customer as u32);
-    let envelope = Envelope { id, store, key, server, operation, dtype, priority: header.priority };
+    let is_fused = header.is_fused && operation == Operation::PushPull;
+    let envelope = Envelope { id, store, key, server, operation, is_fused, dtype, priority: header.priority };
     let lent = (header.source != 0 || header.target != 0).then(|| {
         Box::new(ArenaRanges {
             len: header.total,
@@ -188,7 +190,15 @@ pub fn read_reply(Packet { header, frames }: Packet, arrived: Ticks) -> Result<R
         None => Chunk::delivered(header.total as usize),
     };
     let (id, priority) = (header.id.unwrap_or(0), header.priority);
-    let envelope =
-        Envelope { id, store: 0, key: 0, server: 0, operation: Operation::Pull, dtype: DType::U8, priority };
+    let envelope = Envelope {
+        id,
+        store: 0,
+        key: 0,
+        server: 0,
+        operation: Operation::Pull,
+        is_fused: false,
+        dtype: DType::U8,
+        priority,
+    };
     Ok(Reply { arrived, ..Reply::new(envelope, values) })
 }

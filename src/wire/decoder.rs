@@ -142,6 +142,11 @@ impl Decoder {
         }
     }
 
+    /// How many bytes the values that are arriving still lack.
+    pub fn missing_values(&mut self) -> usize {
+        unfilled(&mut self.read_target, self.expecting).len()
+    }
+
     /// Where the next bytes go: fill the first slice, which may be empty, before the second.
     pub fn space(&mut self) -> Result<[&mut [u8]; 2]> {
         let was_full = self.end == self.staging.len();

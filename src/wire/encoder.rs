@@ -69,8 +69,8 @@ pub struct Encoder {
     /// Whether the stream can take values without a copy, and those that the peer has yet to read.
     pub may_splice: bool,
     unread: VecDeque<Source>,
-    /// Requests to record when `written` reaches their mark.
-    records: VecDeque<(u64, Box<Request>)>,
+    /// Requests to record when `written` reaches their mark, each with whether it is fused.
+    records: VecDeque<(u64, Box<Request>, bool)>,
 }
 
 impl Encoder {
@@ -181,9 +181,11 @@ impl Encoder {
             self.packing.clear();
             self.offset = 0;
         }
-        let count = self.records.partition_point(|&(mark, _)| mark <= self.written);
+        let count = self.records.partition_point(|&(mark, ..)| mark <= self.written);
         let end = if count > 0 { probe.now() } else { 0 };
-        self.records.drain(..count).for_each(|(_, request)| probe.record(&Request { end, ..*request }));
+        for (_, request, is_fused) in self.records.drain(..count) {
+            Request { end, ..*request }.record(is_fused, probe);
+        }
         self.refill();
     }
 
@@ -209,14 +211,17 @@ impl Encoder {
             self.seal();
         }
         let peer = self.peer.unwrap_or_default();
-        let record = if let Message::Reply(reply) = &mut message { reply.record.take() } else { None };
+        let record = match &mut message {
+            Message::Reply(reply) => reply.record.take().map(|record| (record, reply.envelope.is_fused)),
+            _ => None,
+        };
         to_packets(message, peer.extended, self.addressing, |packet| {
             if !(peer.compact && self.pack(|out| compact::write(&packet, COPY_LIMIT, out))) {
                 self.encode_frames(packet, peer);
             }
         });
-        if let Some(record) = record {
-            self.records.push_back((self.encoded, record));
+        if let Some((record, is_fused)) = record {
+            self.records.push_back((self.encoded, record, is_fused));
         }
     }
 

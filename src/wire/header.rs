@@ -59,6 +59,9 @@ pub struct Header {
     /// Whether the sender keeps the values unchanged until it is told that they have been read.
     #[prost(bool, tag = "108")]
     pub is_spliced: bool,
+    /// Whether a pushpull stands for a push and the pull after it.
+    #[prost(bool, tag = "109")]
+    pub is_fused: bool,
 }
 
 /// ps-lite's `PBControl`.
@@ -267,7 +270,7 @@ impl Header {
     pub fn strip(&mut self) {
         (self.extension, self.capture, self.priority) = (None, 0, 0);
         (self.total, self.offset, self.source, self.target) = (0, 0, 0, 0);
-        (self.summands, self.is_spliced) = (None, false);
+        (self.summands, self.is_spliced, self.is_fused) = (None, false, false);
     }
 
     /// The extension's purpose. One from a later version reads as [`Purpose::Plain`].

@@ -25,6 +25,7 @@ impl Placer for Fresh {
 
 fn envelope(id: i32) -> Envelope {
     Envelope {
+        is_fused: false,
         id,
         store: 0,
         key: id as u32,

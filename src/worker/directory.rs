@@ -43,6 +43,8 @@ pub struct Entry {
     pub trace_name: Name,
     /// The slot of its latest operation, if that has not finished.
     pub last_operation: Option<u32>,
+    /// Whether its last push was followed at once by a pull, so that the next is worth holding back for one.
+    pub expects_pull: bool,
     /// The failure of a push, for the next pull to report.
     pub fault: Option<Fault>,
 }
@@ -192,6 +194,7 @@ impl Directory {
             pushes: 0,
             trace_name: Name::UNKNOWN,
             last_operation: None,
+            expects_pull: false,
             fault: None,
         }
     }

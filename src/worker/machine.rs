@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::calls::{CallId, Calls};
 use super::deadlock::DeadlockWatch;
 use super::directory::Directory;
-use super::operation::Transfer;
 use super::operations::Operations;
+use super::transfer::Transfer;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::{MAX_OPEN_STORES, Member};
@@ -119,17 +121,28 @@ impl Worker {
         Ok(())
     }
 
-    /// Queues a transfer behind the key's earlier ones.
+    /// Queues each of one call's transfers behind its key's earlier ones. If any does not fit its key, none is.
     #[inline]
-    pub fn submit(
+    pub fn submit<'a>(
         &mut self,
         store: StoreId,
-        transfer: Transfer,
+        transfers: impl ExactSizeIterator<Item = Transfer<'a>> + Clone,
         priority: i32,
         out: &mut Outbox,
     ) -> Result<()> {
+        let keys = &self.operations.store(store)?.keys;
+        let find = |transfer: Transfer| {
+            let index = keys.index(transfer.key)?;
+            transfer.check_fit(&keys.get(index).1.layout).map(|()| index)
+        };
+        let indices = transfers.clone().map(find).collect::<Result<SmallVec<[usize; 2]>>>()?;
+        self.operations.make_room(2 * indices.len())?;
         self.member.check_running()?;
-        self.operations.submit(store, transfer, priority, &self.member, out)
+        let submitted = indices.into_iter().zip(transfers).try_for_each(|(index, transfer)| {
+            self.operations.submit((store, index), transfer, priority, &self.member, out)
+        });
+        self.operations.end_call(&self.member, out);
+        submitted
     }
 
     /// Sends a command about a store to these servers.

@@ -9,13 +9,15 @@ mod calls;
 mod completions;
 mod deadlock;
 mod directory;
+mod held;
 mod machine;
 mod operation;
 mod operations;
 mod payload;
+mod transfer;
 
 #[cfg(test)]
 pub use calls::CallId;
 pub use directory::KeyLocation;
 pub use machine::Worker;
-pub use operation::Transfer;
+pub use transfer::Transfer;

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::directory::{Entry, Route};
 use super::payload::Payload;
+use super::transfer::Transfer;
 use crate::base::clock::Ticks;
 use crate::base::{Context, Error, Pool, Result, SplitBuffer, error};
 use crate::cluster::Member;
@@ -14,18 +15,6 @@ use crate::protocol::{Encoding, Envelope, Key, Message, NodeId, Outbox, Request,
 use crate::tensor::Rows;
 use crate::trace::{self, Operation, Probe};
 use crate::transfer::{Chunk, Sink};
-
-/// One key's part of a push, a pull or both. The arrays must fit the key's layout.
-#[derive(Clone, Copy)]
-pub struct Transfer<'a> {
-    pub key: Key<'a>,
-    /// Summed, and pushed.
-    pub sources: &'a [&'a Array],
-    /// Each filled with the pulled value.
-    pub targets: &'a [&'a Array],
-    /// The rows to pull, if not all.
-    pub rows: Option<&'a Array>,
-}
 
 /// Where an operation stands among the others.
 #[derive(Clone, Copy)]
@@ -72,6 +61,10 @@ struct Indirect {
 
 pub struct Op {
     pub operation: Operation,
+    /// Whether it was a push until a pull joined it.
+    pub is_fused: bool,
+    /// Whether it is a push that is being held back for that.
+    pub is_held: bool,
     pub position: Position,
     /// The number of its requests. One that gives a relay the values of its nth shard has n more.
     pub id: i32,
@@ -108,6 +101,8 @@ impl Op {
         let (inputs, targets) = engine.issuer().claim(inputs, transfer.targets.iter().copied());
         Self {
             operation,
+            is_fused: false,
+            is_held: false,
             position,
             id: 0,
             next: None,
@@ -122,6 +117,17 @@ impl Op {
             is_error_relayed: false,
             inherited: None,
         }
+    }
+
+    /// Makes a push that has not been sent also pull into `target`, unless it would have to wait for that.
+    pub fn fuse(&mut self, engine: &Engine, target: &Array) -> bool {
+        let [source] = &mut self.inputs[..] else { return false };
+        self.targets.extend(engine.issuer().add_output(source, target));
+        self.is_fused = !self.targets.is_empty();
+        if self.is_fused {
+            self.operation = Operation::PushPull;
+        }
+        self.is_fused
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
@@ -206,6 +212,7 @@ impl Op {
                 key: route.number,
                 server: shard.server,
                 operation,
+                is_fused: self.is_fused,
                 dtype: layout.dtype,
                 priority: self.priority,
             };
@@ -277,13 +284,14 @@ impl Op {
         {
             let end = probe.now();
             let reply = answer.as_ref().map_or(end, |&(_, began)| began);
-            probe.record(&trace::Request {
+            let record = trace::Request {
                 peer: request.server,
                 bytes: request.pushed.max(request.pulled) as u64,
                 reply,
                 end,
                 ..**record
-            });
+            };
+            record.record(self.is_fused, probe);
         }
         match answer {
             Err(cause) if is_from_relay => {

@@ -11,7 +11,9 @@ use smallvec::SmallVec;
 
 use super::blocked::Blocked;
 use super::directory::{Directory, Entry};
-use super::operation::{Launch, Op, Position, Transfer};
+use super::held::HeldPushes;
+use super::operation::{Launch, Op, Position};
+use super::transfer::Transfer;
 use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, Result, error};
@@ -53,6 +55,7 @@ pub struct Operations {
     /// The slots of those whose requests are out, by request id.
     in_flight: FxHashMap<i32, usize>,
     blocked: Blocked,
+    held: HeldPushes,
     issued: u64,
     ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
@@ -83,6 +86,7 @@ impl Operations {
             slots: Slab::new(),
             in_flight: FxHashMap::default(),
             blocked: Blocked::default(),
+            held: HeldPushes::default(),
             issued: 0,
             ids: Ids::default(),
             capture: 0,
@@ -177,20 +181,25 @@ impl Operations {
     #[inline]
     pub fn submit(
         &mut self,
-        store: StoreId,
+        (store, index): (StoreId, usize),
         transfer: Transfer,
         priority: i32,
         member: &Member,
         out: &mut Outbox,
     ) -> Result<()> {
         let keys = &self.store(store)?.keys;
-        let index = keys.index(transfer.key)?;
         let is_dense = transfer.sources.iter().all(|array| !array.layout().is_sparse());
+        let [pushes, pulls] = [transfer.sources, transfer.targets].map(|arrays| !arrays.is_empty());
+        let is_plain = is_dense && keys.get(index).1.is_plain();
+        if let ([], [target], true) = (transfer.sources, transfer.targets, is_plain)
+            && self.join_push((store, index), target, member, out)
+        {
+            return Ok(());
+        }
         let mut enqueue = |this: &mut Self, operation, transfer| {
             this.enqueue((store, index), operation, transfer, priority, member, out)
         };
-        let [pushes, pulls] = [transfer.sources, transfer.targets].map(|arrays| !arrays.is_empty());
-        if pushes && pulls && is_dense && keys.get(index).1.is_plain() {
+        if pushes && pulls && is_plain {
             return enqueue(self, Operation::PushPull, transfer);
         }
         if pushes {
@@ -229,11 +238,67 @@ impl Operations {
             position,
             self.probe.now(),
         ));
-        match directory.keys.get_mut(key).1.last_operation.replace(slot as u32) {
+        let (_, entry) = directory.keys.get_mut(key);
+        let is_fusible = operation == Operation::Push
+            && member.is_native()
+            && entry.is_plain()
+            && matches!(transfer.sources, [source] if !source.layout().is_sparse());
+        let expects_pull = is_fusible && std::mem::take(&mut entry.expects_pull);
+        if is_fusible {
+            self.held.note_push(position.in_worker);
+        }
+        match entry.last_operation.replace(slot as u32) {
             Some(earlier) => self.slots[earlier as usize].next = Some(slot as u32),
+            None if expects_pull => {
+                self.slots[slot].is_held = true;
+                self.held.hold(slot, position.in_worker);
+            }
             None => self.start(slot, member, out),
         }
         Ok(())
+    }
+
+    /// Has a pull into `target` travel with the key's push of the call before, if that has been held back.
+    fn join_push(
+        &mut self,
+        (store, key): (StoreId, usize),
+        target: &Array,
+        member: &Member,
+        out: &mut Outbox,
+    ) -> bool {
+        let Some((_, entry)) = self.stores.get_mut(&store).map(|directory| directory.keys.get_mut(key))
+        else {
+            return false;
+        };
+        let Some(slot) = entry.last_operation.map(|slot| slot as usize) else { return false };
+        let push = &mut self.slots[slot];
+        entry.expects_pull = push.operation == Operation::Push
+            && self.held.is_of_last_call(push.position.in_worker)
+            && !target.layout().is_sparse();
+        let is_fused =
+            entry.expects_pull && push.is_held && push.is_ready() && push.fuse(&self.engine, target);
+        if is_fused {
+            push.is_held = false;
+            self.start(slot, member, out);
+        }
+        is_fused
+    }
+
+    /// Notes that a call has submitted all its transfers, and sends the pushes that waited for it in vain.
+    #[inline]
+    pub fn end_call(&mut self, member: &Member, out: &mut Outbox) {
+        self.held.end_call();
+        self.send_held(member, out);
+    }
+
+    #[inline]
+    fn send_held(&mut self, member: &Member, out: &mut Outbox) {
+        while let Some((slot, number)) = self.held.pop_due() {
+            let push = self.slots.get_mut(slot).filter(|push| push.position.in_worker == number);
+            if push.is_some_and(|push| std::mem::take(&mut push.is_held)) {
+                self.start(slot, member, out);
+            }
+        }
     }
 
     /// Starts a key's first operation. Those that fail without a request make way for the next.
@@ -264,7 +329,8 @@ impl Operations {
         }
         let (capture, pool) = (self.capture, self.engine.pool());
         let may_relay = route.as_ref().is_ok_and(|route| route.is_host_summed);
-        let id = self.ids.take(if may_relay { 1 + member.settings().servers as i32 } else { 1 });
+        let id =
+            self.ids.take(1 + if may_relay { member.settings().servers as i32 } else { op.is_fused.into() });
         if let Err(error) =
             route.and_then(|route| op.launch(Launch { id, capture, key, entry, route, member, pool }, out))
         {
@@ -352,6 +418,8 @@ impl Operations {
 
     /// Starts every operation that was blocked and no longer is.
     pub fn advance(&mut self, member: &Member, out: &mut Outbox) {
+        self.held.give_up();
+        self.send_held(member, out);
         // An operation that ends here without a request may free an array for one tried before it.
         while self.can_advance(member) {
             while let Some(slot) = self.blocked.pop(|slot| self.slots[slot].awaited_storage()) {

@@ -91,7 +91,7 @@ class KVStore(KVStoreBase):
         """Adds values to their keys' round. With no optimizer, the round's sum replaces the key."""
         inputs = entries(key, value)
         self._transfer("MXKVStorePush", inputs, None, _priority(priority))
-        self._optimizers.count_pushes(key for key, _ in inputs)
+        self._optimizers.count_pushes(inputs.keys)
 
     def pull(self, key: Keys, out: Any, priority: int = 0, ignore_sparse: bool = True) -> None:
         """Copies the keys' values, after this worker's earlier pushes, to `out`."""
@@ -100,9 +100,9 @@ class KVStore(KVStoreBase):
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> None:
         outputs = entries(key, value if out is None else out)
-        inputs = entries(key, value)
+        inputs = outputs if out is None or out is value else entries(key, value)
         self._transfer("MXKVStorePushPull", inputs, outputs, _priority(priority))
-        self._optimizers.count_pushes(key for key, _ in inputs)
+        self._optimizers.count_pushes(inputs.keys)
 
     def row_sparse_pull(self, key: Keys, out: Any, priority: int = 0, *, row_ids: Any) -> None:
         """Copies some rows to row-sparse arrays. `row_ids` is one array of ids, or one for each output."""
@@ -110,9 +110,10 @@ class KVStore(KVStoreBase):
         if isinstance(row_ids, list | tuple):
             ids = entries(key, row_ids)
         else:
-            ids = [(each, row_ids) for each, _ in outputs]
-        if [each for each, _ in ids] != [each for each, _ in outputs]:
-            raise ValueError(f"row_ids has {len(ids)} arrays, which do not match the {len(outputs)} outputs")
+            ids = Entries(outputs.keys, [row_ids] * len(outputs.keys), are_ours=False)
+        if ids.keys != outputs.keys:
+            counts = len(ids.keys), len(outputs.keys)
+            raise ValueError(f"row_ids has {counts[0]} arrays, which do not match the {counts[1]} outputs")
         (suffix, listed), arrays = keys(outputs), ArrayArguments()
         handles = arrays.handles(outputs, written=True), arrays.handles(ids, written=False)
         self._run(arrays, "MXKVStorePullRowSparse" + suffix, *listed, *handles, _priority(priority))
@@ -125,7 +126,9 @@ class KVStore(KVStoreBase):
         lists: list[object] = []
         handles: list[object] = []
         for listed, written in ((outputs, True), (inputs, False)):
-            if listed is not None:
+            if listed is not None and lists and inputs is outputs:
+                lists, handles = 2 * lists, 2 * handles
+            elif listed is not None:
                 suffix, lists[:0] = keys(listed)
                 handles.insert(0, arrays.handles(listed, written=written))
         self._run(arrays, function + suffix, *lists, *handles, *rest)

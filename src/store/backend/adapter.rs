@@ -10,7 +10,7 @@ use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
 use crate::engine::Engine;
 use crate::profiler::{Assignment, Profiler};
 use crate::protocol::compression::TwoBit;
-use crate::store::batch::{Batch, Entries, check_fit};
+use crate::store::batch::{Batch, Entries};
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
 use crate::tensor::{Elements, Sum, View};
 use crate::trace::{Name, Operation, Request, Side, recorder};
@@ -57,7 +57,7 @@ impl BackendStore {
             let (Some(first), false) = (sources.first(), targets.is_empty()) else {
                 return Err(self.lacks("push or pull alone"));
             };
-            check_fit(transfer, first.layout())?;
+            transfer.check_fit(first.layout())?;
             ensure!(
                 sources.iter().chain(targets).all(|array| !array.layout().is_sparse()),
                 "{}",

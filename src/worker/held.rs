@@ -1,0 +1,52 @@
+//! The pushes that wait a moment for their pulls, so that the two can travel as one request.
+//!
+//! Only a key that was pulled right after its last push is held back. It waits for one more call, and no
+//! longer than until the event loop's next turn. Operations are known here by their numbers and slots.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+#[derive(Default)]
+pub struct HeldPushes {
+    /// Oldest first. Those that have had their pulls are still listed.
+    held: VecDeque<(usize, u64)>,
+    /// The pushes of the call under way, and of the one before it.
+    this_call: Range<u64>,
+    last_call: Range<u64>,
+    /// Those with a lower number than this have waited long enough.
+    due_before: u64,
+}
+
+impl HeldPushes {
+    /// Notes a push that a pull could join, whether or not it is held.
+    pub fn note_push(&mut self, number: u64) {
+        let first = if self.this_call.is_empty() { number } else { self.this_call.start };
+        self.this_call = first..number + 1;
+    }
+
+    pub fn hold(&mut self, slot: usize, number: u64) {
+        self.held.push_back((slot, number));
+    }
+
+    pub fn is_of_last_call(&self, number: u64) -> bool {
+        self.last_call.contains(&number)
+    }
+
+    #[inline]
+    pub fn end_call(&mut self) {
+        self.give_up();
+        self.last_call = std::mem::take(&mut self.this_call);
+    }
+
+    /// Stops waiting for the pulls of the last call's pushes.
+    #[inline]
+    pub fn give_up(&mut self) {
+        self.due_before = self.due_before.max(self.last_call.end);
+    }
+
+    #[inline]
+    pub fn pop_due(&mut self) -> Option<(usize, u64)> {
+        self.held.front().filter(|&&(_, number)| number < self.due_before)?;
+        self.held.pop_front()
+    }
+}
