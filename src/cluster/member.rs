@@ -110,9 +110,9 @@ impl Member {
         &self.topology
     }
 
-    /// Whether rank 0 may give some servers more of a key than others.
-    pub fn has_uneven_shards(&self) -> bool {
-        self.membership.is_some_and(|membership| membership.features.uneven_shards)
+    /// What every node of the job takes part in.
+    pub fn features(&self) -> Features {
+        self.membership.map(|membership| membership.features).unwrap_or_default()
     }
 
     /// How many nodes of this node's role are on its host.

@@ -190,6 +190,16 @@ impl Claim {
         self.bytes_mut(0..self.array.memory().len())
     }
 
+    /// Copies `values` over the bytes of a dense array from `offset` on. They must lie elsewhere.
+    #[inline]
+    pub fn overwrite(&self, offset: usize, values: &[u8]) {
+        assert!(self.write, "an array claimed for reading was written");
+        let mut to = self.memory(offset..offset + values.len());
+        // SAFETY: the ticket was ready, and the claim keeps the memory alive and other operations out. This
+        // operation has finished reading the range.
+        unsafe { to.as_mut() }.copy_from_slice(values);
+    }
+
     /// Copies another claimed dense array of the same size over this one. They may overlap.
     pub(super) fn move_from(&self, source: &Claim) {
         assert!(self.write, "an array claimed for reading was written");

@@ -12,7 +12,7 @@ use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result};
 use crate::engine::Array;
 use crate::protocol::Key;
-use crate::store::Batch;
+use crate::store::TransferList;
 
 /// Most calls list no more keys than this, and allocate nothing for them.
 const FEW: usize = 2;
@@ -59,7 +59,7 @@ impl<'a> Listed<'a> {
     }
 
     fn entries(&self) -> Result<Few<(Key<'a>, &Array)>> {
-        let mut entries = Few::new();
+        let mut entries = Few::with_capacity(self.0.len());
         for (key, object) in &self.0 {
             entries.push((*key, object.array()?));
         }
@@ -72,25 +72,35 @@ fn init(handle: KVStoreHandle, values: Listed) -> Result<()> {
 }
 
 fn push(handle: KVStoreHandle, values: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfers("push or pull")?.transfer(&Batch::new(&values.entries()?, &[]), priority)
+    store(handle)?.transfers("push or pull")?.transfer(&TransferList::new(&values.entries()?, &[]), priority)
 }
 
 fn pull(handle: KVStoreHandle, outputs: Listed, priority: c_int, ignore_sparse: bool) -> Result<()> {
     let mut outputs = outputs.entries()?;
     outputs.retain(|(_, output)| !(ignore_sparse && output.layout().is_sparse()));
-    store(handle)?.transfers("push or pull")?.transfer(&Batch::new(&[], &outputs), priority)
+    store(handle)?.transfers("push or pull")?.transfer(&TransferList::new(&[], &outputs), priority)
 }
 
 fn pull_rows(handle: KVStoreHandle, outputs: Listed, ids: Listed, priority: c_int) -> Result<()> {
     store(handle)?
         .transfers("push or pull")?
-        .transfer(&Batch::rows(&outputs.entries()?, &ids.entries()?), priority)
+        .transfer(&TransferList::rows(&outputs.entries()?, &ids.entries()?), priority)
 }
 
-fn push_pull(handle: KVStoreHandle, values: Listed, outputs: Listed, priority: c_int) -> Result<()> {
-    store(handle)?
-        .transfers("push or pull")?
-        .transfer(&Batch::exchange(&values.entries()?, &outputs.entries()?)?, priority)
+/// Most exchanges are in place, and pass the same lists twice.
+unsafe fn push_pull<K: RawKey>(
+    handle: KVStoreHandle,
+    values @ (len, keys, arrays): (u32, *const K, *const NDArrayHandle),
+    outputs: (u32, *const K, *const NDArrayHandle),
+    priority: c_int,
+) -> Result<()> {
+    let exchange = |list: &TransferList| store(handle)?.transfers("push or pull")?.transfer(list, priority);
+    let listed = unsafe { Listed::read(len, keys, arrays, "vals") }?;
+    if values == outputs {
+        return exchange(&TransferList::in_place(&listed.entries()?));
+    }
+    let outputs = unsafe { Listed::read(outputs.0, outputs.1, outputs.2, "outs") }?;
+    exchange(&TransferList::exchange(&listed.entries()?, &outputs.entries()?)?)
 }
 
 fn broadcast(handle: KVStoreHandle, values: Listed, outputs: Listed, priority: c_int) -> Result<()> {
@@ -261,12 +271,7 @@ pub unsafe extern "C" fn MXKVStorePushPull(
     priority: c_int,
 ) -> c_int {
     api!(MXKVStorePushPull, || unsafe {
-        push_pull(
-            handle,
-            Listed::read(vnum, vkeys, vals, "vals")?,
-            Listed::read(onum, okeys, outs, "outs")?,
-            priority,
-        )
+        push_pull(handle, (vnum, vkeys, vals), (onum, okeys, outs), priority)
     })
 }
 
@@ -283,12 +288,7 @@ pub unsafe extern "C" fn MXKVStorePushPullEx(
     priority: c_int,
 ) -> c_int {
     api!(MXKVStorePushPullEx, || unsafe {
-        push_pull(
-            handle,
-            Listed::read(vnum, vkeys, vals, "vals")?,
-            Listed::read(onum, okeys, outs, "outs")?,
-            priority,
-        )
+        push_pull(handle, (vnum, vkeys, vals), (onum, okeys, outs), priority)
     })
 }
 

@@ -18,7 +18,7 @@ use crate::trace::Recorded;
 use crate::worker::Worker;
 
 /// While requests are in flight, further ones gather until they fill a write of this size.
-const COALESCE_BYTES: usize = 64 << 10;
+const COALESCE_BYTES: usize = 56 << 10;
 
 thread_local! {
     /// Lives as long as its thread.
@@ -134,7 +134,9 @@ impl WorkerNode {
             let WorkerLoop { event_loop: EventLoop { router, .. }, worker, .. } = inner;
             let was_idle = !worker.operations.are_in_flight();
             let outcome = act(worker, &mut router.out);
-            if router.apply(worker) >= COALESCE_BYTES || was_idle {
+            if was_idle {
+                router.flush(worker);
+            } else if router.apply(worker) >= COALESCE_BYTES {
                 router.links.flush();
             }
             inner.visit();

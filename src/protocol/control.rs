@@ -105,6 +105,8 @@ pub struct Features {
     pub uneven_shards: bool,
     /// A server may sum the pushes of its host's workers for other servers.
     pub host_sums: bool,
+    /// Small requests go in batches.
+    pub batches: bool,
 }
 
 impl Features {
@@ -113,6 +115,7 @@ impl Features {
         Self {
             uneven_shards: settings.uneven_shards,
             host_sums: settings.host_sums && !settings.deterministic,
+            batches: true,
         }
     }
 
@@ -120,6 +123,7 @@ impl Features {
         Self {
             uneven_shards: self.uneven_shards && other.uneven_shards,
             host_sums: self.host_sums && other.host_sums,
+            batches: self.batches && other.batches,
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::message::Message;
-use super::node_id::{Address, NodeId};
+use super::node_id::NodeId;
+use super::outbox::Outbox;
 use super::status::Status;
 use crate::base::{Error, Pool, Result};
 use crate::trace::flight::{Flight, OpenRound};
@@ -23,37 +24,6 @@ pub struct Peer {
     pub has_stores: bool,
     /// Whether the link runs through shared memory.
     pub is_nearby: bool,
-}
-
-/// Something for a machine's router to do.
-#[derive(Debug)]
-pub enum Action {
-    /// Send to a node, dialling it if no link leads there.
-    Send(NodeId, Message),
-    /// Send back along a link to an extended peer that has no id.
-    Answer(LinkId, Message),
-    /// The extended peer on this link now has this id.
-    Admit(LinkId, NodeId),
-    /// This node listens there.
-    Locate(NodeId, Address),
-    /// Open a link to this node now.
-    Dial(NodeId),
-    /// We now have this id.
-    Become(NodeId),
-}
-
-/// The actions that a machine has asked for, in order.
-#[derive(Debug, Default)]
-pub struct Outbox(pub Vec<Action>);
-
-impl Outbox {
-    pub fn send(&mut self, to: NodeId, message: impl Into<Message>) {
-        self.0.push(Action::Send(to, message.into()));
-    }
-
-    pub fn push(&mut self, action: Action) {
-        self.0.push(action);
-    }
 }
 
 /// A scheduler, server or worker, without sockets, threads, files or a clock.

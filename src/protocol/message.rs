@@ -1,5 +1,6 @@
 //! Everything that one node sends to another.
 
+use super::batch::Batch;
 use super::command::Command;
 use super::control::Control;
 use super::key::{KeyInfo, StoreId};
@@ -19,6 +20,8 @@ pub enum Message {
     Request(Request),
     /// All of a request's answer, or a chunk of it.
     Reply(Reply),
+    /// Small requests, or the replies to such.
+    Batch(Batch),
     Command(CallTag, Box<Command>),
     /// A command's answer.
     Done(CallTag, Vec<u8>),
@@ -156,6 +159,7 @@ impl Message {
             Message::Request(Request { envelope, .. }) | Message::Reply(Reply { envelope, .. }) => {
                 envelope.priority
             }
+            Message::Batch(batch) => batch.priority,
             Message::Command(tag, _) | Message::Done(tag, _) => tag.priority,
             Message::Refusal(refused, _) | Message::Malformed(refused, _) => match *refused {
                 Refused::Request { priority, .. } | Refused::Command(CallTag { priority, .. }) => priority,
@@ -180,6 +184,7 @@ impl Message {
             Message::Request(Request { values, .. }) | Message::Reply(Reply { values, .. }) => {
                 values.bytes.len()
             }
+            Message::Batch(batch) => batch.bytes().len(),
             Message::Command(_, command) => command.weight(),
             Message::Done(_, body) => body.len(),
             Message::Control(control) => control.weight(),

@@ -1,6 +1,7 @@
 //! What nodes say to each other, as types: a [`Message`], the keys and commands in it, and where a key's
 //! shards live. `wire` turns messages into bytes, and a [`Machine`] acts on them.
 
+mod batch;
 pub mod checkpoint;
 mod command;
 pub mod compression;
@@ -9,16 +10,19 @@ mod key;
 mod machine;
 mod message;
 mod node_id;
+mod outbox;
 mod placement;
 mod status;
 mod topology;
 
+pub use batch::{Batch, MAX_BATCH_BYTES, MAX_BATCHED_BYTES};
 pub use command::{Command, NameValues, OptimizerChange, ProfilerCommand, StatsQuery};
 pub use control::{Applicant, BarrierKind, Control, Expectation, Failure, Features};
 pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
-pub use machine::{Action, LinkId, Machine, Outbox, Peer};
+pub use machine::{LinkId, Machine, Peer};
 pub use message::{CallTag, Encoding, Envelope, MAX_MESSAGE_BYTES, Message, Refused, Reply, Request};
 pub use node_id::{Address, Group, NodeId};
+pub use outbox::{Action, Outbox};
 pub use placement::{Balancer, Home, KeyTraits, Placement, Shard};
 pub use status::{Answer, Inquiry, Registration, Status, Traffic};
 pub use topology::Topology;

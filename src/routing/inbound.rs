@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::endpoint::{Arrival, Endpoint};
 use super::receipts::Receipts;
 use super::table::RoutingTable;
+use crate::base::settings::Role;
 use crate::base::{Buffer, Result, ensure, error};
 use crate::net::Receiver;
 use crate::protocol::{Action, Control, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
@@ -18,7 +19,7 @@ use crate::wire::{Destination, Hello, Placer, Signature};
 /// back-pressure can act.
 const TURN_REPLY_BYTES: usize = 16 << 20;
 /// It also ends after this many, so that they leave while they are in cache.
-const TURN_REPLIES: usize = 256;
+const TURN_REPLIES: u64 = 256;
 
 /// A ping or an inquiry. These are for the node, and not for its machine.
 pub struct Query {
@@ -49,6 +50,7 @@ pub struct Inbound<'a, M> {
     pub greeted: bool,
     /// How many bytes this turn's messages have had the machine send.
     pub caused_bytes: usize,
+    pub caused_replies: u64,
 }
 
 /// Counts a request or a reply that passes between a machine and its router, and returns its bytes.
@@ -58,6 +60,10 @@ pub fn count(message: &Message, requests: &mut u64) -> u64 {
         Message::Request(request) => {
             *requests += u64::from(!request.is_continuation());
             request.values.bytes.len() as u64
+        }
+        Message::Batch(batch) => {
+            *requests += u64::from(batch.count());
+            batch.value_bytes() as u64
         }
         Message::Reply(reply) if reply.values.bytes.is_empty() => reply.values.total as u64,
         Message::Reply(reply) => reply.values.bytes.len() as u64,
@@ -158,12 +164,15 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
                 }
                 Arrival::Partial => return Ok(()),
             };
-            traffic.bytes_in = traffic.bytes_in.wrapping_add(count(&message, &mut traffic.requests));
+            let requests = if node.role() == Role::Worker { &mut traffic.requests } else { &mut 0 };
+            traffic.bytes_in = traffic.bytes_in.wrapping_add(count(&message, requests));
         }
-        let earlier = self.out.0.len();
+        let earlier = self.out.actions.len();
         self.machine.receive(peer, message, self.out)?;
-        for action in &self.out.0[earlier..] {
+        for action in &self.out.actions[earlier..] {
             if let Action::Send(_, message) = action {
+                self.caused_replies +=
+                    if let Message::Batch(batch) = message { batch.count().into() } else { 1 };
                 self.caused_bytes += message.weight().max(count(message, &mut 0) as usize);
             }
         }
@@ -171,6 +180,6 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
     }
 
     fn has_had_enough(&self) -> bool {
-        self.caused_bytes > TURN_REPLY_BYTES || self.out.0.len() >= TURN_REPLIES
+        self.caused_bytes > TURN_REPLY_BYTES || self.caused_replies >= TURN_REPLIES
     }
 }

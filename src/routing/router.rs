@@ -95,6 +95,7 @@ impl<N: Network> Router<N> {
                 clock: &|| self.network.now(),
                 greeted: false,
                 caused_bytes: 0,
+                caused_replies: 0,
             };
             let outcome = self.links.read(link, &mut inbound);
             if inbound.greeted && self.peers.table.outgoing.get(&NodeId::SCHEDULER) == Some(&link) {
@@ -128,8 +129,7 @@ impl<N: Network> Router<N> {
             self.end(link, Ending { cause, is_refusal: false }, machine);
         }
         let machines_deadline = machine.advance(now, &mut self.out);
-        self.apply(machine);
-        self.links.flush();
+        self.flush(machine);
         let deadlines = [
             machines_deadline,
             machine.can_advance().then_some(now),
@@ -142,8 +142,14 @@ impl<N: Network> Router<N> {
     /// Sends heartbeats, for a node that cannot take a turn now. It passes no judgement on its peers.
     pub fn keep_alive(&mut self, machine: &mut impl Machine) {
         self.liveness.send_heartbeats(&self.peers.table, &mut self.out);
-        self.apply(machine);
         self.links.assume_writable();
+        self.flush(machine);
+    }
+
+    /// Carries out the machine's actions, sends the batches that it has begun, and writes.
+    pub fn flush(&mut self, machine: &mut impl Machine) {
+        self.out.seal_all();
+        self.apply(machine);
         self.links.flush();
     }
 
@@ -165,8 +171,8 @@ impl<N: Network> Router<N> {
     /// Carries out the machine's actions. Returns the most bytes that this left ready on one link, or lent.
     pub fn apply(&mut self, machine: &mut impl Machine) -> usize {
         let mut ready = 0;
-        while !self.out.0.is_empty() {
-            let mut actions = std::mem::replace(&mut self.out.0, std::mem::take(&mut self.spare));
+        while !self.out.actions.is_empty() {
+            let mut actions = std::mem::replace(&mut self.out.actions, std::mem::take(&mut self.spare));
             for action in actions.drain(..) {
                 match action {
                     Action::Send(to, message) => ready = ready.max(self.send(to, message, machine)),
@@ -194,8 +200,10 @@ impl<N: Network> Router<N> {
             return 0;
         }
         let Some(link) = self.link_to(to, machine) else { return 0 };
-        let Peers { endpoints, traffic, .. } = &mut self.peers;
-        traffic.bytes_out += count(&message, &mut traffic.requests);
+        let Peers { endpoints, traffic, table, .. } = &mut self.peers;
+        let is_worker = table.id.is_some_and(|id| id.role() == Role::Worker);
+        let requests = if is_worker { &mut traffic.requests } else { &mut 0 };
+        traffic.bytes_out += count(&message, requests);
         let mut ready = 0;
         let lent =
             endpoints.entry(to).or_default().send(message, |message| ready = self.links.send(link, message));

@@ -16,11 +16,12 @@ use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::Member;
 use crate::protocol::{
-    Address, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
+    Address, Batch, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
     ProfilerCommand, Refused, Request, Status, StoreId,
 };
 use crate::trace::flight::{Flight, OpenRound};
 use crate::trace::{Name, Probe};
+use crate::transfer::{Chunk, Sink, Source};
 
 /// More compute threads than this would only wait for memory.
 const MOST_THREADS: usize = 8;
@@ -112,7 +113,7 @@ impl<H: Host> Server<H> {
 
     /// Takes back a task that has run.
     pub fn finish_compute_task(&mut self, mut task: ComputeTask, out: &mut Outbox) {
-        out.0.append(&mut task.replies.0);
+        out.append(&mut task.replies);
         self.compute.away -= 1;
         if let Some((store, _)) = self.stores.get_mut(&task.store) {
             store.take_back(task.slot, task.key, &mut self.compute, out);
@@ -137,7 +138,9 @@ impl<H: Host> Server<H> {
             ProfilerTask::Follow { from, .. } => {
                 for mut message in self.awaiting_profiler.remove(&from).unwrap_or_default() {
                     // The request that starts a capture belongs in it.
-                    if let Message::Request(Request { arrived: arrived @ [0, _], .. }) = &mut message {
+                    if let Message::Request(Request { arrived: arrived @ [0, _], .. })
+                    | Message::Batch(Batch { arrived: arrived @ [0, _], .. }) = &mut message
+                    {
                         *arrived = [self.policy.probe.now(); 2];
                     }
                     self.serve(from, message, out);
@@ -155,15 +158,19 @@ impl<H: Host> Server<H> {
         if let Some(updater) = self.host.new_updater() {
             self.adopt(updater);
         }
+        let capture = match &message {
+            Message::Request(request) => request.capture,
+            Message::Batch(batch) => batch.capture(),
+            _ => 0,
+        };
         match message {
-            Message::Request(Request { capture, .. })
-                if capture > 0 && capture > self.captures[from.rank() as usize] =>
-            {
+            _ if capture > self.captures[from.rank() as usize] => {
                 self.captures[from.rank() as usize] = capture;
                 self.profiler_tasks.push(ProfilerTask::Follow { from, capture });
                 self.awaiting_profiler.insert(from, vec![message]);
             }
             Message::Request(request) => self.route(from, request, out),
+            Message::Batch(batch) => self.route_batch(from, &batch, out),
             Message::Command(tag, command) => self.execute(from, tag, *command, out),
             Message::Malformed(refused, error) => out.send(from, Message::Refusal(refused, error)),
             _ => {}
@@ -175,6 +182,19 @@ impl<H: Host> Server<H> {
         self.policy.rule.update = Update::Callback(updater);
         for (store, _) in self.stores.values_mut() {
             Arc::make_mut(&mut store.policy).rule.update = self.policy.rule.update.clone();
+        }
+    }
+
+    /// Hands each request of a batch to its key.
+    fn route_batch(&mut self, from: NodeId, batch: &Batch, out: &mut Outbox) {
+        for (envelope, values) in batch.entries(self.member.rank()) {
+            match self.policy.pool.copy_of(values) {
+                Ok(values) => {
+                    let request = Request::dense(envelope, 0, Chunk::whole(Source::Owned(values)));
+                    self.route(from, Request { sink: Sink::Batched, arrived: batch.arrived, ..request }, out);
+                }
+                Err(error) => out.send(from, Message::Refusal(envelope.into(), error)),
+            }
         }
     }
 
@@ -312,6 +332,7 @@ impl<H: Host> Server<H> {
         if self.member.leavers(id).count() == self.policy.workers as usize {
             self.stores.remove(&id).into_iter().for_each(|(store, _)| self.compute.unpin(&store.pinned));
             self.policy.pool.trim();
+            out.trim();
         }
     }
 }
@@ -360,7 +381,7 @@ impl<H: Host> Machine for Server<H> {
             Message::Request(Request { encoding: Encoding::HostSum(_), .. }) => {
                 bail!("it sent the sum of a host")
             }
-            Message::Request(_) | Message::Command(..) | Message::Malformed(..)
+            Message::Request(_) | Message::Batch(_) | Message::Command(..) | Message::Malformed(..)
                 if from.role() == Role::Worker => {}
             _ => bail!("it sent a message that is no request"),
         }

@@ -1,8 +1,8 @@
 //! The answer that a request is owed, and its record for the profiler.
 
 use crate::base::clock::Ticks;
-use crate::base::{Bytes, Error};
-use crate::protocol::{Envelope, Message, NodeId, Outbox, Reply};
+use crate::base::{Bytes, Error, error};
+use crate::protocol::{Envelope, MAX_BATCHED_BYTES, Message, NodeId, Outbox, Reply};
 use crate::tensor::Rows;
 use crate::trace;
 use crate::transfer::{Chunk, Sink};
@@ -51,6 +51,12 @@ impl PendingReply {
     /// Gives it the next range of a dense value. The last range completes the reply.
     #[inline]
     pub fn send_range(&mut self, offset: usize, total: usize, bytes: &Bytes, now: Ticks, out: &mut Outbox) {
+        if matches!(self.sink, Sink::Batched) {
+            if offset + bytes.len() == total {
+                self.send_in_batch(if self.envelope.operation.pulls() { bytes } else { &[] }, now, out);
+            }
+            return;
+        }
         let chunk = match self.envelope.operation.pulls() {
             true => self.sink.write(offset, total, bytes),
             false => (offset + bytes.len() == total).then(Chunk::default),
@@ -70,6 +76,26 @@ impl PendingReply {
     /// Replies without values.
     pub fn acknowledge(mut self, now: Ticks, out: &mut Outbox) {
         self.send(Reply::new(self.envelope, Chunk::default()), now, out);
+    }
+
+    #[inline]
+    fn send_in_batch(&mut self, values: &[u8], now: Ticks, out: &mut Outbox) {
+        let batch = match values.len() {
+            len @ ..=MAX_BATCHED_BYTES => out.batch(self.to, len),
+            len => Err(error!("key {} has {len} bytes here, too many for a batch", self.envelope.key)),
+        };
+        match batch {
+            Ok(batch) => {
+                batch.push(&self.envelope, 0, values);
+                if let Some(record) = self.record.take() {
+                    let bytes = record.bytes.max(values.len() as u64);
+                    batch
+                        .records
+                        .push((trace::Request { reply: now, bytes, ..*record }, self.envelope.is_fused));
+                }
+            }
+            Err(error) => out.send(self.to, Message::Refusal(self.envelope.into(), error)),
+        }
     }
 
     #[inline]

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use prost::Message;
 
-use super::batch::{Batch, Entries};
 use super::checkpoint::CheckpointClient;
 use super::interface::{
     Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
 };
 use super::job::{CurrentJob, Job};
+use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
 use crate::engine::check_not_awaited;
@@ -283,9 +283,9 @@ impl Transfers for Dist {
         stored.and(self.meet(BarrierKind::Init)).and_then(|()| self.check_initialised(indices))
     }
 
-    fn transfer(&self, batch: &Batch, priority: i32) -> Result<()> {
-        check_not_awaited(batch.arrays())?;
-        self.job.node.act(|worker, out| worker.submit(self.id, batch.transfers(), priority, out))
+    fn transfer(&self, list: &TransferList, priority: i32) -> Result<()> {
+        check_not_awaited(list.arrays())?;
+        self.job.node.act(|worker, out| worker.submit(self.id, list.transfers(), priority, out))
     }
 
     fn set_compression(&self, compression: TwoBit) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::batch::{Batch, Entries};
+use super::transfer_list::{Entries, TransferList};
 use crate::base::{Error, Result, bail, error};
 use crate::node::Controller;
 use crate::optimizer::Spec;
@@ -71,16 +71,16 @@ pub trait Transfers {
     fn init(&self, values: Entries) -> Result<()>;
 
     /// Starts pushes and pulls: all of them, or if one does not fit its key none.
-    fn transfer(&self, batch: &Batch, priority: i32) -> Result<()>;
+    fn transfer(&self, list: &TransferList, priority: i32) -> Result<()>;
 
     /// Initialises keys, and starts to pull them into `outputs`.
     fn broadcast(&self, values: Entries, outputs: Entries, priority: i32) -> Result<()> {
         // Outputs that do not fit must be refused before the keys exist.
-        for transfer in Batch::exchange(values, outputs)?.transfers() {
+        for transfer in TransferList::exchange(values, outputs)?.transfers() {
             transfer.check_fit(transfer.sources[0].layout())?;
         }
         self.init(values)?;
-        self.transfer(&Batch::new(&[], outputs), priority)
+        self.transfer(&TransferList::new(&[], outputs), priority)
     }
 
     fn set_compression(&self, compression: TwoBit) -> Result<()>;

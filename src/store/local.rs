@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::{Mutex, RwLock};
 
-use super::batch::{Batch, Entries};
 use super::checkpoint::CheckpointClient;
 use super::interface::{Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Transfers};
+use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Context, Exclusive, Pool, Result, bail, error};
 use crate::engine::{Array, Engine};
@@ -242,10 +242,10 @@ impl Transfers for Local {
         Ok(())
     }
 
-    fn transfer(&self, batch: &Batch, _priority: i32) -> Result<()> {
+    fn transfer(&self, list: &TransferList, _priority: i32) -> Result<()> {
         let policy = self.policy.lock().clone();
-        batch.transfers().try_for_each(|transfer| transfer.check_fit(&self.entry(transfer.key)?.layout))?;
-        batch.transfers().try_for_each(|transfer| {
+        list.transfers().try_for_each(|transfer| transfer.check_fit(&self.entry(transfer.key)?.layout))?;
+        list.transfers().try_for_each(|transfer| {
             let outcome = self
                 .entry(transfer.key)?
                 .stored

@@ -4,7 +4,6 @@
 //! its `job`. In a server's or the scheduler's process the store is only `serving`. Any other is a `backend`.
 
 pub mod backend;
-mod batch;
 mod built_in;
 mod checkpoint;
 mod dist;
@@ -13,13 +12,14 @@ mod job;
 mod local;
 mod runtime;
 mod serving;
+mod transfer_list;
 
 use std::sync::Arc;
 
-pub use self::batch::Batch;
 use self::built_in::BuiltIn;
 pub use self::interface::{OptimizerCall, Store};
 pub use self::runtime::Runtime;
+pub use self::transfer_list::TransferList;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Result, error};
 

@@ -12,6 +12,8 @@ pub enum Sink {
     Inline,
     /// Back along the link, in as many messages as it takes. A server that asks another is handed each.
     Chunked,
+    /// Back along the link, in a batch of replies.
+    Batched,
     /// Into a worker's own memory.
     Memory(BytesMut),
     /// Into a worker's arena, as a server sees it.

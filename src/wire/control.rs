@@ -24,12 +24,12 @@ fn listing(kind: ControlKind, nodes: impl IntoIterator<Item = (NodeId, Address)>
     Header::control(kind, header::Control { nodes, ..header::Control::default() })
 }
 
-fn offering(Features { uneven_shards, host_sums }: Features) -> Extension {
-    Extension { uneven_shards, host_sums, ..Extension::default() }
+fn offering(Features { uneven_shards, host_sums, batches }: Features) -> Extension {
+    Extension { uneven_shards, host_sums, batches, ..Extension::default() }
 }
 
-fn features_of(&Extension { uneven_shards, host_sums, .. }: &Extension) -> Features {
-    Features { uneven_shards, host_sums }
+fn features_of(&Extension { uneven_shards, host_sums, batches, .. }: &Extension) -> Features {
+    Features { uneven_shards, host_sums, batches }
 }
 
 pub fn write(control: Control) -> Header {

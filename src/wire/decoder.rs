@@ -8,17 +8,16 @@ use std::ops::Range;
 use byteorder::{ByteOrder, LittleEndian};
 use prost::Message as _;
 
-use super::compact::{self, Compact};
 use super::data::locate;
 use super::header::Header;
 use super::numbering::{Addressing, Signature};
-use super::packet::{Frames, Keys, Packet};
+use super::packet::{Frames, Packet};
 use super::translate::to_message;
-use super::zmtp::{self, COMMAND, GREETING_LEN, Hello, MORE, Proof};
+use super::zmtp::{self, BATCH, COMMAND, GREETING_LEN, Hello, MORE, Proof};
 use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, bail, ensure, error};
-use crate::protocol::{MAX_MESSAGE_BYTES, Message};
+use crate::protocol::{Batch, MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, Message};
 use crate::transfer::{MAX_SHARD_BYTES, ReadTarget};
 
 /// A link starts with a small staging buffer, which doubles while reads keep filling it.
@@ -93,6 +92,8 @@ pub struct Decoder {
     packet: Packet,
     read_target: ReadTarget,
     began: Ticks,
+    /// Whether those values are a batch, and so the whole message.
+    is_batch: bool,
 }
 
 fn unfilled(read_target: &mut ReadTarget, expecting: Expecting) -> &mut [u8] {
@@ -114,16 +115,6 @@ fn place(header: &Header, len: usize, extended: bool, placer: &mut impl Placer) 
     placer.place(destination, len, if extended { None } else { Signature::of(header) })
 }
 
-#[inline]
-fn expand(Compact { header, data }: Compact, placer: &mut impl Placer) -> Result<Packet> {
-    let Some((key, bytes)) = data else { return Ok(header.into()) };
-    let mut read_target = place(&header, bytes.len(), true, placer)?;
-    read_target.bytes_mut().copy_from_slice(bytes);
-    let frames =
-        Frames { keys: Keys::from_buf_and_len([key, 0], 1), values: read_target.filled(), lens: None };
-    Ok(Packet { header, frames: Some(frames) })
-}
-
 impl Decoder {
     /// The decoder of an end that speaks the extension if `extended`.
     pub fn new(extended: bool, addressing: Addressing) -> Self {
@@ -139,6 +130,7 @@ impl Decoder {
             packet: Packet::default(),
             read_target: ReadTarget::default(),
             began: 0,
+            is_batch: false,
         }
     }
 
@@ -222,35 +214,31 @@ impl Decoder {
                         self.expecting = Expecting::RestOfValues { filled: filled + count, more };
                         return Ok(None);
                     }
-                    self.packet.frames.get_or_insert_default().values =
-                        std::mem::take(&mut self.read_target).filled();
+                    let values = std::mem::take(&mut self.read_target);
+                    if std::mem::take(&mut self.is_batch) {
+                        self.expecting = Expecting::Header;
+                        let ReadTarget::Buffer(buffer) = values else { bail!("a batch has no buffer") };
+                        let batch = Batch::parse(buffer, [self.began, now])?;
+                        return Ok(Some(Incoming::Message(Message::Batch(batch), None)));
+                    }
+                    self.packet.frames.get_or_insert_default().values = values.filled();
                     self.expecting = Expecting::Lens;
                     more
                 }
                 _ => {
+                    if self.expecting == Expecting::Header && self.begin_batch(placer, now)? {
+                        continue;
+                    }
                     let Some((flags, frame)) = self.take_frame()? else { return Ok(None) };
                     if self.expecting == Expecting::Ready {
                         ensure!(flags & COMMAND != 0, "a message came before the READY command");
                         let hello = Hello::parse(&self.staging[frame])?;
                         self.extended &= hello.extended;
                         self.expecting = Expecting::Header;
-                        let compact = self.extended && hello.compact;
-                        return Ok(Some(Incoming::Hello(Hello {
-                            extended: self.extended,
-                            compact,
-                            ..hello
-                        })));
+                        return Ok(Some(Incoming::Hello(Hello { extended: self.extended, ..hello })));
                     }
                     if flags & COMMAND != 0 {
                         ensure!(self.expecting == Expecting::Header, "a ZMTP command interrupts a message");
-                        if let Some(compact) =
-                            compact::parse(&self.staging[frame.clone()]).filter(|_| self.extended)
-                        {
-                            ensure!(self.is_trusted, "the sender is not a member of this job");
-                            self.had_large_values = false;
-                            let message = to_message(expand(compact, placer)?, [now; 2], self.addressing)?;
-                            return Ok(Some(Incoming::Message(message, None)));
-                        }
                         let command = &self.staging[frame];
                         let receipt = zmtp::parse_receipt(command).map(Incoming::Receipt);
                         match receipt.or_else(|| zmtp::parse_proof(command).map(Incoming::Proof)) {
@@ -274,6 +262,29 @@ impl Decoder {
                 }));
             }
         }
+    }
+
+    /// If the next frame is a batch, has its bytes read as values are, and returns true.
+    #[inline]
+    fn begin_batch(&mut self, placer: &mut impl Placer, now: Ticks) -> Result<bool> {
+        let staged = &self.staging[self.start..self.end];
+        let Some(prefix) = zmtp::read_prefix(staged)?.filter(|prefix| {
+            prefix.flags & COMMAND != 0
+                && prefix.len > BATCH.len()
+                && staged[prefix.size..].starts_with(BATCH)
+        }) else {
+            return Ok(false);
+        };
+        let len = prefix.len - BATCH.len();
+        ensure!(self.is_trusted && self.extended, "the sender is not a member of this job");
+        ensure!(len <= MAX_BATCH_BYTES, "a batch of {len} bytes is over the limit of {MAX_BATCH_BYTES}");
+        self.read_target = placer.place(Destination::Request, len, None)?;
+        self.had_large_values = len >= MAX_BATCH_BYTES / 2;
+        self.start += prefix.size + BATCH.len();
+        self.expecting = Expecting::RestOfValues { filled: 0, more: false };
+        self.began = now;
+        self.is_batch = true;
+        Ok(true)
     }
 
     /// Looks in `bytes` for the peer's hello, if that is still to come, and ignores all else.

@@ -10,14 +10,13 @@ use std::collections::{BinaryHeap, VecDeque};
 use prost::Message as _;
 use slab::Slab;
 
-use super::compact;
 use super::header::{ControlKind, EMPTY};
 use super::numbering::Addressing;
 use super::packet::Packet;
 use super::translate::to_packets;
 use super::zmtp::{self, Hello, MORE, Proof, SocketType};
 use crate::base::{Result, ensure};
-use crate::protocol::Message;
+use crate::protocol::{Batch, Message};
 use crate::trace::{Probe, Request};
 use crate::transfer::Source;
 
@@ -35,6 +34,7 @@ enum Segment {
     InPlace(Source),
     /// As that, and kept until the peer has read it.
     Spliced(Source),
+    Batch(Batch),
 }
 
 impl Segment {
@@ -42,6 +42,7 @@ impl Segment {
         match self {
             Segment::Packed(bytes) => bytes,
             Segment::InPlace(values) | Segment::Spliced(values) => values,
+            Segment::Batch(batch) => batch.bytes(),
         }
     }
 }
@@ -70,7 +71,7 @@ pub struct Encoder {
     pub may_splice: bool,
     unread: VecDeque<Source>,
     /// Requests to record when `written` reaches their mark, each with whether it is fused.
-    records: VecDeque<(u64, Box<Request>, bool)>,
+    records: VecDeque<(u64, Request, bool)>,
 }
 
 impl Encoder {
@@ -132,9 +133,12 @@ impl Encoder {
     }
 
     /// Queues a message.
-    pub fn push(&mut self, message: Message) {
+    pub fn push(&mut self, mut message: Message) {
         if self.order.is_empty() && self.has_room() {
             return self.encode(message);
+        }
+        if let Message::Batch(batch) = &mut message {
+            batch.shrink();
         }
         self.arrivals += 1;
         self.waiting_bytes += size_of::<Message>() + message.weight();
@@ -184,7 +188,7 @@ impl Encoder {
         let count = self.records.partition_point(|&(mark, ..)| mark <= self.written);
         let end = if count > 0 { probe.now() } else { 0 };
         for (_, request, is_fused) in self.records.drain(..count) {
-            Request { end, ..*request }.record(is_fused, probe);
+            Request { end, ..request }.record(is_fused, probe);
         }
         self.refill();
     }
@@ -215,14 +219,29 @@ impl Encoder {
             Message::Reply(reply) => reply.record.take().map(|record| (record, reply.envelope.is_fused)),
             _ => None,
         };
-        to_packets(message, peer.extended, self.addressing, |packet| {
-            if !(peer.compact && self.pack(|out| compact::write(&packet, COPY_LIMIT, out))) {
-                self.encode_frames(packet, peer);
-            }
-        });
-        if let Some((record, is_fused)) = record {
-            self.records.push_back((self.encoded, record, is_fused));
+        if let Message::Batch(batch) = message {
+            return self.encode_batch(batch);
         }
+        to_packets(message, peer.extended, self.addressing, |packet| self.encode_frames(packet, peer));
+        if let Some((record, is_fused)) = record {
+            self.records.push_back((self.encoded, *record, is_fused));
+        }
+    }
+
+    fn encode_batch(&mut self, mut batch: Batch) {
+        let records = std::mem::take(&mut batch.records);
+        let len = batch.bytes().len();
+        self.pack(|out| {
+            zmtp::write_prefix(out, zmtp::COMMAND, zmtp::BATCH.len() + len);
+            out.extend_from_slice(zmtp::BATCH);
+            out.extend_from_slice(if len <= COPY_LIMIT { batch.bytes() } else { &[] });
+        });
+        if len > COPY_LIMIT {
+            self.seal();
+            self.encoded += len as u64;
+            self.segments.push_back(Segment::Batch(batch));
+        }
+        self.records.extend(records.into_iter().map(|(record, is_fused)| (self.encoded, record, is_fused)));
     }
 
     fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, peer: Hello) {

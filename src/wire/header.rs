@@ -166,6 +166,8 @@ pub struct Extension {
     pub uneven_shards: bool,
     #[prost(bool, tag = "20")]
     pub host_sums: bool,
+    #[prost(bool, tag = "21")]
+    pub batches: bool,
 }
 
 /// The numbers of some keys.

@@ -4,7 +4,6 @@
 //! header. `docs/protocol.md` describes what kvscope nodes add to it.
 
 mod command;
-mod compact;
 mod control;
 mod data;
 mod decoder;

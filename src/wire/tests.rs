@@ -2,10 +2,11 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::base::Pool;
 use crate::base::{Buffer, Result, ensure, error};
 use crate::protocol::{
-    Address, BarrierKind, CallTag, Command, Control, Envelope, Failure, Features, Group, Message, NodeId,
-    OptimizerChange, ProfilerCommand, Reply, Request, StatsQuery,
+    Address, BarrierKind, Batch, CallTag, Command, Control, Envelope, Failure, Features, Group, Message,
+    NodeId, OptimizerChange, ProfilerCommand, Request, StatsQuery,
 };
 use crate::tensor::DType;
 use crate::trace::{Operation, Recorded};
@@ -69,7 +70,7 @@ fn drain(encoder: &mut Encoder, step: usize) -> Vec<u8> {
 fn encode(hello: Hello, peer_extended: bool, messages: Vec<Message>, step: usize) -> Vec<u8> {
     let mut encoder = Encoder::new(SocketType::Dealer, hello, Addressing::new(SERVERS));
     messages.into_iter().for_each(|message| encoder.push(message));
-    encoder.open(Hello { extended: peer_extended, compact: peer_extended && hello.extended, ..OURS });
+    encoder.open(Hello { extended: peer_extended, ..OURS });
     drain(&mut encoder, step)
 }
 
@@ -130,17 +131,34 @@ proptest! {
 }
 
 #[test]
-fn a_compact_frame_is_shorter_and_says_the_same() {
-    for (store, store_bytes) in [(0, 0), (70_000, 4)] {
-        let sent = Envelope { store, priority: -7, ..envelope(1 << 30) };
-        let messages =
-            vec![request(sent, u32::MAX, b"four"), Message::Reply(Reply::new(sent, Chunk::default()))];
-        let stream = encode(OURS, true, messages, 100);
-        assert_eq!(stream.len() - encode(OURS, true, Vec::new(), 100).len(), 2 * (2 + 24 + store_bytes) + 4);
-        let (_, received) = decode(&stream, 3).unwrap();
-        let [Message::Request(full), Message::Reply(bare)] = &received[..] else { panic!("{received:?}") };
-        assert_eq!((full.envelope, full.capture, &*full.values.bytes), (sent, u32::MAX, &b"four"[..]));
-        assert_eq!((bare.envelope.id, bare.values.total), (sent.id, 0));
+fn a_batch_says_what_its_entries_did_in_twenty_bytes_each() {
+    for (count, step) in [(2, 3), (60, 5000)] {
+        let operations = [Operation::Push, Operation::Pull, Operation::PushPull];
+        let entry = |id: i32| {
+            let operation = operations[id as usize % 3];
+            let envelope =
+                Envelope { store: 70_000, priority: -id, operation, is_fused: id == 2, ..envelope(id) };
+            (envelope, vec![id as u8; 17 * id as usize])
+        };
+        let sent: Vec<_> = (0..count).map(entry).collect();
+        let mut batch = Batch::new(&Pool::default()).unwrap();
+        sent.iter().for_each(|(envelope, values)| batch.push(envelope, u32::MAX, values));
+        assert_eq!(batch.bytes().len(), 4 + sent.iter().map(|(_, values)| 20 + values.len()).sum::<usize>());
+        let (_, received) =
+            decode(&encode(OURS, true, vec![Message::Batch(batch), push(1, &[])], step), step).unwrap();
+        let [Message::Batch(batch), Message::Request(_)] = &received[..] else { panic!("{received:?}") };
+        let entries: Vec<_> =
+            batch.entries(2).map(|(envelope, values)| (envelope, values.to_vec())).collect();
+        assert_eq!((entries, batch.capture()), (sent, u32::MAX));
+    }
+}
+
+#[test]
+fn a_batch_that_ends_inside_an_entry_is_refused() {
+    let mut batch = Batch::new(&Pool::default()).unwrap();
+    batch.push(&envelope(1), 0, b"four");
+    for len in (0..batch.bytes().len()).filter(|&len| len != 4) {
+        assert!(Batch::parse(Buffer::copy_of(&batch.bytes()[..len]).unwrap(), [0; 2]).is_err(), "{len}");
     }
 }
 
@@ -233,7 +251,7 @@ fn so_do_control_messages() {
         Control::Table {
             nodes: nodes.into(),
             native: true,
-            features: Features { uneven_shards: false, host_sums: true },
+            features: Features { uneven_shards: false, host_sums: true, batches: true },
             job: 5,
         },
         Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::CreateSync) },

@@ -17,6 +17,8 @@ pub fn to_packets(message: Message, extended: bool, addressing: Addressing, mut 
     let header = match message {
         Message::Request(request) => return write(data::write_request(request, extended, addressing)),
         Message::Reply(reply) => return write(data::write_reply(reply, extended, addressing)),
+        // It is a frame of its own, and only for kvscope nodes.
+        Message::Batch(_) => return,
         Message::Command(tag, command) => command::write(tag, *command),
         Message::Done(tag, body) => Header { body, ..command::reply_header(tag) },
         Message::Refusal(refused, error) | Message::Malformed(refused, error) => match refused {

@@ -12,12 +12,12 @@ pub const COMMAND: u8 = 4;
 const READY: &[u8] = b"\x05READY";
 const EXTENSION_PROPERTY: &str = "X-Kvscope";
 const PROOF: &[u8] = b"\x05PROOF";
+pub(super) const BATCH: &[u8] = b"\x01B";
 const RECEIPT: &[u8] = b"\x01R";
 const NONCE_PROPERTY: &str = "X-Kvscope-Nonce";
 /// The extension's version (2 bytes) and its capability bits (8 bytes), both big-endian.
 const EXTENSION_VALUE: [u8; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
-/// The capabilities in the last of those bytes. [`Hello`] says what they mean.
-const COMPACT: u8 = 1;
+/// The capabilities in the last of those bytes. [`Hello`] says what they mean. Bit 0 is retired.
 const STORES: u8 = 2;
 const ANY_CHUNKS: u8 = 4;
 const RECEIPTS: u8 = 8;
@@ -38,8 +38,6 @@ pub struct Hello {
     pub identity: Option<u32>,
     /// Whether it speaks the kvscope extension.
     pub extended: bool,
-    /// Whether it reads compact frames.
-    pub compact: bool,
     /// Whether it knows of several stores, and of keys with optimizers of their own.
     pub has_stores: bool,
     /// Whether rows and compressed values may come in chunks, or be lent, as dense ones may.
@@ -80,7 +78,6 @@ impl Hello {
         Self {
             identity,
             extended,
-            compact: extended,
             has_stores: extended,
             has_any_chunks: extended,
             sends_receipts: extended,
@@ -106,7 +103,7 @@ impl Hello {
         property("Identity", self.identity.map(|id| format!("ps{id}")).unwrap_or_default().as_bytes());
         if self.extended {
             let mut value = EXTENSION_VALUE;
-            value[9] |= u8::from(self.compact) * COMPACT + u8::from(self.has_stores) * STORES;
+            value[9] |= u8::from(self.has_stores) * STORES;
             value[9] |= u8::from(self.has_any_chunks) * ANY_CHUNKS + u8::from(self.sends_receipts) * RECEIPTS;
             property(EXTENSION_PROPERTY, &value);
         }
@@ -131,7 +128,6 @@ impl Hello {
                 // Later versions only add to the first, so any version will do.
                 hello.extended = value.len() >= EXTENSION_VALUE.len();
                 let has = |bit: u8| value.get(9).is_some_and(|bits| bits & bit != 0);
-                hello.compact = has(COMPACT);
                 hello.has_stores = has(STORES);
                 hello.has_any_chunks = has(ANY_CHUNKS);
                 hello.sends_receipts = has(RECEIPTS);

@@ -171,7 +171,7 @@ impl Directory {
         let (settings, topology) = (member.settings(), member.topology());
         let balancer = self.balancer.get_or_insert_with(|| {
             let shares =
-                |is_host_summed| topology.shares(is_host_summed).filter(|_| member.has_uneven_shards());
+                |is_host_summed| topology.shares(is_host_summed).filter(|_| member.features().uneven_shards);
             Balancer::new(settings.servers, [false, true].map(shares))
         });
         // Only a key's own servers know whether its 16-bit floats are to be summed in 32 bits.

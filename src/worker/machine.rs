@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::calls::{CallId, Calls};
 use super::deadlock::DeadlockWatch;
 use super::directory::Directory;
+use super::operation::Answer;
 use super::operations::Operations;
 use super::transfer::Transfer;
 use crate::base::settings::{Role, Settings};
@@ -185,7 +186,13 @@ impl Machine for Worker {
         let (id, answer) = match (message, from.role()) {
             (Message::Control(control), _) => return self.take_control(from, *control, out),
             (Message::Reply(reply), Role::Server) => {
-                (reply.envelope.id, Ok((reply.values.total, reply.arrived)))
+                (reply.envelope.id, Ok((Answer::Delivered(reply.values.total), reply.arrived)))
+            }
+            (Message::Batch(batch), Role::Server) => {
+                return batch.entries(from.rank()).try_for_each(|(envelope, values)| {
+                    let answer = Ok((Answer::Batched(values), batch.arrived[0]));
+                    self.operations.answer(envelope.id, from, answer, &self.member, out)
+                });
             }
             (Message::Refusal(Refused::Request { id, .. }, error), Role::Server) => (id, Err(error)),
             (Message::Done(tag, body), _) => return self.calls.answer(tag.id, from, Ok(body)),

@@ -1,5 +1,6 @@
 //! One operation on one key: from its claims, to a request for each shard, to its outputs.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -8,10 +9,12 @@ use super::directory::{Entry, Route};
 use super::payload::Payload;
 use super::transfer::Transfer;
 use crate::base::clock::Ticks;
-use crate::base::{Context, Error, Pool, Result, SplitBuffer, error};
+use crate::base::{Context, Error, Pool, Result, SplitBuffer, ensure, error};
 use crate::cluster::Member;
 use crate::engine::{Array, Claim, Claims, Engine, Fault, StorageId};
-use crate::protocol::{Encoding, Envelope, Key, Message, NodeId, Outbox, Request, StoreId};
+use crate::protocol::{
+    Encoding, Envelope, Key, MAX_BATCHED_BYTES, Message, NodeId, Outbox, Request, StoreId,
+};
 use crate::tensor::Rows;
 use crate::trace::{self, Operation, Probe};
 use crate::transfer::{Chunk, Sink};
@@ -38,19 +41,34 @@ pub struct Launch<'a> {
     pub pool: &'a Pool,
 }
 
-/// Shards up to this size cost a link less than a second request to sum them on the host does.
-const MAX_UNSUMMED_BYTES: usize = 4 << 10;
-
 /// The request to one shard's server.
 struct ShardRequest {
     server: u32,
     is_answered: bool,
     /// The server on this host that was given the values, until it has answered too.
     relay: Option<u32>,
-    /// Whether the pulled values come from that one.
-    is_relayed: bool,
+    way: Way,
     pushed: usize,
-    pulled: usize,
+    /// Which bytes of all that is pulled come from it.
+    pulled: Range<usize>,
+}
+
+/// How a shard's values go to its server, and come back.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Direct,
+    Batched,
+    /// Through the server on this host.
+    Relayed,
+}
+
+/// What a server has answered.
+#[derive(Clone, Copy)]
+pub enum Answer<'a> {
+    /// It has put this many bytes into the request's sink.
+    Delivered(usize),
+    /// These values, in a batch.
+    Batched(&'a [u8]),
 }
 
 /// Pulled values that cannot go straight into a target, and their rows if they are not all.
@@ -185,27 +203,9 @@ impl Op {
         .map(|len| pool.take(len).map(SplitBuffer::new))
         .transpose()?;
         entry.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
+        let may_batch = member.features().batches && operation != Operation::Init && indirect.is_none();
+        let may_relay = route.is_host_summed && matches!(operation, Operation::Push | Operation::PushPull);
         for shard in &placement.0 {
-            let (encoding, source, pulled) = payload.cut(shard, layout);
-            let pulled = if operation.pulls() { pulled } else { 0..0 };
-            let may_relay = route.is_host_summed
-                && matches!(operation, Operation::Push | Operation::PushPull)
-                && shard.bytes(layout.dtype).len() > MAX_UNSUMMED_BYTES;
-            let relay = may_relay.then(|| member.topology().relay(member.rank(), shard.server)).flatten();
-            let is_relayed = relay.is_some() && encoding == Encoding::Dense;
-            self.requests.push(ShardRequest {
-                server: shard.server,
-                is_answered: false,
-                relay,
-                is_relayed,
-                pushed: source.len(),
-                pulled: pulled.len(),
-            });
-            let sink = match (&mut indirect, self.targets.first()) {
-                (Some(values), _) => Sink::Memory(values.split_off(pulled.len())),
-                (None, Some(target)) => Sink::Memory(target.bytes_mut(pulled)),
-                (None, None) => Sink::Inline,
-            };
             let envelope = Envelope {
                 id,
                 store: self.position.store,
@@ -216,30 +216,45 @@ impl Op {
                 dtype: layout.dtype,
                 priority: self.priority,
             };
-            let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, &route)));
-            let values = Chunk::whole(source);
-            let mut request = Request {
-                envelope,
-                capture,
-                encoding,
-                declaration,
-                values,
-                sink,
-                lent: None,
-                arrived: [0; 2],
+            let (server, bytes) = (shard.server, shard.bytes(layout.dtype));
+            let is_small = bytes.len() <= MAX_BATCHED_BYTES;
+            let mut note = |way, relay, pushed, pulled: Range<usize>| {
+                let pulled = if operation.pulls() { pulled } else { 0..0 };
+                self.requests.push(ShardRequest { server, is_answered: false, relay, way, pushed, pulled });
             };
+            if let Some(values) = payload.plain_part(bytes.clone()).filter(|_| may_batch && is_small)
+                && let Ok(batch) = out.batch(NodeId::server(server), values.len())
+            {
+                batch.push(&envelope, capture, values);
+                note(Way::Batched, None, values.len(), bytes);
+                continue;
+            }
+            let (encoding, source, pulled) = payload.cut(shard, layout);
+            // A small shard costs a link less than a second request would.
+            let relay =
+                (may_relay && !is_small).then(|| member.topology().relay(member.rank(), server)).flatten();
+            let way = if relay.is_some() && encoding == Encoding::Dense { Way::Relayed } else { Way::Direct };
+            note(way, relay, source.len(), pulled.clone());
+            let sink = match (&mut indirect, self.targets.first()) {
+                (Some(values), _) => Sink::Memory(values.split_off(pulled.len())),
+                (None, Some(target)) => Sink::Memory(target.bytes_mut(pulled)),
+                (None, None) => Sink::Inline,
+            };
+            let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, &route)));
+            let request = Request::dense(envelope, capture, Chunk::whole(source));
+            let mut request = Request { encoding, declaration, sink, ..request };
             if let Some(relay) = relay {
                 // Without values, it tells the relay not to wait for this worker's.
                 let envelope = Envelope { id: id + self.requests.len() as i32, ..envelope };
                 let mut relayed = Request::dense(envelope, capture, Chunk::default());
-                if is_relayed {
+                if way == Way::Relayed {
                     std::mem::swap(&mut relayed.values, &mut request.values);
                     std::mem::swap(&mut relayed.sink, &mut request.sink);
                     request.encoding = Encoding::OnHost;
                 }
                 out.send(NodeId::server(relay), Message::Request(relayed));
             }
-            out.send(NodeId::server(shard.server), Message::Request(request));
+            out.send(NodeId::server(server), Message::Request(request));
         }
         let rows = if let Payload::RowIds(ids) = payload { Some(ids) } else { None };
         self.indirect = indirect.map(|values| Box::new(Indirect { values, rows }));
@@ -258,14 +273,14 @@ impl Op {
         self.requests.iter().filter_map(awaited).map(NodeId::server)
     }
 
-    /// Takes a server's answer to the request `id`: how many bytes it has put in its sink, and when they
-    /// began to arrive. Returns whether it was the last.
+    /// Takes a server's answer to the request `id`: what it says, and when that began to arrive.
+    /// Returns whether it was the last.
     #[inline]
     pub fn answer(
         &mut self,
         key: Key,
         (from, id): (NodeId, i32),
-        answer: Result<(usize, Ticks)>,
+        answer: Result<(Answer, Ticks)>,
         probe: &dyn Probe,
     ) -> Result<bool> {
         let is_from_relay = id != self.id;
@@ -277,16 +292,29 @@ impl Op {
             at.map(|at| &mut self.requests[at]).filter(|request| !request.is_answered)
         };
         let request = request.ok_or_else(|| error!("it answered a request that was not waiting for it"))?;
+        let is_batched = answer.as_ref().ok().map(|(answer, _)| matches!(answer, Answer::Batched(_)));
+        ensure!(
+            is_batched != Some(request.way != Way::Batched),
+            "it did not answer in the way that it was asked"
+        );
         request.is_answered |= !is_from_relay;
         request.relay.take_if(|_| is_from_relay);
-        let expected = if request.is_relayed == is_from_relay { request.pulled } else { 0 };
+        let expected = if (request.way == Way::Relayed) == is_from_relay { request.pulled.len() } else { 0 };
+        let answer = answer.map(|(answer, began)| match (answer, self.targets.first()) {
+            (Answer::Delivered(sent), _) => (sent, began),
+            (Answer::Batched(values), Some(target)) if values.len() == expected => {
+                target.overwrite(request.pulled.start, values);
+                (expected, began)
+            }
+            (Answer::Batched(values), _) => (values.len(), began),
+        });
         if let Some(record) = self.record.as_ref().filter(|_| request.is_answered && request.relay.is_none())
         {
             let end = probe.now();
             let reply = answer.as_ref().map_or(end, |&(_, began)| began);
             let record = trace::Request {
                 peer: request.server,
-                bytes: request.pushed.max(request.pulled) as u64,
+                bytes: request.pushed.max(request.pulled.len()) as u64,
                 reply,
                 end,
                 ..**record

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::blocked::Blocked;
 use super::directory::{Directory, Entry};
 use super::held::HeldPushes;
-use super::operation::{Launch, Op, Position};
+use super::operation::{Answer, Launch, Op, Position};
 use super::transfer::Transfer;
 use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
@@ -393,7 +393,7 @@ impl Operations {
         &mut self,
         id: i32,
         from: NodeId,
-        answer: Result<(usize, Ticks)>,
+        answer: Result<(Answer, Ticks)>,
         member: &Member,
         out: &mut Outbox,
     ) -> Result<()> {

@@ -85,6 +85,16 @@ impl Payload {
         Ok(())
     }
 
+    /// What a request for these bytes of the key sends, if it is dense.
+    #[inline]
+    pub fn plain_part(&self, bytes: Range<usize>) -> Option<&[u8]> {
+        match self {
+            Payload::Nothing => Some(&[]),
+            Payload::Dense(all) => Some(&all[bytes]),
+            _ => None,
+        }
+    }
+
     /// One shard's encoding and values, and which bytes of all that is pulled come from it.
     #[inline]
     pub fn cut(&self, shard: &Shard, layout: &Layout) -> (Encoding, Source, Range<usize>) {

@@ -10,8 +10,8 @@ use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
 use crate::engine::Engine;
 use crate::profiler::{Assignment, Profiler};
 use crate::protocol::compression::TwoBit;
-use crate::store::batch::{Batch, Entries};
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
+use crate::store::transfer_list::{Entries, TransferList};
 use crate::tensor::{Elements, Sum, View};
 use crate::trace::{Name, Operation, Request, Side, recorder};
 use crate::worker::Transfer;
@@ -52,8 +52,8 @@ impl BackendStore {
     }
 
     /// Checks every transfer, and then has the backend do each in turn.
-    fn exchange(&self, batch: &Batch, operation: Operation, priority: i32) -> Result<()> {
-        for transfer @ Transfer { key, sources, targets, .. } in batch.transfers() {
+    fn exchange(&self, list: &TransferList, operation: Operation, priority: i32) -> Result<()> {
+        for transfer @ Transfer { key, sources, targets, .. } in list.transfers() {
             let (Some(first), false) = (sources.first(), targets.is_empty()) else {
                 return Err(self.lacks("push or pull alone"));
             };
@@ -68,7 +68,7 @@ impl BackendStore {
                 "{key} has more than one value to broadcast"
             );
         }
-        batch.transfers().try_for_each(|transfer| self.run(transfer, operation, priority))
+        list.transfers().try_for_each(|transfer| self.run(transfer, operation, priority))
     }
 
     fn run(
@@ -154,11 +154,11 @@ impl Transfers for BackendStore {
     }
 
     fn broadcast(&self, values: Entries, outputs: Entries, priority: i32) -> Result<()> {
-        self.exchange(&Batch::exchange(values, outputs)?, Operation::Init, priority)
+        self.exchange(&TransferList::exchange(values, outputs)?, Operation::Init, priority)
     }
 
-    fn transfer(&self, batch: &Batch, priority: i32) -> Result<()> {
-        self.exchange(batch, Operation::PushPull, priority)
+    fn transfer(&self, list: &TransferList, priority: i32) -> Result<()> {
+        self.exchange(list, Operation::PushPull, priority)
     }
 
     fn set_compression(&self, _: TwoBit) -> Result<()> {

@@ -19,13 +19,14 @@ struct Group<'a> {
 }
 
 /// The transfers of one call.
-pub struct Batch<'a>(SmallVec<[Group<'a>; 1]>);
+pub struct TransferList<'a>(SmallVec<[Group<'a>; 1]>);
 
-impl<'a> Batch<'a> {
+impl<'a> TransferList<'a> {
     /// Pushes the sum of each key's `sources`, and then pulls into all its `targets`.
     pub fn new(sources: Entries<'a>, targets: Entries<'a>) -> Self {
-        let mut groups = SmallVec::<[Group; 1]>::new();
-        let mut places = FxHashMap::default();
+        let most = sources.len().max(targets.len());
+        let mut groups = SmallVec::<[Group; 1]>::with_capacity(most);
+        let mut places = FxHashMap::with_capacity_and_hasher(most.saturating_sub(1), Default::default());
         let listed =
             sources.iter().map(|entry| (entry, true)).chain(targets.iter().map(|entry| (entry, false)));
         for (&(key, array), is_source) in listed {
@@ -43,14 +44,21 @@ impl<'a> Batch<'a> {
         Self(groups)
     }
 
+    /// Pushes the sum of each key's `arrays`, and then pulls into them all.
+    pub fn in_place(arrays: Entries<'a>) -> Self {
+        let mut list = Self::new(arrays, &[]);
+        list.0.iter_mut().for_each(|group| group.targets = SmallVec::from_slice(&group.sources));
+        list
+    }
+
     /// As [`new`](Self::new), for a call that must push and pull the same keys.
     pub fn exchange(sources: Entries<'a>, targets: Entries<'a>) -> Result<Self> {
-        let batch = Self::new(sources, targets);
-        for Group { key, sources, targets, .. } in &batch.0 {
+        let list = Self::new(sources, targets);
+        for Group { key, sources, targets, .. } in &list.0 {
             ensure!(!sources.is_empty(), "{key} has an output but no value to push");
             ensure!(!targets.is_empty(), "{key} has a value to push but no output");
         }
-        Ok(batch)
+        Ok(list)
     }
 
     /// Pulls into each target the rows that its array of ids names.
