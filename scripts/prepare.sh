@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the scripts that need the peers. It enters the checkout, installs what the build and the
 # peers lack, and builds everything. A script calls `need` for the programs that only it runs, or lists
-# them in `needs` beforehand if CMake must find them.
+# them in `needs` beforehand if CMake must find them. It may define `beside_the_build`, to start more work.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=scripts/install.sh
@@ -13,6 +13,7 @@ need cc
 # The installs mostly wait for the network, so the long build starts beside them. CMake waits for it on
 # cargo's lock, and reports any error.
 cargo build --release --locked --quiet 2>/dev/null &
+if declare -F beside_the_build >/dev/null; then beside_the_build; fi
 
 declare -a needs
 need c++ make jansson.h "${needs[@]}"

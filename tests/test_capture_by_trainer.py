@@ -12,8 +12,6 @@ from support.timeline import Timeline
 from support.traces import pushed_rounds
 from support.training import SPLIT_EARLY
 
-pytestmark = pytest.mark.both_transports
-
 # It is split over both servers under SPLIT_EARLY, and otherwise lies on server 0 alone.
 VALUE = np.ones(200, "f")
 

@@ -17,8 +17,6 @@ from support.timeline import Timeline
 from support.traces import pushed_rounds
 from support.training import SPLIT_EARLY
 
-pytestmark = pytest.mark.both_transports
-
 NODES = ["scheduler", "server0", "server1", "worker0", "worker1"]
 
 

@@ -16,7 +16,7 @@ from support.faults import ones
 from support.training import SPLIT_EARLY, Case
 from test_optimizers import CASES, case, schedule
 
-pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+pytestmark = pytest.mark.quick
 
 SAMPLE = Path(__file__).parent / "samples" / "checkpoint_v1.safetensors"
 EXACT = {**SPLIT_EARLY, "KVSCOPE_DETERMINISTIC": "1"}

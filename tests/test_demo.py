@@ -5,12 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from support import reader
 from support.cluster import DEADLINE_SECONDS, environment
-
-pytestmark = pytest.mark.quick
 
 ABSENT = re.compile(r"cmake|ctest|g?make|ninja|sudo|apt(-get)?|micromamba|pip.*|.*\+\+.*")
 

@@ -16,7 +16,7 @@ from support.cluster import LOOPBACK, OURS, STOCK, environment, wait_until
 from support.faults import ones
 from support.training import SPLIT_EARLY
 
-pytestmark = [pytest.mark.both_transports, pytest.mark.quick]
+pytestmark = pytest.mark.both_transports
 
 
 @pytest.mark.parametrize("kind", [OURS, STOCK])

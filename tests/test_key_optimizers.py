@@ -16,8 +16,6 @@ from support.cluster import STOCK
 from support.faults import ones
 from support.package import mx
 
-pytestmark = pytest.mark.both_transports
-
 SAMPLE = Path(__file__).parent / "samples" / "checkpoint_v2.safetensors"
 SIZE = 150_000
 SCHEDULE = {"lr_scheduler": "factor", "lr_scheduler.step": 2, "lr_scheduler.factor": 0.5}

@@ -13,8 +13,6 @@ from support.cluster import wait_until
 from support.faults import await_files, ones, resident_bytes
 from support.traces import events
 
-pytestmark = pytest.mark.both_transports
-
 MILLION = 1_000_000
 
 
@@ -64,6 +62,7 @@ def test_the_names_in_one_init_may_be_longer_than_any_message(cluster):
     assert cluster.run(work).results == [([2] * 4, True)] * 2
 
 
+@pytest.mark.both_transports
 def test_keys_that_are_views_of_one_array_are_each_tried_only_twice(cluster):
     """Every try at starting an operation uses up a request's number, which a trace shows."""
     count = 8000

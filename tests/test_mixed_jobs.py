@@ -9,13 +9,12 @@ from support.cluster import OURS, STOCK
 from support.traces import events, pushed_rounds
 from support.training import SPLIT_EARLY, relative_difference
 
-pytestmark = pytest.mark.both_transports
-
 GLUON_STEPS = 25
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("scheduler", [OURS, STOCK])
+@pytest.mark.both_transports
 def test_both_kinds_of_worker_train_on_both_kinds_of_server(cluster, perfetto, scheduler):
     sizes = {"small": 7, "other": 9, "sharded": 1001}
 

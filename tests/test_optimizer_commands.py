@@ -8,8 +8,6 @@ import pytest
 from support.api import refusal
 from support.cluster import OURS, STOCK
 
-pytestmark = pytest.mark.both_transports
-
 MOMENTUM = {"learning_rate": 1, "momentum": 0.9}
 
 

@@ -168,7 +168,6 @@ def test_two_bit_sums_are_stock_bit_for_bit(weights, servers):
     assert [array.tobytes() for array in actual] == [array.tobytes() for array in expected]
 
 
-@pytest.mark.both_transports
 def test_our_workers_compress_as_stock_workers_do(cluster, weights):
     def work(kv):
         kv.compress(THRESHOLD)

@@ -13,8 +13,6 @@ from support.api import refusal
 from support.cluster import OURS, STOCK, wait_until
 from support.traces import pushed_rounds
 
-pytestmark = pytest.mark.both_transports
-
 
 def init(kv):
     kv.init(0, np.zeros(4, "f"))

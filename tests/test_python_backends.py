@@ -12,8 +12,6 @@ import pytest
 from support import api, traces
 from support.package import SETTINGS, mx
 
-pytestmark = pytest.mark.both_transports
-
 
 def define_backends():
     """Registers `Relay`, which sums over a job's workers, and `Descent`, which has an optimizer."""

@@ -10,8 +10,6 @@ from support import traces
 from support.cluster import OURS, STOCK
 from support.package import SETTINGS
 
-pytestmark = pytest.mark.both_transports
-
 PROFILING = """
 import mxnet as mx
 import json

@@ -9,18 +9,22 @@ import numpy as np
 import pytest
 
 from support import api
-
-pytestmark = pytest.mark.quick
+from support.layout import on_hosts
 
 WORKERS, THREADS, STEPS = 3, 2, 150
+SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.environ.get("KVSCOPE_SEEDS", 3)))]
 SPLIT_ELEMENTS = 100_000
-# In bytes: a sum that is copied, a compact frame, a range that stays in cache, a shared array, a chunk or
+# In bytes: a sum that is copied, a batch, a range that stays in cache, a shared array, a chunk or
 # a compute thread's key, and two chunks. Then a key that is split, and one whose shards have two chunks.
 THRESHOLDS = [8, 1 << 10, 4 << 10, 32 << 10, 64 << 10, 256 << 10, 512 << 10, 4 * SPLIT_ELEMENTS, 1 << 20]
 TRANSPORTS = {
     "tcp": {"env": {"KVSCOPE_SHM": "0"}},
     "shared memory": {"env": {"KVSCOPE_SHM": "1"}},
     "both": {"env": {"KVSCOPE_SHM": "1"}, "node_env": {"worker1": {"KVSCOPE_SHM": "0"}}},
+    "two hosts": {
+        "env": {"KVSCOPE_SHM": "1"},
+        "node_env": on_hosts((2, 1), (1, 1), node_env={"worker2": {"KVSCOPE_SHM": "0"}})["node_env"],
+    },
 }
 
 
@@ -78,15 +82,20 @@ class Program:
         targets = [sources[0] if is_in_place else self.pick(size) for _ in range(min(pulls, 1))]
         targets += [self.fresh(size) for _ in range(pulls - 1)]
         self.kept += targets[1:]
+        is_one_call = not (sources and targets) or self.random.integers(2)
+        for arrays in [(sources, targets)] if is_one_call else [(sources, []), ([], targets)]:
+            self.call(store, key, *arrays)
+        if sources:
+            self.keys[store, key] = sum(twin.model.sum(0, "int32") for twin in sources)
+        for twin in targets:
+            twin.model[:] = self.keys[store, key]
+
+    def call(self, store, key, sources, targets):
         groups = [group for group in (sources, targets) if group]
         keys = [part for group in groups for part in (len(group), api.vector(c_int, [key] * len(group)))]
         handles = [api.vector(c_void_p, [twin.array.handle for twin in group]) for group in groups]
         function = "MXKVStore" + "Push" * bool(sources) + "Pull" * bool(targets)
         store.call(function, *keys, *handles, int(self.random.integers(-2, 3)))
-        if sources:
-            self.keys[store, key] = sum(twin.model.sum(0, "int32") for twin in sources)
-        for twin in targets:
-            twin.model[:] = self.keys[store, key]
 
     def check(self, twin):
         assert np.array_equal(twin.array.numpy(), twin.model[self.rank])
@@ -108,7 +117,7 @@ class Program:
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KVSCOPE_SEEDS", 3))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_every_array_holds_what_numpy_says(cluster, seed, transport):
     def work(first):
         with closing(api.Store("dist_sync")) as second, ThreadPoolExecutor(THREADS) as threads:
@@ -123,6 +132,7 @@ def test_every_array_holds_what_numpy_says(cluster, seed, transport):
         **TRANSPORTS[transport]["env"],
         "MXNET_KVSTORE_BIGARRAY_BOUND": str(SPLIT_ELEMENTS),
         "KVSCOPE_SERVER_THREADS": str(seed % 2 * 2),
+        "KVSCOPE_IO_THREADS": str(seed % 3),
         "KVSCOPE_DETERMINISTIC": str(seed % 3 == 2),
     }
     job = cluster.run(work, workers=WORKERS, env=env, node_env=TRANSPORTS[transport].get("node_env"))

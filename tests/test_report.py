@@ -8,8 +8,6 @@ import pytest
 from support.command import blamed, kvscope, report
 from support.synthetic import Model, Simulation
 
-pytestmark = pytest.mark.quick
-
 HEALTHY = Model()
 SPLIT = Model(keys=[("table", 0, 4_000_000), ("table", 1, 4_000_000), ("bias", 0, 20_000)])
 PACKED = Model(keys=[("a", 0, 40_000), ("b", 1, 40_000)], workers=2, steps=9, compute_ms=5, jitter_ms=0.05)

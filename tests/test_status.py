@@ -11,8 +11,6 @@ from support import build
 from support.cluster import DEADLINE_SECONDS, LOOPBACK, OURS, STOCK, environment, wait_until
 from support.command import kvscope
 
-pytestmark = pytest.mark.both_transports
-
 
 def options(job):
     return ["status", "--scheduler", f"{LOOPBACK}:{job['scheduler'].port}", "--interval", "50ms"]

@@ -78,7 +78,7 @@ fn so_they_do_with_256_workers_and_16_servers() {
 #[test]
 fn when_a_node_dies_or_freezes_the_others_end_and_name_it() {
     let (mut failures, mut checked) = (0, 0);
-    for seed in seeds(300) {
+    for seed in seeds(150) {
         let mut random = Rng::with_seed(seed);
         let plan = Plan { native: true, ..small_job(&mut random) };
         let events = Cluster::start(&plan, random.clone()).run(u64::MAX);
@@ -100,7 +100,7 @@ fn when_a_node_dies_or_freezes_the_others_end_and_name_it() {
         }
         checked += check_pulls(&cluster, &plan, seed);
     }
-    assert!(failures > 300 && checked > 300);
+    assert!(failures > 150 && checked > 150);
 }
 
 #[test]

@@ -37,6 +37,15 @@ LOOPBACK = "127.0.0.1"
 DEADLINE_SECONDS = 120.0
 
 SERVE = {OURS: [str(build.COMMAND), "serve"], STOCK: [sys.executable, "-c", "import mxnet"]}
+# MXNet's scheduler is all in its library, which loads in a tenth of the time that its package takes.
+STOCK_SCHEDULER = """
+import ctypes, importlib.util, sys
+library = ctypes.CDLL(importlib.util.find_spec("mxnet").submodule_search_locations[0] + "/libmxnet.so")
+library.MXGetLastError.restype, store = ctypes.c_char_p, ctypes.c_void_p()
+if library.MXKVStoreCreate(b"dist", ctypes.byref(store)) or library.MXKVStoreRunServer(store, None, None):
+    sys.exit(library.MXGetLastError().decode())
+library.MXKVStoreFree(store)
+"""
 
 
 def environment() -> dict[str, str]:
@@ -209,9 +218,14 @@ class Cluster(contextlib.ExitStack):
                 self.callback(_remove_socket, Path("/tmp", str(port)))
             log = records / f"{name}.log"
             worker = [sys.executable, "-m", "support.worker", kind, str(records), name]
+            serve = (
+                [sys.executable, "-c", STOCK_SCHEDULER]
+                if (role, kind) == ("scheduler", STOCK)
+                else SERVE[kind]
+            )
             with log.open("wb") as output:
                 process = subprocess.Popen(
-                    [*wrapper, *(worker if role == "worker" else SERVE[kind])],
+                    [*wrapper, *(worker if role == "worker" else serve)],
                     env={name: value for name, value in settings.items() if value},
                     cwd=node_cwd.get(name, node_cwd.get(role, job.directory)),
                     stdin=subprocess.DEVNULL,

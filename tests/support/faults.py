@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from . import build
+from . import build, wire
 from .cluster import DEADLINE_SECONDS, LOOPBACK, Cluster, Job, Node, environment, wait_until
 from .training import SPLIT_EARLY
 
@@ -99,6 +101,15 @@ def observe(job: Job, *arguments: str, token: str = "") -> subprocess.CompletedP
         text=True,
         timeout=DEADLINE_SECONDS,
     )
+
+
+def traffic(node: Node, host: str = LOOPBACK) -> dict[str, int]:
+    """How many `requests` a node has had or made, and the values' `bytes_in` and `bytes_out`."""
+    inquiry = wire.frame(wire.protobuf({4: 1, 100: wire.protobuf({1: 7})}))
+    with wire.Link(node.port, wire.hello() + inquiry, host) as link:
+        link.handshake()
+        [counts] = re.findall(rb'"traffic":({.*?})', link.message()[0])
+    return dict(json.loads(counts))
 
 
 def _status_bytes(pid: int, field: str) -> int:

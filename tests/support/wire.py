@@ -77,11 +77,11 @@ def barrier(group: int) -> bytes:
 class Link(socket.socket):
     """A connection to a port on loopback."""
 
-    def __init__(self, port: int, opening: bytes = b"") -> None:
+    def __init__(self, port: int, opening: bytes = b"", host: str = LOOPBACK) -> None:
         super().__init__()
         self.settimeout(DEADLINE_SECONDS)
         try:
-            self.connect((LOOPBACK, port))
+            self.connect((host, port))
             self.sendall(opening)
         except OSError:
             self.close()
