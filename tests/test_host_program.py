@@ -125,6 +125,14 @@ def test_a_log_setting_is_understood_or_named(program, tmp_path, setting, shown)
     assert [word for word in ("KVSCOPE_LOG", "WARN", "DEBUG") if word in log] == shown.split()
 
 
+@pytest.mark.parametrize("flush", [[], ["dump"]])
+def test_an_exit_handlers_spans_are_recorded_on_its_threads_track(program, tmp_path, flush):
+    assert "at exit: ok" in run(tmp_path, program, "start", "spans=2", *flush, "spans-at-exit").stdout
+    trace = json.loads((tmp_path / "profile.json").read_text())
+    tracks = [event["tid"] for event in trace["traceEvents"] if event["name"] == "span"]
+    assert (trace["kvscope"]["dropped"], len(tracks), len(set(tracks))) == (0, 5, 1)
+
+
 def recorded(program, directory, steps, env):
     """Whether the trace has API calls, and whether it has memory."""
     run(directory, program, *steps, "array", "dump", env=env)

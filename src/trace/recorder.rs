@@ -4,7 +4,7 @@
 //! wakes the reader, which writes the backlog out. A thread that outruns the reader is slowed once
 //! the backlog is half full. If the reader is stuck and the backlog fills, events are dropped and counted.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::Thread;
@@ -37,6 +37,8 @@ static COLLECTOR: Mutex<Collector> = Mutex::new(Collector::new());
 
 thread_local! {
     static PRODUCERS: RefCell<Option<Producers>> = const { RefCell::new(None) };
+    /// The thread's number. It has no destructor, so it outlasts the rings.
+    static THREAD_NUMBER: Cell<u32> = const { Cell::new(0) };
 }
 
 /// The thread that recorded a [`Batch`].
@@ -45,6 +47,13 @@ pub struct ThreadInfo {
     /// A small number, counted from 1.
     pub number: u32,
     pub name: Option<String>,
+}
+
+impl ThreadInfo {
+    fn current(number: u32) -> Self {
+        let name = std::fs::read_to_string("/proc/thread-self/comm").ok();
+        Self { number, name: name.map(|name| name.trim_end().to_owned()) }
+    }
 }
 
 /// What one thread recorded, in order.
@@ -131,8 +140,8 @@ impl Collector {
         self.threads_seen += 1;
         let (events, event_consumer) = RingBuffer::new(RING_BYTES / size_of::<Event>());
         let (requests, request_consumer) = RingBuffer::new(RING_BYTES / size_of::<Request>());
-        let name = std::fs::read_to_string("/proc/thread-self/comm").ok();
-        let thread = ThreadInfo { number: self.threads_seen, name: name.map(|n| n.trim_end().to_owned()) };
+        THREAD_NUMBER.set(self.threads_seen);
+        let thread = ThreadInfo::current(self.threads_seen);
         self.threads.push(Consumers { thread, events: event_consumer, requests: request_consumer, batch: 0 });
         Producers { number: self.threads_seen, events, requests }
     }
@@ -200,16 +209,21 @@ pub fn anchor() -> Anchor {
 /// Records an event, unless recording has been off at some time since it began.
 #[inline(always)]
 pub fn record(event: Event) {
-    push(event.start(), event, |rings| &mut rings.events);
+    push(event.start(), event, |rings| &mut rings.events, |batch| &mut batch.events);
 }
 
 /// Records a request, unless recording has been off at some time since it began.
 pub fn record_request(request: &Request) {
-    push(request.start, *request, |rings| &mut rings.requests);
+    push(request.start, *request, |rings| &mut rings.requests, |batch| &mut batch.requests);
 }
 
 #[inline(always)]
-fn push<T>(start: Ticks, item: T, ring: impl Fn(&mut Producers) -> &mut Producer<T>) {
+fn push<T: Copy>(
+    start: Ticks,
+    item: T,
+    ring: impl Fn(&mut Producers) -> &mut Producer<T>,
+    list: fn(&mut Batch) -> &mut Vec<T>,
+) {
     let since = RECORDING_SINCE.load(Ordering::Relaxed);
     if since == 0 || start < since {
         return;
@@ -221,9 +235,8 @@ fn push<T>(start: Ticks, item: T, ring: impl Fn(&mut Producers) -> &mut Producer
         spill_ring(rings.number);
         ring(rings).push(item).is_ok()
     });
-    // A thread's last destructors can run after its rings are gone.
     if stored != Ok(true) {
-        count_loss();
+        push_to_backlog(item, list);
     }
 }
 
@@ -232,9 +245,25 @@ fn register() -> Producers {
     COLLECTOR.lock().register()
 }
 
+/// Records without a ring. A thread's last destructors, and the handlers that `exit` calls, run after the
+/// thread's rings are gone.
 #[cold]
-fn count_loss() {
-    COLLECTOR.lock().backlog.dropped += 1;
+fn push_to_backlog<T>(item: T, list: fn(&mut Batch) -> &mut Vec<T>) {
+    let number = THREAD_NUMBER.get();
+    let collector = &mut *COLLECTOR.lock();
+    // What the rings still hold came first.
+    collector.empty_rings(|consumers| consumers.thread.number == number);
+    if collector.backlog_bytes + size_of::<T>() > BACKLOG_BYTES {
+        collector.backlog.dropped += 1;
+        return;
+    }
+    collector.backlog_bytes += size_of::<T>();
+    let batches = &mut collector.backlog.batches;
+    let at = batches.iter().rposition(|batch| batch.thread.number == number).unwrap_or_else(|| {
+        batches.push(Batch { thread: ThreadInfo::current(number), events: Vec::new(), requests: Vec::new() });
+        batches.len() - 1
+    });
+    list(&mut batches[at]).push(item);
 }
 
 #[cold]

@@ -26,6 +26,8 @@ static int record_spans(int count) {
   return failed || MXProfileDestroyHandle(span);
 }
 
+static void record_last_spans(void) { report("at exit", record_spans(3)); }
+
 /* Rank 1 leaves without a word, so the others write their flight recorders. */
 static int lose_a_worker(void) {
   KVStoreHandle store;
@@ -64,6 +66,8 @@ int main(int argc, char **argv) {
       report(step, MXDumpProfile(0));
     } else if (strncmp(step, "spans=", 6) == 0) {
       report("spans", record_spans(atoi(step + 6)));
+    } else if (strcmp(step, "spans-at-exit") == 0) {
+      atexit(record_last_spans);
     } else if (strcmp(step, "mistake") == 0) {
       report(step, MXSetProfilerState(7));
     } else if (strcmp(step, "job") == 0) {
