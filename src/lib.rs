@@ -38,6 +38,7 @@ pub mod internal {
     pub use crate::node::observer::{Gathered, JobStatus, NodeStatus, Observer};
     pub use crate::timeline::report::{Report, Table, human_bytes, human_ms};
     pub use crate::timeline::{Input, Recording};
+    pub use crate::trace::binary::CaptureFormat;
 }
 
 /// Runs the scheduler or a server, as the `DMLC_*` environment variables say, until its job ends.

@@ -85,6 +85,13 @@ impl Scale {
         let ahead = ticks.wrapping_sub(self.latest.ticks) as i64;
         self.latest.monotonic_ns.saturating_add_signed((ahead as f64 * self.ns_per_tick) as i64)
     }
+
+    /// The monotonic times of a start and an end, of which the second is never the earlier.
+    #[inline]
+    pub fn interval(&self, start: Ticks, end: Ticks) -> (u64, u64) {
+        let start_ns = self.ns(start);
+        (start_ns, self.ns(end.max(start)).max(start_ns))
+    }
 }
 
 /// `Instant` reads the same clock but hides its value, which traces must share across processes.

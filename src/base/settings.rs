@@ -203,6 +203,8 @@ pub struct Settings {
     pub server_threads: Option<usize>,
     /// `KVSCOPE_CAPTURE`
     pub capture_dir: Option<PathBuf>,
+    /// `KVSCOPE_CAPTURE_BINARY`
+    pub binary_capture_dir: Option<PathBuf>,
     /// `KVSCOPE_CAPTURE_STEPS`
     pub capture_steps: Option<RangeInclusive<u64>>,
     /// `KVSCOPE_DETERMINISTIC`
@@ -255,6 +257,7 @@ impl Settings {
             congestion: env.text("KVSCOPE_TCP_CONGESTION"),
             server_threads: env.number("KVSCOPE_SERVER_THREADS", 0, 256)?,
             capture_dir: env.text("KVSCOPE_CAPTURE").map(PathBuf::from),
+            binary_capture_dir: env.text("KVSCOPE_CAPTURE_BINARY").map(PathBuf::from),
             capture_steps: env
                 .text("KVSCOPE_CAPTURE_STEPS")
                 .map(|text| parse_steps(&text))

@@ -10,6 +10,7 @@ use crate::cluster::Membership;
 use crate::profiler::{Assignment, Profiler};
 use crate::protocol::NodeId;
 use crate::server::{Host, Updater};
+use crate::trace::binary::CaptureFormat;
 
 /// A user's handler for commands. It is given the head and the body.
 pub type Controller<'a> = &'a dyn Fn(i32, &[u8]);
@@ -61,7 +62,7 @@ impl Host for ProcessHost<'_> {
     }
 }
 
-/// Tells the profiler which node this is, and starts the capture that a launcher has asked for.
+/// Tells the profiler which node this is, and starts the captures that a launcher has asked for.
 pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64) {
     profiler.joined(Assignment {
         role: id.role(),
@@ -70,9 +71,17 @@ pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: 
         workers: settings.workers,
         servers: settings.servers,
     });
-    if let Some(directory) = &settings.capture_dir
-        && let Err(error) = profiler.start_external(Some(directory), settings.capture_steps.clone())
-    {
-        log::warn!("KVSCOPE_CAPTURE: {error}");
+    let binary = settings.binary_capture_dir.as_deref();
+    // A launcher gives both variables one directory, because older libraries know only the first.
+    let json = settings.capture_dir.as_deref().filter(|&directory| Some(directory) != binary);
+    for (variable, directory, format) in [
+        ("KVSCOPE_CAPTURE", json, CaptureFormat::Json),
+        ("KVSCOPE_CAPTURE_BINARY", binary, CaptureFormat::Binary),
+    ] {
+        if directory.is_some()
+            && let Err(error) = profiler.start_external(directory, settings.capture_steps.clone(), format)
+        {
+            log::warn!("{variable}: {error}");
+        }
     }
 }

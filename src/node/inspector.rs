@@ -38,14 +38,14 @@ impl Inspector {
                 .get(&link)
                 .into_iter()
                 .for_each(|live_trace| self.profiler.stop_external(live_trace)),
-            Inquiry::StartCapture | Inquiry::Attach => {
+            Inquiry::StartCapture(_) | Inquiry::Attach => {
                 self.forget(link);
                 ensure!(
                     self.traces.len() < MAX_READERS,
                     "{MAX_READERS} observers are already reading traces from this node"
                 );
-                let live_trace = if inquiry == Inquiry::StartCapture {
-                    Some(self.profiler.start_external(None, None)?)
+                let live_trace = if let Inquiry::StartCapture(format) = inquiry {
+                    Some(self.profiler.start_external(None, None, format)?)
                 } else {
                     self.profiler.live_trace()?
                 };

@@ -1,16 +1,17 @@
-//! One trace file being written: its events, and the description at its end.
+//! One trace file being written, as JSON or in binary: its events, and its description.
 
 use std::path::Path;
 
 use parking_lot::Mutex;
 
-use super::chrome::ChromeWriter;
 use super::file::TraceFile;
 use super::identity::Identity;
 use super::live::LiveTrace;
 use crate::base::Result;
 use crate::base::clock::{Anchor, Scale};
-use crate::trace::recorder::{self, Collected};
+use crate::trace::binary::{CaptureFormat, Encoder};
+use crate::trace::chrome::ChromeWriter;
+use crate::trace::recorder::{self, Batch, Collected};
 use crate::trace::{Description, FORMAT_VERSION, Name, Origin, RoundTrips};
 
 /// How much text may gather before it is written.
@@ -20,99 +21,134 @@ const CHUNK_EVENTS: usize = 4 << 10;
 
 /// What is known of the clocks at a flush.
 pub struct ClockState<'a> {
+    /// The profiler's first reading of the clocks.
+    pub first: Anchor,
     pub now: Anchor,
-    pub scale: Scale,
     pub round_trips: &'a Mutex<RoundTrips>,
+}
+
+impl ClockState<'_> {
+    pub fn scale(&self) -> Scale {
+        Scale::between(self.first, self.now)
+    }
 }
 
 /// A trace in the making.
 pub struct Capture {
-    file: TraceFile,
-    chrome: ChromeWriter,
-    description: Description,
+    output: Output,
+    writer: Writer,
     /// When the first event began, in monotonic nanoseconds.
     first_event: Option<u64>,
 }
 
+enum Writer {
+    Json(ChromeWriter),
+    Binary(Encoder),
+}
+
+struct Output {
+    file: TraceFile,
+    description: Description,
+}
+
 impl Capture {
     /// Writes a complete trace with no events, at `path` or in a nameless file.
-    pub fn create(path: Option<&Path>, identity: &Identity) -> Result<Self> {
-        let clock = vec![recorder::anchor().into(); 2];
+    pub fn create(path: Option<&Path>, identity: &Identity, format: CaptureFormat) -> Result<Self> {
+        let now = recorder::anchor();
         let description = Description {
             version: FORMAT_VERSION,
             origin: identity.origin(),
-            clock,
+            clock: vec![now.into(); 2],
             ..Description::default()
         };
-        let mut chrome = ChromeWriter::new(std::process::id());
-        chrome.name_process(&identity.name());
-        // The first event has no comma before it.
-        let opening = [b"{\"traceEvents\":[", &std::mem::take(chrome.text())[1..]].concat();
-        Ok(Self {
-            file: TraceFile::create(path, &opening, &description.ending())?,
-            chrome,
-            description,
-            first_event: None,
-        })
+        let (file, writer) = match format {
+            CaptureFormat::Json => {
+                let mut chrome = ChromeWriter::new(std::process::id(), &identity.name());
+                let opening = std::mem::take(chrome.text());
+                (TraceFile::create(path, &opening, &description.ending())?, Writer::Json(chrome))
+            }
+            CaptureFormat::Binary => {
+                let mut encoder = Encoder::default();
+                let mut opening = Encoder::header(std::process::id());
+                opening.extend(encoder.block(&description, [now; 2], &[]));
+                (TraceFile::create(path, &opening, &[])?.extended_in_place(), Writer::Binary(encoder))
+            }
+        };
+        Ok(Self { output: Output { file, description }, writer, first_event: None })
     }
 
     pub fn live_trace(&self) -> Option<LiveTrace> {
-        self.file.live_trace()
+        self.output.file.live_trace()
     }
 
     /// Drops what it has cached for names that have been freed.
     pub fn forget(&mut self, names: &[Name]) {
-        self.chrome.forget(names);
+        match &mut self.writer {
+            Writer::Json(chrome) => chrome.forget(names),
+            Writer::Binary(encoder) => encoder.forget(names),
+        }
     }
 
     /// Renames the file and its process.
     pub fn move_to(&mut self, path: &Path, identity: &Identity) -> Result<()> {
-        self.chrome.name_process(&identity.name());
-        self.description.origin = Origin { dropped: self.description.origin.dropped, ..identity.origin() };
-        self.file.move_to(path)?;
-        self.commit(0)
+        let origin = &mut self.output.description.origin;
+        *origin = Origin { dropped: origin.dropped, ..identity.origin() };
+        let Writer::Json(chrome) = &mut self.writer else { return self.output.file.move_to(path) };
+        chrome.name_process(&identity.name());
+        self.output.file.move_to(path)?;
+        self.output.commit(chrome, 0)
     }
 
-    /// Adds events. Those that cannot be written are counted as dropped.
-    pub fn write(
-        &mut self,
-        collected: &Collected,
-        &ClockState { now, ref scale, round_trips }: &ClockState,
-    ) -> Result<()> {
-        self.description.origin.dropped += collected.dropped;
+    /// Adds events. A JSON capture counts those that cannot be written as dropped. A binary one cannot go
+    /// on after a failure, because later blocks need the labels in the lost one.
+    pub fn write(&mut self, collected: &Collected, clocks: &ClockState) -> Result<()> {
+        let description = &mut self.output.description;
+        description.origin.dropped += collected.dropped;
         if !collected.batches.is_empty() {
-            let start = *self.first_event.get_or_insert_with(|| scale.ns(collected.earliest()));
-            self.description.clock[1] = now.into();
-            self.description.alignment = round_trips.lock().fit(start, now.monotonic_ns);
+            let start = *self.first_event.get_or_insert_with(|| clocks.scale().ns(collected.earliest()));
+            description.clock[1] = clocks.now.into();
+            description.alignment = clocks.round_trips.lock().fit(start, clocks.now.monotonic_ns);
         }
+        match &mut self.writer {
+            Writer::Json(chrome) => self.output.write_json(chrome, &collected.batches, &clocks.scale()),
+            Writer::Binary(_) if collected.batches.is_empty() && collected.dropped == 0 => Ok(()),
+            Writer::Binary(encoder) => {
+                let block = encoder.block(description, [clocks.first, clocks.now], &collected.batches);
+                self.output.file.append(block, &[])
+            }
+        }
+    }
+}
+
+impl Output {
+    fn write_json(&mut self, chrome: &mut ChromeWriter, batches: &[Batch], scale: &Scale) -> Result<()> {
         let mut outcome = Ok(());
         let mut unwritten = 0;
-        let mut added = |capture: &mut Self, count: usize| {
+        let mut added = |chrome: &mut ChromeWriter, count: usize| {
             unwritten += count as u64;
-            if capture.chrome.text().len() >= CHUNK_BYTES {
-                let committed = capture.commit(std::mem::take(&mut unwritten));
+            if chrome.text().len() >= CHUNK_BYTES {
+                let committed = self.commit(chrome, std::mem::take(&mut unwritten));
                 outcome = std::mem::replace(&mut outcome, Ok(())).and(committed);
             }
         };
-        for batch in &collected.batches {
+        for batch in batches {
             for events in batch.events.chunks(CHUNK_EVENTS) {
-                self.chrome.events(&batch.thread, events, scale);
-                added(self, events.len());
+                chrome.events(&batch.thread, events, scale);
+                added(chrome, events.len());
             }
         }
-        // Several threads end one peer's requests, and lanes are reused only in order of time.
-        let mut requests: Vec<_> = collected.batches.iter().flat_map(|batch| &batch.requests).collect();
-        requests.sort_by_key(|request| request.end);
+        let mut requests: Vec<_> = batches.iter().flat_map(|batch| &batch.requests).collect();
+        requests.sort_by_key(|request| ChromeWriter::request_order(request));
         for request in requests {
-            self.chrome.request(request, scale);
-            added(self, 1);
+            chrome.request(request, scale);
+            added(chrome, 1);
         }
-        outcome.and(self.commit(unwritten))
+        outcome.and(self.commit(chrome, unwritten))
     }
 
-    fn commit(&mut self, events: u64) -> Result<()> {
-        let written = self.file.append(self.chrome.text(), &self.description.ending());
-        self.chrome.text().clear();
+    fn commit(&mut self, chrome: &mut ChromeWriter, events: u64) -> Result<()> {
+        let written = self.file.append(chrome.text(), &self.description.ending());
+        chrome.text().clear();
         written.inspect_err(|_| self.description.origin.dropped += events)
     }
 }

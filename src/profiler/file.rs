@@ -1,4 +1,4 @@
-//! A JSON file that is complete after every write: a growing body, and an ending that is rewritten.
+//! A file that is complete after every write: a growing body, and for JSON an ending that is rewritten.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -42,6 +42,11 @@ impl TraceFile {
         }
         trace.append(opening, ending)?;
         Ok(trace)
+    }
+
+    /// Has every write add to the file itself, however small that is.
+    pub fn extended_in_place(self) -> Self {
+        Self { body: None, ..self }
     }
 
     pub fn live_trace(&self) -> Option<LiveTrace> {

@@ -4,7 +4,6 @@
 //! each add an external capture of the same events, which the program never notices.
 
 mod capture;
-mod chrome;
 mod config;
 mod file;
 mod flight;
@@ -12,7 +11,6 @@ mod flusher;
 mod identity;
 mod live;
 mod path;
-mod phases;
 mod state;
 mod stats;
 mod window;
@@ -36,6 +34,7 @@ use self::window::StepWindow;
 use crate::base::Result;
 use crate::base::settings::Environment;
 use crate::protocol::ProfilerCommand;
+use crate::trace::binary::CaptureFormat;
 use crate::trace::{RoundTrip, RoundTrips};
 
 /// The profiler. A process needs only one, because the recorder is shared.
@@ -175,15 +174,18 @@ impl Profiler {
         state.drain().map(|()| state.capture.as_ref().and_then(Capture::live_trace))
     }
 
-    /// Starts an external capture of these steps. It writes `<node>.json` in `directory`, or a nameless file.
+    /// Starts an external capture of these steps. Its file is named after the node in `directory`, or has
+    /// no name.
     pub fn start_external(
         self: &Arc<Self>,
         directory: Option<&Path>,
         steps: Option<RangeInclusive<u64>>,
+        format: CaptureFormat,
     ) -> Result<LiveTrace> {
         let state = &mut *self.state.lock();
-        let path = directory.map(|directory| directory.join(state.identity.name() + ".json"));
-        let capture = Capture::create(path.as_deref(), &state.identity)?;
+        let path = directory
+            .map(|directory| directory.join(state.identity.name()).with_extension(format.extension()));
+        let capture = Capture::create(path.as_deref(), &state.identity, format)?;
         let live_trace = capture.live_trace().unwrap_or_default();
         flusher::ensure_running(self, state)?;
         state.drain_or_warn();
@@ -204,7 +206,7 @@ impl Profiler {
         let state = &mut *self.state.lock();
         state.drain_or_warn();
         let target = path.clone().unwrap_or_else(|| state.default_path());
-        state.capture = Some(Capture::create(Some(&target), &state.identity)?);
+        state.capture = Some(Capture::create(Some(&target), &state.identity, CaptureFormat::Json)?);
         state.config = config;
         state.path = path;
         self.records_api.store(state.is_capturing() && state.config.api, Ordering::Relaxed);

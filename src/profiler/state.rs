@@ -13,7 +13,8 @@ use super::identity::{DEFAULT_FILE, Identity};
 use super::stats::{Stats, StatsFormat};
 use super::window::StepWindow;
 use crate::base::Result;
-use crate::base::clock::{Anchor, Scale};
+use crate::base::clock::Anchor;
+use crate::trace::binary::CaptureFormat;
 use crate::trace::recorder::Collected;
 use crate::trace::{Epoch, Name, RoundTrips, recorder};
 
@@ -73,7 +74,7 @@ impl State {
     /// Gives a program that never configured the profiler its file.
     pub fn open(&mut self) -> Result<()> {
         if self.capture.is_none() {
-            self.capture = Some(Capture::create(Some(&self.path()), &self.identity)?);
+            self.capture = Some(Capture::create(Some(&self.path()), &self.identity, CaptureFormat::Json)?);
         }
         Ok(())
     }
@@ -112,20 +113,21 @@ impl State {
     /// Hands everything recorded to each capture. Only the program's own can make this fail.
     pub fn drain(&mut self) -> Result<()> {
         let epoch = Epoch::begin();
-        let written = self.write(recorder::collect());
+        let mut collected = recorder::collect();
+        let written = self.write(&mut collected);
+        recorder::recycle(collected);
         let freed = epoch.free_unused_names();
         let external = self.external.iter_mut().map(|each| &mut each.capture);
         self.capture.iter_mut().chain(external).for_each(|capture| capture.forget(&freed));
         written
     }
 
-    fn write(&mut self, mut collected: Collected) -> Result<()> {
-        let now = recorder::anchor();
+    fn write(&mut self, collected: &mut Collected) -> Result<()> {
         let clocks =
-            ClockState { now, scale: Scale::between(self.origin, now), round_trips: &self.round_trips };
+            ClockState { first: self.origin, now: recorder::anchor(), round_trips: &self.round_trips };
         self.external.retain_mut(|ExternalCapture { capture, window }| {
-            let selected = window.as_mut().map(|window| window.select(&collected));
-            let written = capture.write(selected.as_ref().unwrap_or(&collected), &clocks);
+            let selected = window.as_mut().and_then(|window| window.select(collected));
+            let written = capture.write(selected.as_ref().unwrap_or(collected), &clocks);
             written.inspect_err(|error| log::warn!("{error}")).is_ok()
                 && !window.as_ref().is_some_and(StepWindow::has_passed)
         });
@@ -140,8 +142,8 @@ impl State {
                 .for_each(|batch| batch.events.retain(|event| !memory.contains(&event.name())));
         }
         if self.config.aggregate_stats {
-            self.stats.add(&collected, &clocks.scale);
+            self.stats.add(collected, &clocks.scale());
         }
-        capture.write(&collected, &clocks)
+        capture.write(collected, &clocks)
     }
 }

@@ -7,11 +7,10 @@ use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::phases;
 use crate::base::clock::Scale;
 use crate::base::{Result, bail};
 use crate::trace::recorder::Collected;
-use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY};
+use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, phases};
 
 /// The category of requests and their phases.
 const STORE_CATEGORY: &str = "KVStore";

@@ -25,8 +25,8 @@ impl StepWindow {
         self.latest_round > self.steps.end().saturating_add(1)
     }
 
-    /// A copy of the events inside.
-    pub fn select(&mut self, collected: &Collected) -> Collected {
+    /// A copy of the events inside, unless that is all of them.
+    pub fn select(&mut self, collected: &Collected) -> Option<Collected> {
         let first = *self.steps.start();
         let last = *self.steps.end();
         for push in collected
@@ -46,6 +46,13 @@ impl StepWindow {
             round if round + 1 < first => inside(request.start),
             round => self.steps.contains(&round) && request.end >= self.opened,
         };
+        let is_inside = |batch: &Batch| {
+            batch.events.iter().all(|event| event_inside(&event))
+                && batch.requests.iter().all(|request| request_inside(&request))
+        };
+        if collected.batches.iter().all(is_inside) {
+            return None;
+        }
         let select = |batch: &Batch| Batch {
             thread: batch.thread.clone(),
             events: batch.events.iter().filter(event_inside).copied().collect(),
@@ -56,6 +63,6 @@ impl StepWindow {
             .iter()
             .map(select)
             .filter(|batch| batch.events.len() + batch.requests.len() > 0);
-        Collected { batches: batches.collect(), dropped: collected.dropped }
+        Some(Collected { batches: batches.collect(), dropped: collected.dropped })
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::node_id::Address;
+use crate::trace::binary::CaptureFormat;
 use crate::trace::flight::OpenRound;
 
 /// A question from outside the job. Each link reads from one trace at a time.
@@ -11,7 +12,7 @@ pub enum Inquiry {
     /// Reply with a [`Status`], as JSON.
     Status,
     /// Start a capture that lasts as long as this link, and read from it.
-    StartCapture,
+    StartCapture(CaptureFormat),
     /// Flush and end this link's capture.
     StopCapture,
     /// Flush the program's own capture, and read from it.
@@ -24,7 +25,7 @@ pub enum Inquiry {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Answer {
     pub body: Vec<u8>,
-    /// With the last of a trace's body: the text that completes it.
+    /// With the last of a trace's body: the text that completes it, which is empty for a binary one.
     pub ending: Option<Vec<u8>>,
 }
 

@@ -8,9 +8,14 @@ use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 
-use crate::base::{Context, Result, ensure};
+use super::output::replace_file;
+use crate::base::{Context, Error, Result, ensure};
+use crate::trace::binary::{CaptureFormat, JsonStream};
 
-/// Is told of each further stretch of an input file that has been read, in bytes.
+/// About how many bytes of JSON a byte of a binary capture stands for.
+const BINARY_WEIGHT: u64 = 32;
+
+/// Is told of each further stretch of an input file that has been read, as a part of its [`Input::work`].
 pub type OnProgress<'a> = &'a dyn Fn(u64);
 
 /// A trace file.
@@ -21,6 +26,28 @@ pub struct Input {
     pub(super) label: Option<String>,
     /// Whether it was only found in a folder, and so may be no trace at all.
     pub(super) from_folder: bool,
+}
+
+/// An input's JSON, as it is read.
+pub(super) enum InputText<'a> {
+    Json(Box<dyn Read + 'a>),
+    Binary(Box<JsonStream<Box<dyn Read + 'a>>>),
+}
+
+impl InputText<'_> {
+    /// Once it has been read: why the rest of a binary capture was left out, if any was.
+    pub fn damage(&self) -> Option<Error> {
+        if let Self::Binary(stream) = self { stream.damage().cloned() } else { None }
+    }
+}
+
+impl Read for InputText<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Json(text) => text.read(buffer),
+            Self::Binary(stream) => stream.read(buffer),
+        }
+    }
 }
 
 impl From<&PathBuf> for Input {
@@ -60,27 +87,61 @@ impl Input {
         &self.path
     }
 
-    /// The file's size on disk.
-    pub fn size(&self) -> u64 {
-        self.path.metadata().map_or(0, |file| file.len())
+    /// How much there is to read: the file's size, or for a binary capture about that of its JSON.
+    pub fn work(&self) -> u64 {
+        self.path.metadata().map_or(0, |file| file.len().saturating_mul(self.weight()))
+    }
+
+    fn weight(&self) -> u64 {
+        if self.has_extension(CaptureFormat::Binary.extension()) { BINARY_WEIGHT } else { 1 }
+    }
+
+    fn has_extension(&self, extension: &str) -> bool {
+        self.path.extension().is_some_and(|own| own == extension)
+    }
+
+    /// Replaces a binary capture with a `.json` file beside it. After a failure the capture is still there.
+    pub fn convert_to_json(&self) -> Result<()> {
+        if !self.has_extension(CaptureFormat::Binary.extension()) {
+            return Ok(());
+        }
+        let mut text = self.open(&|_| {})?;
+        replace_file(&self.path.with_extension(CaptureFormat::Json.extension()), |file| {
+            io::copy(&mut text, file).map(drop).map_err(Error::new)
+        })?;
+        std::fs::remove_file(&self.path).map_err(Error::new)
     }
 
     /// The label, or else the file's name without its extensions.
     pub(super) fn name(&self) -> String {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-        self.label
-            .clone()
-            .unwrap_or_else(|| name.trim_end_matches(".gz").trim_end_matches(".json").to_owned())
+        self.label.clone().unwrap_or_else(|| {
+            name.trim_end_matches(".gz").trim_end_matches(".json").trim_end_matches(".kvcap").to_owned()
+        })
     }
 
-    /// The file's text, unzipped if need be.
-    pub(super) fn open<'a>(&self, progress: OnProgress<'a>) -> io::Result<Box<dyn Read + 'a>> {
+    /// The file's text, unzipped and formatted if need be.
+    pub(super) fn open<'a>(&self, progress: OnProgress<'a>) -> Result<InputText<'a>> {
+        let mut bytes = self.open_bytes(progress).map_err(Error::new)?;
+        let start = match bytes.fill_buf() {
+            // The reader of the text explains a zipped file that ends this early.
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => &[],
+            start => start.map_err(Error::new)?,
+        };
+        Ok(match CaptureFormat::of(start) {
+            CaptureFormat::Json => InputText::Json(bytes),
+            CaptureFormat::Binary => InputText::Binary(Box::new(JsonStream::new(bytes as Box<dyn Read>)?)),
+        })
+    }
+
+    fn open_bytes<'a>(&self, progress: OnProgress<'a>) -> io::Result<Box<dyn BufRead + 'a>> {
         if !self.path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file, and must be read twice"));
         }
-        let mut file = BufReader::with_capacity(64 << 10, ProgressReader(File::open(&self.path)?, progress));
+        let file = ProgressReader { file: File::open(&self.path)?, weight: self.weight(), progress };
+        let mut file = BufReader::with_capacity(64 << 10, file);
         Ok(if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-            Box::new(MultiGzDecoder::new(file))
+            Box::new(BufReader::new(MultiGzDecoder::new(file)))
         } else {
             Box::new(file)
         })
@@ -103,17 +164,23 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths: Vec<PathBuf> = entries.context(|| folder.display())?;
     paths.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        !name.starts_with('.') && (name.ends_with(".json") || name.ends_with(".gz")) && !path.is_dir()
+        !name.starts_with('.')
+            && [".json", ".kvcap", ".gz"].iter().any(|end| name.ends_with(end))
+            && !path.is_dir()
     });
-    ensure!(!paths.is_empty(), "{}: the folder has no .json or .gz file", folder.display());
+    ensure!(!paths.is_empty(), "{}: the folder has no .json, .kvcap or .gz file", folder.display());
     paths.sort();
     Ok(paths)
 }
 
-struct ProgressReader<'a>(File, OnProgress<'a>);
+struct ProgressReader<'a> {
+    file: File,
+    weight: u64,
+    progress: OnProgress<'a>,
+}
 
 impl Read for ProgressReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1(count as u64))
+        self.file.read(buffer).inspect(|&count| (self.progress)(count as u64 * self.weight))
     }
 }

@@ -62,6 +62,13 @@ impl Recording {
         warnings.extend(cut.map(|(input, _)| {
             format!("{} was cut short; its complete events were kept", input.path.display())
         }));
+        warnings.extend(files.iter().filter_map(|(input, scanned)| {
+            Some(format!(
+                "{}: {}; the events before it were kept",
+                input.path.display(),
+                scanned.damage.as_ref()?
+            ))
+        }));
         let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
         warnings.extend(untimed.map(|(input, scanned)| {
             format!(

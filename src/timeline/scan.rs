@@ -76,6 +76,8 @@ pub struct FileScan {
     pub description: Option<Description>,
     pub base_time: Option<i64>,
     pub cut_short: bool,
+    /// Why the rest of a binary capture was left out.
+    pub damage: Option<Error>,
     /// How many events have no time that can be read.
     pub untimed: u64,
     pub sources: Vec<FileProcess>,
@@ -96,7 +98,10 @@ struct GaugeArguments {
 
 /// Reads a file through. An error names it.
 pub fn scan(input: &Input, names: &mut KeyNumbers, progress: OnProgress) -> Result<FileScan> {
-    let read = input.open(progress).map_err(Error::new).and_then(|source| scan_text(source, names));
+    let read = input.open(progress).and_then(|mut text| {
+        let scanned = scan_text(&mut text, names)?;
+        Ok(FileScan { damage: text.damage(), ..scanned })
+    });
     read.context(|| input.path.display())
 }
 

@@ -77,7 +77,7 @@ pub enum Side {
     Local,
 }
 
-/// One request as one node saw it. The profiler expands it into a span for each phase.
+/// One request as one node saw it. A trace expands it into a span for each phase.
 ///
 /// A phase that did not happen has zero ticks.
 #[derive(Clone, Copy, Debug, PartialEq)]

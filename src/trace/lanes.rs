@@ -26,7 +26,7 @@ impl Disjoint {
         }
         let lane = node - lanes;
         // Spans that merely touch could be read as nested.
-        self.free_at[node] = end + 1;
+        self.free_at[node] = end.saturating_add(1);
         while node > 1 {
             node /= 2;
             self.refresh(node);

@@ -1,11 +1,16 @@
-//! What gets recorded, and the per-thread recorder. Formatting is the profiler's job.
+//! What gets recorded, the per-thread recorder, and the two forms of a trace file: `chrome` and `binary`.
+//!
+//! The profiler writes such files, and the timeline reads them.
 
 mod alignment;
+pub mod binary;
+pub mod chrome;
 mod description;
 mod event;
 pub mod flight;
 pub mod lanes;
 mod names;
+pub mod phases;
 pub mod recorder;
 pub mod text;
 

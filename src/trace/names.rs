@@ -169,6 +169,11 @@ impl Name {
         known.unwrap_or_else(|| Label { category: "".into(), text: "?".into() })
     }
 
+    /// The name with this [`index`](Self::index) in a file. Its label is in the file too.
+    pub(super) fn from_index(index: u32) -> Self {
+        Self(index)
+    }
+
     /// A small number, for tables with an entry per name.
     pub fn index(self) -> usize {
         self.0 as usize

@@ -13,6 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rtrb::chunks::ReadChunk;
 use rtrb::{Consumer, Producer, PushError, RingBuffer};
+use rustc_hash::FxHashMap;
 
 use super::{Event, Request};
 use crate::base::clock::{Anchor, Clock, Ticks};
@@ -22,7 +23,7 @@ use crate::base::roomy_vec;
 const RING_BYTES: usize = 24 << 10;
 /// A thread that has recorded this much since the last flush is likely to record much more.
 const BUSY_BYTES: usize = 256 << 10;
-const BACKLOG_BYTES: usize = 64 << 20;
+pub(super) const BACKLOG_BYTES: usize = 64 << 20;
 /// How much may gather before the reader is woken ahead of its own schedule. Formatting takes a core
 /// from the program, so a short capture is left until it stops.
 const WAKE_BYTES: usize = 16 << 20;
@@ -54,6 +55,11 @@ impl ThreadInfo {
         let name = std::fs::read_to_string("/proc/thread-self/comm").ok();
         Self { number, name: name.map(|name| name.trim_end().to_owned()) }
     }
+
+    /// What a trace calls it.
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("thread")
+    }
 }
 
 /// What one thread recorded, in order.
@@ -82,10 +88,13 @@ impl Collected {
             fits || size_of_val(&*batch.events) + size_of_val(&*batch.requests) < BUSY_BYTES
         };
         if !last.is_some_and(has_room) {
-            let events = if last.is_some() { roomy_vec() } else { Vec::new() };
-            let requests = if last.is_some() { roomy_vec() } else { Vec::new() };
+            let batch = consumers.spare.take().unwrap_or_else(|| Batch {
+                thread: thread.clone(),
+                events: if last.is_some() { roomy_vec() } else { Vec::new() },
+                requests: if last.is_some() { roomy_vec() } else { Vec::new() },
+            });
             consumers.batch = self.batches.len();
-            self.batches.push(Batch { thread: thread.clone(), events, requests });
+            self.batches.push(batch);
         }
         &mut self.batches[consumers.batch]
     }
@@ -118,6 +127,8 @@ struct Consumers {
     requests: Consumer<Request>,
     /// Where the thread's latest batch was put in the backlog.
     batch: usize,
+    /// An emptied batch from the last flush, whose pages cost no faults to fill again.
+    spare: Option<Batch>,
 }
 
 struct Collector {
@@ -142,7 +153,13 @@ impl Collector {
         let (requests, request_consumer) = RingBuffer::new(RING_BYTES / size_of::<Request>());
         THREAD_NUMBER.set(self.threads_seen);
         let thread = ThreadInfo::current(self.threads_seen);
-        self.threads.push(Consumers { thread, events: event_consumer, requests: request_consumer, batch: 0 });
+        self.threads.push(Consumers {
+            thread,
+            events: event_consumer,
+            requests: request_consumer,
+            batch: 0,
+            spare: None,
+        });
         Producers { number: self.threads_seen, events, requests }
     }
 
@@ -296,4 +313,22 @@ pub fn collect() -> Collected {
     collector.empty_rings(|_| true);
     collector.backlog_bytes = 0;
     std::mem::take(&mut collector.backlog)
+}
+
+/// Takes back what [`collect`] gave, once it is written. While recording goes on, each thread's largest
+/// batch waits to be used again until the next flush.
+pub fn recycle(Collected { mut batches, .. }: Collected) {
+    batches.sort_by_key(|batch| batch.events.capacity() + batch.requests.capacity());
+    let mut spares = FxHashMap::default();
+    for mut batch in batches.into_iter().filter(|_| is_recording()) {
+        batch.events.clear();
+        batch.requests.clear();
+        spares.insert(batch.thread.number, batch);
+    }
+    let replace = |consumers: &mut Consumers| {
+        std::mem::replace(&mut consumers.spare, spares.remove(&consumers.thread.number))
+    };
+    // Giving memory back takes time, so it is done without the lock.
+    let unused: Vec<_> = COLLECTOR.lock().threads.iter_mut().filter_map(replace).collect();
+    drop(unused);
 }

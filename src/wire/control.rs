@@ -10,6 +10,7 @@ use crate::protocol::{
     NodeId,
 };
 use crate::tensor::{DType, Layout, Shape, StorageType};
+use crate::trace::binary::CaptureFormat;
 
 /// In the order of ps-lite's numbers.
 const ROLES: [Role; 3] = [Role::Server, Role::Worker, Role::Scheduler];
@@ -80,10 +81,11 @@ pub fn write(control: Control) -> Header {
         Control::Inquiry(Ok(inquiry)) => {
             let (head, offset) = match inquiry {
                 Inquiry::Status => (0, 0),
-                Inquiry::StartCapture => (1, 0),
+                Inquiry::StartCapture(CaptureFormat::Json) => (1, 0),
                 Inquiry::StopCapture => (2, 0),
                 Inquiry::Attach => (3, 0),
                 Inquiry::Read(offset) => (4, offset),
+                Inquiry::StartCapture(CaptureFormat::Binary) => (5, 0),
             };
             Header { head, request: true, ..Header::extended(Purpose::Inquiry, Extension { offset, ..none }) }
         }
@@ -177,10 +179,11 @@ fn applicant(nodes: &[NodeEntry], extension: Option<&Extension>) -> Result<Appli
 fn inquiry(head: i32, offset: u64) -> Result<Inquiry> {
     Ok(match head {
         0 => Inquiry::Status,
-        1 => Inquiry::StartCapture,
+        1 => Inquiry::StartCapture(CaptureFormat::Json),
         2 => Inquiry::StopCapture,
         3 => Inquiry::Attach,
         4 => Inquiry::Read(offset),
+        5 => Inquiry::StartCapture(CaptureFormat::Binary),
         other => bail!("this node does not know inquiry {other}; it may be older than the tool that asks"),
     })
 }

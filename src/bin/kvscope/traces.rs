@@ -18,7 +18,7 @@ const LONG_WORK_BYTES: u64 = 100 << 20;
 
 #[derive(Args)]
 pub struct MergeOptions {
-    /// Trace files, folders of them, or NAME=FILE to name a process. They may be gzipped.
+    /// Traces or binary captures, folders of them, or NAME=FILE to name a process. They may be gzipped.
     #[arg(value_name = "FILE", required_unless_present = "profile_path")]
     files: Vec<OsString>,
     /// More files, as NAME=FILE,NAME=FILE.
@@ -51,7 +51,7 @@ pub struct ReportOptions {
 
 /// A bar for reading the inputs this many times. It shows only on a terminal.
 fn progress_bar(inputs: &[Input], passes: u64) -> ProgressBar {
-    let total = passes * inputs.iter().map(Input::size).sum::<u64>();
+    let total = passes * inputs.iter().map(Input::work).sum::<u64>();
     let style = ProgressStyle::with_template("{wide_bar} {percent}% ({eta} left)")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = if total < LONG_WORK_BYTES { ProgressBar::hidden() } else { ProgressBar::new(total) };
@@ -76,10 +76,13 @@ fn announce_timeline(recording: &Recording, output: &Path) -> Result<()> {
 /// Merges the traces of a capture into `output`, and prints the report if the job pushed anything.
 ///
 /// The `inputs` lie in a temporary directory, which goes when `keep` is dropped without being called. A
-/// capture cannot be made again, so that happens only once the timeline is written.
+/// capture cannot be made again, so that happens only once the timeline is written. Traces that are kept are
+/// left as JSON where there is room for that.
 pub fn finish_capture(inputs: &[Input], keep: impl FnOnce() -> PathBuf, output: &Path) -> Result<()> {
     let recording = match write_timeline(inputs, output) {
         Err(error) if !inputs.is_empty() => {
+            // One that stays binary merges just as well.
+            inputs.iter().for_each(|input| drop(input.convert_to_json()));
             return Err(Error::new(format!(
                 "{error}; the traces are kept, and this merges them: kvscope merge {} -o {}",
                 shell_line(&[unhide(&keep())]).display(),

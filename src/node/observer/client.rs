@@ -67,8 +67,13 @@ impl NodeClient {
     }
 
     pub fn ask(&mut self, inquiry: Inquiry) -> Result<Answer> {
+        self.try_ask(inquiry)?
+    }
+
+    /// The outer error is the link's, and the inner one is the node's refusal.
+    pub fn try_ask(&mut self, inquiry: Inquiry) -> Result<Result<Answer>> {
         self.links.send(self.link, Control::Inquiry(Ok(inquiry)).into());
-        self.wait(|inbox| inbox.reply.take())?
+        self.wait(|inbox| inbox.reply.take())
     }
 
     pub fn status(&mut self) -> Result<Status> {

@@ -13,6 +13,7 @@ use super::job::{Observer, at_once};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
 use crate::protocol::{Address, Inquiry, Registration};
+use crate::trace::binary::CaptureFormat;
 
 /// How often a capture is read while it runs, so that little is lost if the job ends first.
 const READ_PERIOD: Duration = Duration::from_millis(100);
@@ -42,6 +43,15 @@ struct Download {
 }
 
 impl Download {
+    /// Starts a binary capture, or a JSON one on a node that is too old for that.
+    fn start_capture(&mut self) -> Result<()> {
+        match self.client.try_ask(Inquiry::StartCapture(CaptureFormat::Binary))? {
+            Ok(_) => drop(self.path.set_extension(CaptureFormat::Binary.extension())),
+            Err(_) => drop(self.client.ask(Inquiry::StartCapture(CaptureFormat::Json))?),
+        }
+        Ok(())
+    }
+
     fn fetch(&mut self) -> Result<()> {
         loop {
             let reply = self.client.ask(Inquiry::Read(self.body_len))?;
@@ -80,14 +90,20 @@ fn gather(
     let directory =
         std::fs::create_dir_all(&beside).and_then(|()| TempDir::with_prefix_in(".kvscope-", &beside));
     let directory = directory.context(|| format!("cannot write {}", output.display()))?;
-    let path = |at: usize| directory.path().join(format!("{at}.json"));
+    let path =
+        |at: usize, format: CaptureFormat| directory.path().join(format!("{at}.{}", format.extension()));
     let outcomes = at_once(nodes.iter().enumerate(), |(at, (name, address))| {
-        let download = |client| work(&mut Download { client, path: path(at), file: None, body_len: 0 });
+        let download = |client| {
+            work(&mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 })
+        };
         NodeClient::open(address, transport)
             .and_then(|client| client.map_or(Ok(()), download))
             .context(|| format!("{name} at {address}"))
     });
-    let files = (0..nodes.len()).map(path).filter(|path| path.exists()).collect();
+    let files = (0..nodes.len())
+        .flat_map(|at| [CaptureFormat::Json, CaptureFormat::Binary].map(|format| path(at, format)))
+        .filter(|path| path.exists())
+        .collect();
     Ok(Gathered { files, problems: outcomes.into_iter().filter_map(Result::err).collect(), directory })
 }
 
@@ -113,7 +129,7 @@ impl Observer {
             .filter(|node| !node.stock)
             .map(|Registration { node, address, .. }| (node, address));
         gather(ours.collect(), &self.transport, output, |download| {
-            download.client.ask(Inquiry::StartCapture)?;
+            download.start_capture()?;
             let started = Instant::now();
             while started.elapsed() < duration && !stop.load(Ordering::Relaxed) {
                 download.fetch()?;

@@ -103,6 +103,8 @@ impl JobSpec {
             .env("DMLC_PS_ROOT_PORT", scheduler.port().to_string())
             .env("KVSCOPE_RESTART", self.restart.to_string())
             .envs(rank.map(|(name, rank)| (name, rank.to_string())))
+            .envs(traces.map(|directory| ("KVSCOPE_CAPTURE_BINARY", directory)))
+            // An older library knows only this one, and writes JSON.
             .envs(traces.map(|directory| ("KVSCOPE_CAPTURE", directory)))
             .envs(self.profile_steps.iter().map(|steps| ("KVSCOPE_CAPTURE_STEPS", steps)));
         // The workers may then create one store after another.

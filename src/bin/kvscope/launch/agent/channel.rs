@@ -16,7 +16,7 @@ use crate::launch::job::JobSpec;
 pub const BOOTSTRAP_VARIABLE: &str = "KVSCOPE_AGENT";
 /// The suffix counts changes to this file's formats, so that two builds of one version cannot misread
 /// each other.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
 /// Marks the hello, since a shell's startup files may print before it.
 const MARK: &str = "kvscope-agent ";
 /// How much may come before the hello's end.

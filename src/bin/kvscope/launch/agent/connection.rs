@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
+use kvscope::internal::CaptureFormat;
 use kvscope::{Error, Result};
 use signal_hook::consts::SIGCHLD;
 
@@ -45,7 +46,7 @@ pub struct AgentConnection {
 }
 
 impl AgentConnection {
-    /// Starts the node. Its trace goes to `trace`, and `wake` gets `SIGCHLD` when its state changes.
+    /// Starts the node. Its trace goes to `trace` plus an extension, and `wake` gets `SIGCHLD` when its state changes.
     pub fn start(
         node: NodeName,
         agent: PendingAgent,
@@ -145,8 +146,11 @@ struct TraceDownload {
 
 impl TraceDownload {
     fn add(&mut self, piece: &[u8]) {
-        let Some(path) = &self.path else { return };
-        let file = self.file.take().map_or_else(|| File::create(path), io::Result::Ok);
+        let Some(path) = &mut self.path else { return };
+        if self.file.is_none() {
+            path.set_extension(CaptureFormat::of(piece).extension());
+        }
+        let file = self.file.take().map_or_else(|| File::create(&path), io::Result::Ok);
         if let Err(cause) = file.and_then(|file| self.file.insert(file).write_all(piece)) {
             warn(format!("cannot write {}: {cause}", path.display()));
             self.path = None;

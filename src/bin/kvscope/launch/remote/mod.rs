@@ -173,7 +173,7 @@ impl Attempt<'_> {
             self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?,
         )?;
         for (task, (node, agent)) in self.job.tasks().into_iter().zip(agents).enumerate() {
-            let trace = self.traces.map(|directory| directory.join(format!("{node}.json")));
+            let trace = self.traces.map(|directory| directory.join(node.to_string()));
             self.supervisor.add_remote(
                 node,
                 AgentConnection::start(node, agent, payload(task)?, trace, self.signals.sender())?,

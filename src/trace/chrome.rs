@@ -1,13 +1,15 @@
 //! Writes events as Chrome trace JSON. Each event is one line, and starts with the comma before it.
+//!
+//! The profiler calls it for a JSON capture, and `binary` when it reads a binary one.
 
 use rustc_hash::FxHashMap;
 
 use super::phases::{self, Phase};
-use crate::base::clock::Scale;
+use crate::base::clock::{Scale, Ticks};
 use crate::trace::lanes::{Disjoint, Nested};
 use crate::trace::recorder::ThreadInfo;
 use crate::trace::text::{put, put_microseconds, put_number};
-use crate::trace::{Event, MarkerScope, Name, Request, Side};
+use crate::trace::{Event, Label, MarkerScope, Name, Request, Side};
 
 /// A label, escaped for the inside of a JSON string.
 struct EscapedLabel {
@@ -44,14 +46,21 @@ fn escape(text: &str) -> String {
     quoted[1..quoted.len() - 1].to_owned()
 }
 
-fn label(labels: &mut Vec<Option<EscapedLabel>>, name: Name) -> &EscapedLabel {
+impl EscapedLabel {
+    fn new(label: &Label) -> Self {
+        Self { category: escape(&label.category), text: escape(&label.text) }
+    }
+}
+
+fn slot(labels: &mut Vec<Option<EscapedLabel>>, name: Name) -> &mut Option<EscapedLabel> {
     if labels.len() <= name.index() {
         labels.resize_with(name.index() + 1, || None);
     }
-    labels[name.index()].get_or_insert_with(|| {
-        let label = name.label();
-        EscapedLabel { category: escape(&label.category), text: escape(&label.text) }
-    })
+    &mut labels[name.index()]
+}
+
+fn label(labels: &mut Vec<Option<EscapedLabel>>, name: Name) -> &EscapedLabel {
+    slot(labels, name).get_or_insert_with(|| EscapedLabel::new(&name.label()))
 }
 
 impl Output {
@@ -92,8 +101,12 @@ impl Output {
 }
 
 impl ChromeWriter {
-    pub fn new(pid: u32) -> Self {
-        let out = Output { text: Vec::new(), place: format!(",\"pid\":{pid},\"tid\":"), tracks: 0 };
+    /// A writer whose text is the start of a file.
+    pub fn new(pid: u32, process: &str) -> Self {
+        let mut out = Output { text: Vec::new(), place: format!(",\"pid\":{pid},\"tid\":"), tracks: 0 };
+        out.metadata("process_name", 0, process);
+        // The first event has no comma before it.
+        out.text.splice(..1, *b"{\"traceEvents\":[");
         Self {
             out,
             labels: Vec::new(),
@@ -101,6 +114,17 @@ impl ChromeWriter {
             peers: FxHashMap::default(),
             arguments: Vec::new(),
         }
+    }
+
+    /// What a flush's requests must be sorted by. Several threads end one peer's requests, and lanes are
+    /// reused only in order of time.
+    pub fn request_order(request: &Request) -> Ticks {
+        request.end
+    }
+
+    /// Has `name` stand for `label`, whatever it stands for in this process.
+    pub fn set_label(&mut self, name: Name, label: &Label) {
+        *slot(&mut self.labels, name) = Some(EscapedLabel::new(label));
     }
 
     /// Drops the cached labels of names that have been freed.
@@ -123,12 +147,12 @@ impl ChromeWriter {
     pub fn events(&mut self, source: &ThreadInfo, events: &[Event], scale: &Scale) {
         let out = &mut self.out;
         let thread = self.threads.entry(source.number).or_default();
-        let thread_name = || source.name.clone().unwrap_or_else(|| "thread".to_owned());
+        let thread_name = || source.name().to_owned();
         for event in events {
             let EscapedLabel { category, text } = label(&mut self.labels, event.name());
             match *event {
                 Event::Span { start, end, .. } => {
-                    let (start, end) = (scale.ns(start), scale.ns(end.max(start)));
+                    let (start, end) = scale.interval(start, end);
                     let track = out.track(&mut thread.tracks, thread.lanes.place(start, end), thread_name);
                     out.span(category, &[text], track, start, end, b"}");
                 }

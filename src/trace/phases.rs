@@ -32,11 +32,11 @@ pub fn expand(request: &Request, scale: &Scale) -> (Phase, SmallVec<[Phase; 6]>)
         ],
         Side::Local => &[("sum", sum[0], sum[1]), ("update", update[0], update[1])],
     };
-    let whole =
-        Phase { name: request.operation.name(), start: scale.ns(start), end: scale.ns(end.max(start)) };
+    let (start, end) = scale.interval(start, end);
+    let whole = Phase { name: request.operation.name(), start, end };
     let mut cursor = whole.start;
     let mut advance = |ticks, least| {
-        cursor = scale.ns(ticks).max(cursor + least).min(whole.end);
+        cursor = scale.ns(ticks).max(cursor.saturating_add(least)).min(whole.end);
         cursor
     };
     let measured = ticks.iter().filter(|&&(_, start, end)| start != 0 && end != 0);
