@@ -37,7 +37,7 @@ pub mod internal {
     pub use crate::base::settings::parse_steps;
     pub use crate::node::observer::{Gathered, JobStatus, NodeStatus, Observer};
     pub use crate::timeline::report::{Report, Table, human_bytes, human_ms};
-    pub use crate::timeline::{Input, Recording};
+    pub use crate::timeline::{Input, Recording, is_pftrace};
     pub use crate::trace::binary::CaptureFormat;
 }
 

@@ -8,14 +8,26 @@ use super::event::DERIVED_CATEGORY;
 use super::pair::NodePair;
 use super::process::ProcessTrace;
 use super::request::RequestRecord;
-use super::writer::{TraceWriter, TrackId};
-use crate::trace::text::{put, put_number};
+use super::writer::{TimelineEvent, TimelineWriter, TrackId};
 
 /// A counter is drawn in this many intervals, each with its peak and its last value.
 const INTERVALS: i64 = 20_000;
 
+/// It comes after all the recorded events, and so is in order. `name` is JSON.
+fn derived(kind: u8, place: TrackId, time: i64, name: &str) -> TimelineEvent<'_> {
+    TimelineEvent {
+        kind,
+        place,
+        time,
+        cat: DERIVED_CATEGORY,
+        name,
+        is_in_order: true,
+        ..TimelineEvent::default()
+    }
+}
+
 /// An arrow from each request to its server, and one from the reply back.
-pub fn write_arrows(processes: &[ProcessTrace], out: &mut TraceWriter) -> io::Result<()> {
+pub fn write_arrows(processes: &[ProcessTrace], out: &mut dyn TimelineWriter) -> io::Result<()> {
     let mut id = 0u64;
     for pair in NodePair::all(processes) {
         for (asked, served) in pair.requests(processes) {
@@ -24,14 +36,17 @@ pub fn write_arrows(processes: &[ProcessTrace], out: &mut TraceWriter) -> io::Re
             let there = (asked.operation.name(), (worker, asked.ready), (server, 0.0));
             for (name, from, to) in [there, ("reply", (server, served.reply), (worker, asked.reply))] {
                 id += 1;
-                for (kind, ((process, request), moment)) in [("\"s\"", from), ("\"f\",\"bp\":\"e\"", to)] {
+                let name = &format!("\"{name}\"");
+                let mut digits = itoa::Buffer::new();
+                let fields = [("\"id\"", digits.format(id)), ("\"bp\"", "\"e\"")];
+                for (kind, rest, ((process, request), moment)) in
+                    [(b's', &fields[..1], from), (b'f', &fields[..], to)]
+                {
                     // An arrow attaches to the span around it, so it must lie inside despite rounding.
                     let inset = 2.0 + request.end * 1e-6;
                     let time = request.at((moment + inset).min(request.end - inset).max(0.0));
-                    out.open(kind, TrackId { process, track: request.track }, Some(time));
-                    put(&mut out.text, &[",\"cat\":", DERIVED_CATEGORY, ",\"name\":\"", name, "\""]);
-                    put_number(&mut out.text, ",\"id\":", id);
-                    out.close()?;
+                    let place = TrackId { process, track: request.track };
+                    out.event(&TimelineEvent { rest, ..derived(kind, place, time, name) })?;
                 }
             }
         }
@@ -40,7 +55,7 @@ pub fn write_arrows(processes: &[ProcessTrace], out: &mut TraceWriter) -> io::Re
 }
 
 /// The counters of one node. Its requests must be in the order of their starts.
-pub fn write_counters(process: usize, node: &ProcessTrace, out: &mut TraceWriter) -> io::Result<()> {
+pub fn write_counters(process: usize, node: &ProcessTrace, out: &mut dyn TimelineWriter) -> io::Result<()> {
     let is_worker = node.rank_as("worker").is_some();
     let in_flight = |request: &RequestRecord| {
         (request.at(if is_worker { request.ready } else { 0.0 }), request.bytes as i64)
@@ -55,16 +70,17 @@ fn write_counter(
     name: &str,
     requests: &[RequestRecord],
     load: impl Fn(&RequestRecord) -> (i64, i64),
-    out: &mut TraceWriter,
+    out: &mut dyn TimelineWriter,
 ) -> io::Result<()> {
     let Some((first, last)) = requests.first().zip(requests.last()) else { return Ok(()) };
     let interval = ((last.start - first.start) / INTERVALS).max(1_000);
+    let name = &format!("\"{name}\"");
     let mut write = |(time, value): (i64, i64)| {
-        out.open("\"C\"", TrackId { process, track: first.track }, Some(time));
-        put(&mut out.text, &[",\"cat\":", DERIVED_CATEGORY, ",\"name\":\"", name, "\",\"args\":{\"value\":"]);
-        put_number(&mut out.text, "", value);
-        out.text.push(b'}');
-        out.close()
+        let args = &format!("{{\"value\":{value}}}");
+        out.event(&TimelineEvent {
+            args,
+            ..derived(b'C', TrackId { process, track: first.track }, time, name)
+        })
     };
     // Each request's changes wait here until no later request can come before them.
     let mut changes = BinaryHeap::new();

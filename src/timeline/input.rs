@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use flate2::bufread::MultiGzDecoder;
 
 use super::output::replace_file;
+use super::perfetto::is_pftrace;
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::binary::{CaptureFormat, JsonStream};
 
@@ -93,16 +94,16 @@ impl Input {
     }
 
     fn weight(&self) -> u64 {
-        if self.has_extension(CaptureFormat::Binary.extension()) { BINARY_WEIGHT } else { 1 }
+        if self.is_named_as_binary() { BINARY_WEIGHT } else { 1 }
     }
 
-    fn has_extension(&self, extension: &str) -> bool {
-        self.path.extension().is_some_and(|own| own == extension)
+    fn is_named_as_binary(&self) -> bool {
+        self.path.extension().is_some_and(|extension| extension == CaptureFormat::Binary.extension())
     }
 
     /// Replaces a binary capture with a `.json` file beside it. After a failure the capture is still there.
     pub fn convert_to_json(&self) -> Result<()> {
-        if !self.has_extension(CaptureFormat::Binary.extension()) {
+        if !self.is_named_as_binary() {
             return Ok(());
         }
         let mut text = self.open(&|_| {})?;
@@ -128,6 +129,12 @@ impl Input {
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => &[],
             start => start.map_err(Error::new)?,
         };
+        // A trace's first packet begins with this byte. Earlier versions wrote JSON under any name.
+        ensure!(
+            !(is_pftrace(&self.path) && start.starts_with(b"\n")),
+            "it is in Perfetto's format, which kvscope writes but does not read; \
+             give the nodes' traces or a .json timeline"
+        );
         Ok(match CaptureFormat::of(start) {
             CaptureFormat::Json => InputText::Json(bytes),
             CaptureFormat::Binary => InputText::Binary(Box::new(JsonStream::new(bytes as Box<dyn Read>)?)),

@@ -2,28 +2,30 @@
 //! ids.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use rustc_hash::FxHashMap;
-use serde_json::json;
+use smallvec::SmallVec;
 
 use super::event::{RawEvent, nanoseconds, unquote};
 use super::input::OnProgress;
+use super::json_writer::JsonWriter;
 use super::output::replace_file;
+use super::perfetto::{PerfettoWriter, is_pftrace};
 use super::process::ProcessTrace;
 use super::recording::{Recording, TraceFile};
-use super::writer::{TraceWriter, TrackId};
+use super::writer::{TimelineEvent, TimelineWriter, TrackId};
 use super::{derived, json};
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::lanes::Nested;
-use crate::trace::text::{put, put_microseconds};
 use crate::trace::{ClockSample, Description, FORMAT_VERSION, Origin};
 
 impl Recording {
-    /// Writes the timeline to `path`, zipped if that ends in `.gz`. The file appears only when whole.
+    /// Writes the timeline to `path`: as JSON, zipped if that ends in `.gz`, or in Perfetto's format if it
+    /// ends in `.pftrace`. The file appears only when whole.
     pub fn write(&mut self, path: &Path, progress: OnProgress) -> Result<()> {
         let failure = || format!("cannot write {}", path.display());
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
@@ -36,22 +38,26 @@ impl Recording {
         );
         target.parent().map_or(Ok(()), std::fs::create_dir_all).context(failure)?;
         let written = replace_file(path, |file| {
-            if path.extension().is_some_and(|extension| extension == "gz") {
+            if is_pftrace(path) {
+                self.write_to(&mut PerfettoWriter::new(file, self.start()), progress)
+            } else if path.extension().is_some_and(|extension| extension == "gz") {
                 let mut zipped = GzEncoder::new(file, Compression::fast());
-                self.write_to(&mut zipped, progress)?;
+                self.write_to(&mut JsonWriter::new(&mut zipped, self.start()), progress)?;
                 zipped.try_finish().map_err(Error::new)
             } else {
-                self.write_to(file, progress)
+                self.write_to(&mut JsonWriter::new(file, self.start()), progress)
             }
         });
         written.context(failure)
     }
 
-    fn write_to(&mut self, sink: &mut dyn Write, progress: OnProgress) -> Result<()> {
-        // The description has only microseconds to say where the timeline starts.
-        let origin_us = self.origin / 1000;
-        let mut out = TraceWriter::new(sink, origin_us * 1000);
-        self.write_names(&mut out).map_err(Error::new)?;
+    /// The time that is written as zero. The description has only microseconds to say it in.
+    fn start(&self) -> i64 {
+        self.origin / 1000 * 1000
+    }
+
+    fn write_to(&mut self, out: &mut dyn TimelineWriter, progress: OnProgress) -> Result<()> {
+        self.write_names(out).map_err(Error::new)?;
         let mut next_track = self
             .files
             .iter()
@@ -64,7 +70,7 @@ impl Recording {
                 file,
                 number,
                 processes: &self.processes,
-                out: &mut out,
+                out,
                 next_track: &mut next_track,
                 pending: None,
                 lanes: FxHashMap::default(),
@@ -73,37 +79,31 @@ impl Recording {
             json::read(source, |event| copier.copy(event).map_err(Error::new))?;
             copier.release().map_err(Error::new)?;
         }
-        self.write_derived(&mut out).map_err(Error::new)?;
+        self.write_derived(out).map_err(Error::new)?;
         let description = Description {
             version: FORMAT_VERSION,
             origin: Origin { node: "timeline".to_owned(), ..Origin::default() },
-            clock: vec![ClockSample { monotonic_us: 0, unix_us: origin_us as u64 }],
+            clock: vec![ClockSample { monotonic_us: 0, unix_us: (self.start() / 1000) as u64 }],
             alignment: None,
             nodes: self.processes.iter().map(|process| process.origin.clone()).collect(),
         };
-        out.text.extend(description.ending());
-        out.flush().map_err(Error::new)
+        out.finish(&description).map_err(Error::new)
     }
 
-    fn write_names(&self, out: &mut TraceWriter) -> io::Result<()> {
+    fn write_names(&self, out: &mut dyn TimelineWriter) -> io::Result<()> {
         for (process, ProcessTrace { origin, .. }) in self.processes.iter().enumerate() {
-            out.metadata(TrackId { process, track: 0 }, "process_name", json!({"name": origin.node}))?;
-            out.metadata(
-                TrackId { process, track: 0 },
-                "process_sort_index",
-                json!({"sort_index": process}),
-            )?;
+            out.name_process(process, &origin.node)?;
         }
         for file in &self.files {
             for track in file.tracks.all.iter().filter(|track| track.is_used) {
                 let place = TrackId { process: file.processes[track.source], track: track.number };
-                out.metadata(place, "thread_name", json!({"name": track.name}))?;
+                out.name_track(place, &track.name)?;
             }
         }
         Ok(())
     }
 
-    fn write_derived(&mut self, out: &mut TraceWriter) -> io::Result<()> {
+    fn write_derived(&mut self, out: &mut dyn TimelineWriter) -> io::Result<()> {
         derived::write_arrows(&self.processes, out)?;
         for (at, process) in self.processes.iter_mut().enumerate() {
             process.requests.sort_unstable_by_key(|request| request.start);
@@ -119,11 +119,12 @@ impl Recording {
 struct PendingBegin {
     /// `B`, or `b` for an asynchronous span.
     kind: u8,
-    name: String,
     track: usize,
     time: i64,
-    /// Its other fields.
-    fields: Vec<u8>,
+    cat: String,
+    name: String,
+    args: String,
+    rest: Vec<(String, String)>,
 }
 
 impl PendingBegin {
@@ -135,21 +136,43 @@ impl PendingBegin {
         };
         ends && event.args.is_empty()
     }
+
+    fn write(
+        &self,
+        kind: u8,
+        place: TrackId,
+        duration: Option<u64>,
+        out: &mut dyn TimelineWriter,
+    ) -> io::Result<()> {
+        let Self { time, cat, name, args, .. } = self;
+        let rest: Vec<_> = self.rest.iter().map(|(name, value)| (&**name, &**value)).collect();
+        out.event(&TimelineEvent {
+            kind,
+            place,
+            time: *time,
+            duration,
+            cat,
+            name,
+            args,
+            rest: &rest,
+            is_in_order: false,
+        })
+    }
 }
 
 /// Copies the events of one file.
-struct EventCopier<'a, 'b> {
+struct EventCopier<'a> {
     file: &'a TraceFile,
     number: usize,
     processes: &'a [ProcessTrace],
-    out: &'a mut TraceWriter<'b>,
+    out: &'a mut dyn TimelineWriter,
     next_track: &'a mut u32,
     pending: Option<PendingBegin>,
     /// For each track, its lanes and the further tracks that they took.
     lanes: FxHashMap<usize, (Nested, Vec<u32>)>,
 }
 
-impl EventCopier<'_, '_> {
+impl EventCopier<'_> {
     fn place(&self, track: usize) -> TrackId {
         let track = &self.file.tracks.all[track];
         TrackId { process: self.file.processes[track.source], track: track.number }
@@ -175,65 +198,64 @@ impl EventCopier<'_, '_> {
             return self.write_pair(pending, time);
         }
         self.release()?;
+        let ids: SmallVec<[_; 2]> =
+            event.rest.iter().map(|&(name, value)| self.small_id(name, value)).collect();
+        let rest: SmallVec<[_; 2]> = event
+            .rest
+            .iter()
+            .zip(&ids)
+            .map(|(&(name, value), id)| (name, id.as_deref().unwrap_or(value)))
+            .collect();
         if kind.eq_ignore_ascii_case(&b'B') && !self.file.is_ours {
-            let start = self.out.text.len();
-            self.write_fields(event);
             self.pending = Some(PendingBegin {
                 kind,
-                name: event.name.to_owned(),
                 track,
                 time,
-                fields: self.out.text.split_off(start),
+                cat: event.cat.to_owned(),
+                name: event.name.to_owned(),
+                args: event.args.to_owned(),
+                rest: rest.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect(),
             });
             return Ok(());
         }
-        self.out.open(event.ph, place, Some(time));
         // Converting both ends keeps spans nested however the clock is stretched.
-        if let Some(duration) = nanoseconds(event.dur).or((kind == b'X').then_some(0)) {
-            put_microseconds(
-                &mut self.out.text,
-                ",\"dur\":",
-                (convert(own_time + duration) - time).max(0) as u64,
-            );
-        }
-        self.write_fields(event);
-        self.out.close()
+        let duration = nanoseconds(event.dur)
+            .or((kind == b'X').then_some(0))
+            .map(|duration| (convert(own_time + duration) - time).max(0) as u64);
+        let &RawEvent { cat, name, args, .. } = event;
+        let is_in_order = self.file.tracks.all[track].is_in_order;
+        self.out.event(&TimelineEvent {
+            kind,
+            place,
+            time,
+            duration,
+            cat,
+            name,
+            args,
+            rest: &rest,
+            is_in_order,
+        })
     }
 
-    fn write_fields(&mut self, event: &RawEvent) {
-        self.out.field("\"cat\"", event.cat);
-        self.out.field("\"name\"", event.name);
-        for &(name, value) in &event.rest {
-            match name {
-                // Ids must fit Perfetto, and must not meet those of another file.
-                "\"id\"" | "\"bind_id\"" => {
-                    let mut hasher = DefaultHasher::new();
-                    (self.number, unquote(value)).hash(&mut hasher);
-                    put(
-                        &mut self.out.text,
-                        &[",", name, &format!(":\"0x{:x}\"", hasher.finish() >> 16 | 1 << 48)],
-                    );
-                }
-                _ => self.out.field(name, value),
-            }
-        }
-        self.out.field("\"args\"", event.args);
+    /// What replaces the field's value, if that is an id. Ids must fit Perfetto, and must not meet those of
+    /// another file.
+    fn small_id(&self, name: &str, value: &str) -> Option<String> {
+        matches!(name, "\"id\"" | "\"bind_id\"").then(|| {
+            let mut hasher = DefaultHasher::new();
+            (self.number, unquote(value)).hash(&mut hasher);
+            format!("\"0x{:x}\"", hasher.finish() >> 16 | 1 << 48)
+        })
     }
 
     /// Writes a held begin event as it was.
     fn release(&mut self) -> io::Result<()> {
-        let Some(PendingBegin { kind, track, time, fields, .. }) = self.pending.take() else { return Ok(()) };
-        self.out.open(if kind == b'B' { "\"B\"" } else { "\"b\"" }, self.place(track), Some(time));
-        self.out.text.extend(fields);
-        self.out.close()
+        let Some(begin) = self.pending.take() else { return Ok(()) };
+        begin.write(begin.kind, self.place(begin.track), None, self.out)
     }
 
     /// MXNet writes each span as a begin and its end, and lets those of one thread overlap.
-    fn write_pair(
-        &mut self,
-        PendingBegin { track, time, fields, .. }: PendingBegin,
-        end: i64,
-    ) -> io::Result<()> {
+    fn write_pair(&mut self, begin: PendingBegin, end: i64) -> io::Result<()> {
+        let PendingBegin { track, time, .. } = begin;
         let mut place = self.place(track);
         let end = end.max(time);
         let (lanes, tracks) =
@@ -242,16 +264,9 @@ impl EventCopier<'_, '_> {
         if lane == tracks.len() {
             tracks.push(std::mem::replace(self.next_track, *self.next_track + 1));
             let name = format!("{} ({})", self.file.tracks.all[track].name, lane + 1);
-            self.out.metadata(
-                TrackId { track: tracks[lane], ..place },
-                "thread_name",
-                json!({"name": name}),
-            )?;
+            self.out.name_track(TrackId { track: tracks[lane], ..place }, &name)?;
         }
         place.track = tracks[lane];
-        self.out.open("\"X\"", place, Some(time));
-        put_microseconds(&mut self.out.text, ",\"dur\":", (end - time) as u64);
-        self.out.text.extend(fields);
-        self.out.close()
+        begin.write(b'X', place, Some((end - time) as u64), self.out)
     }
 }

@@ -12,9 +12,11 @@ mod derived;
 mod event;
 mod input;
 mod json;
+mod json_writer;
 mod merge;
 mod output;
 mod pair;
+mod perfetto;
 mod process;
 mod recording;
 pub mod report;
@@ -23,4 +25,5 @@ mod scan;
 mod writer;
 
 pub use self::input::Input;
+pub use self::perfetto::is_pftrace;
 pub use self::recording::Recording;

@@ -54,6 +54,19 @@ pub struct Track {
     pub number: u32,
     pub name: String,
     pub is_used: bool,
+    /// Whether it has only spans, in order of their starts and each before those inside it.
+    pub is_in_order: bool,
+    /// The start and the duration of its last event.
+    last: (i64, i64),
+}
+
+impl Track {
+    fn note_order(&mut self, kind: u8, start: i64, duration: i64) {
+        let (last_start, last_duration) = std::mem::replace(&mut self.last, (start, duration));
+        let follows =
+            start > last_start || (start == last_start && (duration <= last_duration || last_duration == 0));
+        self.is_in_order &= kind == b'X' && follows;
+    }
 }
 
 /// A file's threads, by the text of their pid and tid.
@@ -184,7 +197,14 @@ impl FileScan {
         } else {
             format!("thread {}", threads.len())
         };
-        self.tracks.all.push(Track { source: *source, number: at as u32, name, is_used: false });
+        self.tracks.all.push(Track {
+            source: *source,
+            number: at as u32,
+            name,
+            is_used: false,
+            is_in_order: true,
+            last: (i64::MIN, 0),
+        });
         Ok(at)
     }
 
@@ -205,11 +225,12 @@ impl FileScan {
         let Some(start) = start.filter(|_| !event.is_derived()) else { return Ok(()) };
         (track.is_used, self.earliest) =
             (true, Some(self.earliest.map_or(start, |earliest| earliest.min(start))));
-        let duration = || nanoseconds(event.dur).unwrap_or(0).max(0);
+        let duration = nanoseconds(event.dur).unwrap_or(0).max(0);
+        track.note_order(kind, start, duration);
         match (kind, event.cat) {
             (b'X', "\"request\"") => {
                 let request =
-                    RequestRecord::begin(event, start, duration(), track.number, |key| names.number_key(key));
+                    RequestRecord::begin(event, start, duration, track.number, |key| names.number_key(key));
                 self.has_requests |= request.is_some();
                 source.requests.extend(request);
             }
@@ -218,7 +239,7 @@ impl FileScan {
                 if let Some(request) =
                     source.requests.last_mut().filter(|request| request.track == track.number)
                 {
-                    request.add_phase(event.name, start, duration());
+                    request.add_phase(event.name, start, duration);
                 }
             }
             (b'C', "\"node\"") => {

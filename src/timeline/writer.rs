@@ -1,62 +1,47 @@
-//! Writes the JSON text of a timeline, for `merge` and `derived`.
+//! What `merge` and `derived` write a timeline through. `json_writer` and `perfetto` are its two forms.
 
-use std::io::{self, Write};
+use std::io;
 
-use crate::trace::text::{put, put_microseconds, put_number};
+use crate::trace::Description;
 
-const CHUNK_BYTES: usize = 1 << 20;
-
-/// A process and a thread of the timeline.
-#[derive(Clone, Copy)]
+/// A process and a thread of the timeline. No two processes have a track of the same number.
+#[derive(Clone, Copy, Default)]
 pub struct TrackId {
     /// A place in the list of processes.
     pub process: usize,
     pub track: u32,
 }
 
-pub struct TraceWriter<'a> {
-    sink: &'a mut dyn Write,
-    pub text: Vec<u8>,
-    /// The time that is written as zero.
-    origin: i64,
-    is_first: bool,
+/// An event of the timeline, in Chrome's terms. Each text is JSON, and is empty for a missing field.
+#[derive(Clone, Copy, Default)]
+pub struct TimelineEvent<'a> {
+    /// The letter in its `ph`.
+    pub kind: u8,
+    pub place: TrackId,
+    /// In nanoseconds since 1970.
+    pub time: i64,
+    pub duration: Option<u64>,
+    pub cat: &'a str,
+    pub name: &'a str,
+    pub args: &'a str,
+    /// The names and values of the other fields.
+    pub rest: &'a [(&'a str, &'a str)],
+    /// Whether every span of its track that begins before it, or that holds it, has been written.
+    pub is_in_order: bool,
 }
 
-impl<'a> TraceWriter<'a> {
-    pub fn new(sink: &'a mut dyn Write, origin: i64) -> Self {
-        Self { sink, text: b"{\"traceEvents\":[".to_vec(), origin, is_first: true }
+impl TimelineEvent<'_> {
+    /// Its time on a timeline that starts at `origin`.
+    pub fn since(&self, origin: i64) -> u64 {
+        self.time.saturating_sub(origin).max(0) as u64
     }
+}
 
-    /// Begins an event. `kind` is JSON.
-    pub fn open(&mut self, kind: &str, place: TrackId, time: Option<i64>) {
-        let comma = if std::mem::take(&mut self.is_first) { "" } else { "," };
-        put(&mut self.text, &[comma, "\n{\"ph\":", kind]);
-        put_number(&mut self.text, ",\"pid\":", place.process + 1);
-        put_number(&mut self.text, ",\"tid\":", place.track);
-        if let Some(time) = time {
-            put_microseconds(&mut self.text, ",\"ts\":", time.saturating_sub(self.origin).max(0) as u64);
-        }
-    }
-
-    /// Adds a field unless its value is empty. Both are JSON.
-    pub fn field(&mut self, name: &str, value: &str) {
-        if !value.is_empty() {
-            put(&mut self.text, &[",", name, ":", value]);
-        }
-    }
-
-    pub fn close(&mut self) -> io::Result<()> {
-        self.text.push(b'}');
-        if self.text.len() >= CHUNK_BYTES { self.flush() } else { Ok(()) }
-    }
-
-    pub fn metadata(&mut self, place: TrackId, name: &str, arguments: serde_json::Value) -> io::Result<()> {
-        self.open("\"M\"", place, None);
-        put(&mut self.text, &[",\"name\":\"", name, "\",\"args\":", &arguments.to_string()]);
-        self.close()
-    }
-
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.sink.write_all(&self.text).map(|()| self.text.clear())
-    }
+/// A timeline file in the making. A process or a track is named before it has events.
+pub trait TimelineWriter {
+    fn name_process(&mut self, process: usize, name: &str) -> io::Result<()>;
+    fn name_track(&mut self, place: TrackId, name: &str) -> io::Result<()>;
+    fn event(&mut self, event: &TimelineEvent) -> io::Result<()>;
+    /// Writes what is left, and the end of the file.
+    fn finish(&mut self, description: &Description) -> io::Result<()>;
 }

@@ -32,7 +32,7 @@ pub struct ProfileOptions {
     /// How long to record, such as 5s or 500ms. Ctrl-C ends it early and keeps what there is.
     #[arg(long, default_value = "5s", value_parser = parse_duration)]
     duration: Duration,
-    /// Where to write the timeline.
+    /// Where to write the timeline. A name that ends in .pftrace gives Perfetto's smaller format.
     #[arg(short, long, value_name = "FILE", default_value = "timeline.json")]
     output: PathBuf,
 }

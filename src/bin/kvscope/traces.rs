@@ -24,7 +24,8 @@ pub struct MergeOptions {
     /// More files, as NAME=FILE,NAME=FILE.
     #[arg(long = "profile_path", alias = "profile-path", value_name = "LIST")]
     profile_path: Vec<OsString>,
-    /// Where to write the timeline. A name that ends in .gz is gzipped.
+    /// Where to write the timeline. A name that ends in .gz is gzipped, and .pftrace gives Perfetto's
+    /// smaller format.
     #[arg(
         short,
         long,

@@ -40,14 +40,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let cluster = options.cluster()?;
     cluster.as_ref().map_or(Ok(()), RemoteLauncher::copy_directory)?;
     let run_job = |traces| run_job(options, job, cluster.as_ref(), traces);
-    let Some(directory) = &options.profile else { return run_job(None) };
+    let Some(timeline) = options.timeline() else { return run_job(None) };
+    let directory =
+        timeline.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let made = std::fs::create_dir_all(directory)
         .and_then(|()| TempDir::with_prefix_in(".kvscope-", directory.canonicalize()?));
     let traces =
         made.map_err(|cause| Error::new(format!("cannot write to {}: {cause}", directory.display())))?;
     let status = run_job(Some(traces.path()));
     let profiled = match Input::parse(&[traces.path()]) {
-        Ok(inputs) => finish_capture(&inputs, || traces.keep(), &directory.join("timeline.json")),
+        Ok(inputs) => finish_capture(&inputs, || traces.keep(), &timeline),
         Err(_) if status.is_err() => Ok(()),
         Err(_) => Err(Error::new("there is no profile, because no node joined the job")),
     };

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
-use kvscope::internal::parse_steps;
+use kvscope::internal::{is_pftrace, parse_steps};
 use kvscope::{Error, Result};
 
 use super::hostfile::HostFile;
@@ -59,9 +59,10 @@ pub struct Options {
     /// A shell command to run as each server, in place of `kvscope serve`.
     #[arg(long, value_name = "CMD")]
     server_cmd: Option<OsString>,
-    /// Profile every node, write DIR/timeline.json, and print the report.
+    /// Profile every node, write DIR/timeline.json, and print the report. A name that ends in .pftrace
+    /// is the timeline itself, in Perfetto's smaller format.
     #[arg(long, value_name = "DIR")]
-    pub(super) profile: Option<PathBuf>,
+    profile: Option<PathBuf>,
     /// Profile only these steps, such as 10:30. Step n is every key's nth push.
     #[arg(long, value_name = "FIRST:LAST", requires = "profile", value_parser = |text: &str| parse_steps(text).map(|_| text.to_owned()))]
     profile_steps: Option<String>,
@@ -100,6 +101,12 @@ impl Options {
             profile_steps: self.profile_steps.clone(),
             restart: 0,
         }
+    }
+
+    /// Where the timeline goes, if the job is profiled.
+    pub(super) fn timeline(&self) -> Option<PathBuf> {
+        let path = self.profile.as_ref()?;
+        Some(if is_pftrace(path) && !path.is_dir() { path.clone() } else { path.join("timeline.json") })
     }
 
     /// Where the job runs, unless that is this machine.
