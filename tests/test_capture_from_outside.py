@@ -1,7 +1,6 @@
 """Capturing a running job with `kvscope profile`."""
 
 import contextlib
-import re
 import signal
 import subprocess
 import time
@@ -64,8 +63,12 @@ def recording(job, output, busy_nodes=4):
     """Runs `kvscope profile` with no end in sight, until it has fetched ten rounds of each busy node."""
 
     def has_fetched():
-        parts = output.parent.glob(".kvscope-*/*.json")
-        return sum(len(set(re.findall(rb'"round":\d+', p.read_bytes()))) >= 10 for p in parts) == busy_nodes
+        parts, so_far = list(output.parent.glob(".kvscope-*/*.kvcap")), output.parent.parent / "so_far.json"
+        if len(parts) <= busy_nodes or not all(part.stat().st_size for part in parts):
+            return False
+        kvscope("merge", *parts, "-o", so_far)
+        timeline = Timeline(so_far)
+        return sum(len(timeline.rounds(node)) >= 10 for node in timeline.nodes) == busy_nodes
 
     command = [build.COMMAND, "profile", "--scheduler", address(job), "--duration", "1h", "-o", output]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as observer:

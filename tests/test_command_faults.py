@@ -79,8 +79,8 @@ def advice(errors):
 @pytest.mark.parametrize(("job_status", "status"), [(0, 1), (7, 7)])
 def test_traces_outlive_a_timeline_that_does_not_fit(shell, tmp_path, job_status, status):
     kvscope(*launch("--profile", "whole", steps=300), cwd=tmp_path)
-    # The traces are smaller than their timeline, but the two together are much larger.
-    size = (tmp_path / "whole/timeline.json").stat().st_size * 5 // 4
+    # The binary captures fit, but neither their timeline nor the JSON of them all.
+    size = (tmp_path / "whole/timeline.json").stat().st_size // 3
     script = f"""
         mkdir disk; mount -t tmpfs -o size={size} tmpfs disk
         "$@" 2>errors || echo $?
@@ -107,6 +107,7 @@ def test_a_capture_from_outside_is_kept_too(shell, tmp_path):
                 errors = kvscope("profile", *options, status=1, cwd=tmp_path).stderr
             finally:
                 job.terminate()
+    assert [path.suffix for path in tmp_path.glob("traces-*/*")] == [".json"] * len(NODES)
     shell(f"rmdir taken; {advice(errors)}")
     assert Timeline(tmp_path / "taken").nodes == NODES
 

@@ -145,7 +145,7 @@ def test_a_job_runs_on_three_hosts_and_gives_one_timeline(center, start, launche
         if launcher == "ssh":
             assert worker["env"]["SSH_CONNECTION"].endswith(f" {OTHER_PORT}") == (worker["host"] == "node2")
     for name in ("server0", "server1"):
-        assert said[name] == f"it's $all,server,{hosts[name]},{name}.json"
+        assert said[name] == f"it's $all,server,{hosts[name]},{name}.kvcap"
     assert not (launch.directory / "made").exists()
 
     assert timeline.nodes == ["scheduler", "server0", "server1", "worker0", "worker1", "worker2"]

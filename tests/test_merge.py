@@ -180,7 +180,9 @@ def test_events_without_a_time_are_counted(tmp_path):
 
 
 def test_an_empty_folder_and_a_bad_output_are_refused(traces, tmp_path):
-    assert f"{tmp_path}: the folder has no .json" in kvscope("merge", tmp_path, status=1).stderr
+    assert (
+        f"{tmp_path}: the folder has no .json, .kvcap or .gz" in kvscope("merge", tmp_path, status=1).stderr
+    )
     assert "not a regular file" in kvscope("merge", traces, "-o", tmp_path, status=1).stderr
     assert "being merged" in kvscope("merge", traces, "-o", traces / "worker0.json", status=1).stderr
 

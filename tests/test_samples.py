@@ -13,6 +13,8 @@ pytestmark = pytest.mark.quick
 
 # A job of two workers and one server, with seven steps in which worker 1 sleeps 20 ms longer.
 V1 = Path(__file__).parent / "samples" / "v1"
+# The same kind of job, in version 1 of the binary format. Each step has a task, a counter and a marker.
+BINARY_V1 = V1.with_name("binary_v1")
 
 
 def census(trace):
@@ -41,5 +43,29 @@ def test_a_version_1_file_keeps_every_event(tmp_path, perfetto, name, nodes):
 @pytest.mark.parametrize("name", ["server0.json", "timeline.json"])
 def test_a_version_1_file_still_gets_its_verdict(name):
     found = report(V1 / name)
+    assert (found["steps"], blamed(found)) == (6, [("slow_worker", "worker1")])
+    assert found["findings"][0]["ms_per_step"] == pytest.approx(20, rel=0.1)
+
+
+def test_version_1_binary_captures_keep_their_events_and_their_verdict(tmp_path):
+    assert kvscope("merge", BINARY_V1, cwd=tmp_path).stderr == ""
+    timeline = Timeline(tmp_path / "timeline.json")
+    assert timeline.nodes == ["scheduler", "server0", "worker0", "worker1"]
+    assert [timeline.rounds(node) for node in timeline.nodes[1:]] == [list(range(1, 8))] * 3
+    own = [(e["ph"], e["name"], e.get("s"), e.get("args")) for e in timeline.of("worker1", "trainer")]
+    assert own == [
+        event
+        for step in range(7)
+        for event in [
+            ("X", f"step {step}", None, None),
+            ("C", "samples", None, {"value": 32 * step}),
+            ("i", "done", "p", None),
+        ]
+    ]
+    pushes = [e["args"] for e in timeline.of("server0", "request") if e["args"]["op"] == "pushpull"]
+    assert Counter((push["peer"], push["key"], push["bytes"]) for push in pushes) == {
+        (worker, key, 400): 7 for worker in ("worker0", "worker1") for key in ("weight", "bias")
+    }
+    found = report(BINARY_V1)
     assert (found["steps"], blamed(found)) == (6, [("slow_worker", "worker1")])
     assert found["findings"][0]["ms_per_step"] == pytest.approx(20, rel=0.1)
