@@ -205,6 +205,8 @@ pub struct Settings {
     pub io_threads: Option<usize>,
     /// `KVSCOPE_CAPTURE`
     pub capture_dir: Option<PathBuf>,
+    /// `KVSCOPE_CAPTURE_BINARY`
+    pub binary_capture_dir: Option<PathBuf>,
     /// `KVSCOPE_CAPTURE_STEPS`
     pub capture_steps: Option<RangeInclusive<u64>>,
     /// `KVSCOPE_DETERMINISTIC`
@@ -264,6 +266,7 @@ impl Settings {
             server_threads: env.number("KVSCOPE_SERVER_THREADS", 0, 256)?,
             io_threads: env.number("KVSCOPE_IO_THREADS", 0, 256)?,
             capture_dir: env.text("KVSCOPE_CAPTURE").map(PathBuf::from),
+            binary_capture_dir: env.text("KVSCOPE_CAPTURE_BINARY").map(PathBuf::from),
             capture_steps: env
                 .text("KVSCOPE_CAPTURE_STEPS")
                 .map(|text| parse_steps(&text))
