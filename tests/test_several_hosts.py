@@ -212,3 +212,18 @@ def test_traces_and_the_report_name_the_slow_worker_and_not_its_host(cluster, tm
     ]
     for traces in (tmp_path / "traces", remote):
         assert blamed(report(traces)) == [("slow_worker", "worker1")]
+
+
+def test_the_report_does_not_call_a_spare_server_hot(cluster, tmp_path):
+    def work(kv):
+        array = api.Array([SIZE])
+        kv.init(0, array)
+        for _ in range(30):
+            kv.pushpull_into(0, array, array)
+        kv.wait()
+
+    layout = on_hosts(*[(1, 1)] * 3, *[(0, 1)] * 3)
+    cluster.run(work, env={"KVSCOPE_CAPTURE": str(tmp_path / "traces")}, **layout)
+    found = report(tmp_path / "traces")
+    assert [server["bytes"] for server in found["servers"]] == [0] * 3 + [4 * SIZE // 3] * 3
+    assert "hot_server" not in [kind for kind, _ in blamed(found)]

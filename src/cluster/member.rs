@@ -115,6 +115,24 @@ impl Member {
         self.membership.map(|membership| membership.features).unwrap_or_default()
     }
 
+    /// The servers' shares of keys that hosts do not sum and of those that they do, unless they are even.
+    pub fn shares(&self) -> [Option<Vec<f64>>; 2] {
+        let shares =
+            |is_host_summed| self.topology.shares(is_host_summed).filter(|_| self.features().uneven_shards);
+        [false, true].map(shares)
+    }
+
+    /// The most of any dense key that each server is meant to hold. Empty if all hold the same.
+    pub fn greatest_shares(&self) -> Vec<f64> {
+        let (shares, servers) = (self.shares(), self.settings.servers as usize);
+        let of = |server: usize| {
+            let each =
+                shares.iter().map(|shares| shares.as_ref().map_or(1.0 / servers as f64, |all| all[server]));
+            (each.fold(0.0, f64::max) * 1e6).round() / 1e6
+        };
+        if shares.iter().any(Option::is_some) { (0..servers).map(of).collect() } else { Vec::new() }
+    }
+
     /// How many nodes of this node's role are on its host.
     pub fn count_on_own_host(&self) -> usize {
         let is_sibling = |(node, address): &(&NodeId, &Address)| {

@@ -45,9 +45,9 @@ pub(super) struct ProcessHost<'a> {
 }
 
 impl Host for ProcessHost<'_> {
-    fn joined(&mut self, Membership { id, job, .. }: Membership) {
+    fn joined(&mut self, Membership { id, job, .. }: Membership, shares: Vec<f64>) {
         self.hooks.rank.store(id.rank(), Ordering::Relaxed);
-        identify(self.profiler, self.settings, id, job);
+        identify(self.profiler, self.settings, id, job, shares);
     }
 
     fn control(&mut self, head: i32, body: &[u8]) -> bool {
@@ -63,14 +63,15 @@ impl Host for ProcessHost<'_> {
 }
 
 /// Tells the profiler which node this is, and starts the captures that a launcher has asked for.
-pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64) {
-    profiler.joined(Assignment {
+pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: u64, shares: Vec<f64>) {
+    let assignment = Assignment {
         role: id.role(),
         rank: id.rank(),
         job,
         workers: settings.workers,
         servers: settings.servers,
-    });
+    };
+    profiler.joined(assignment, shares);
     let binary = settings.binary_capture_dir.as_deref();
     // A launcher gives both variables one directory, because older libraries know only the first.
     let json = settings.capture_dir.as_deref().filter(|&directory| Some(directory) != binary);

@@ -36,7 +36,7 @@ fn run_scheduler(settings: &Settings, profiler: &Arc<Profiler>) -> Result<()> {
     let (mut event_loop, mut poller, address) = EventLoop::open(settings, profiler, &|| false)?;
     log::info!("the scheduler listens at {address}");
     let job = fastrand::u64(1..);
-    identify(profiler, settings, NodeId::SCHEDULER, job);
+    identify(profiler, settings, NodeId::SCHEDULER, job, Vec::new());
     let mut scheduler = Scheduler::new(settings, address, job);
     loop {
         poller.wait(event_loop.timeout());

@@ -116,7 +116,13 @@ impl WorkerNode {
         let thread = std::thread::Builder::new().name("kvscope-worker".into()).spawn(run_background);
         node.thread = Some(thread.context(|| "cannot start the worker's thread")?);
         let membership = node.wait(|worker| Ok(worker.member.membership().filter(|_| worker.is_ready())))?;
-        identify(profiler, settings, membership.id, membership.job);
+        identify(
+            profiler,
+            settings,
+            membership.id,
+            membership.job,
+            node.inspect(|worker| worker.member.greatest_shares()),
+        );
         engine.allocator.set_sharing(node.inspect(|worker| worker.member.shares_memory()));
         engine.set_driver(Arc::downgrade(&node.shared) as _);
         Ok(node)

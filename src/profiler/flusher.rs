@@ -23,7 +23,9 @@ fn keep_flushing(profiler: Weak<Profiler>) {
     let mut failing = false;
     while let Some((outcome, period)) = profiler.upgrade().map(|profiler| {
         let mut state = profiler.state.lock();
-        (state.drain(), state.period())
+        let outcome = state.drain();
+        state.unreported = state.unreported.take().or(outcome.clone().err());
+        (outcome, state.period())
     }) {
         if let Some(error) = outcome.as_ref().err().filter(|_| !failing) {
             log::warn!("{error}");

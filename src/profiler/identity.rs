@@ -22,6 +22,8 @@ pub struct Identity {
     /// Unknown for a process that is not part of a job.
     pub role: Option<Role>,
     pub assignment: Option<Assignment>,
+    /// As in [`Origin`].
+    pub shares: Vec<f64>,
 }
 
 impl Identity {
@@ -46,6 +48,7 @@ impl Identity {
                 .map(|assignment| format!("{:016x}", assignment.job)),
             workers: self.assignment.map(|assignment| assignment.workers),
             servers: self.assignment.map(|assignment| assignment.servers),
+            shares: self.shares.clone(),
             host: host_name(),
             ..Origin::default()
         }

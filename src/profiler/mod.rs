@@ -77,10 +77,11 @@ impl Profiler {
     }
 
     /// Notes this node's place in its job. A file with the default name moves to the node's own.
-    pub fn joined(&self, assignment: Assignment) {
+    pub fn joined(&self, assignment: Assignment, shares: Vec<f64>) {
         let state = &mut *self.state.lock();
         state.identity.role = Some(assignment.role);
         state.identity.assignment = Some(assignment);
+        state.identity.shares = shares;
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
@@ -207,6 +208,7 @@ impl Profiler {
         state.drain_or_warn();
         let target = path.clone().unwrap_or_else(|| state.default_path());
         state.capture = Some(Capture::create(Some(&target), &state.identity, CaptureFormat::Json)?);
+        state.unreported = None;
         state.config = config;
         state.path = path;
         self.records_api.store(state.is_capturing() && state.config.api, Ordering::Relaxed);
@@ -221,6 +223,6 @@ impl Profiler {
         state.paused = paused;
         self.records_api.store(state.is_capturing() && state.config.api, Ordering::Relaxed);
         state.sync_recorder();
-        flushed
+        flushed.and(state.unreported.take().map_or(Ok(()), Err))
     }
 }

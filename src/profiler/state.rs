@@ -12,8 +12,8 @@ use super::config::Config;
 use super::identity::{DEFAULT_FILE, Identity};
 use super::stats::{Stats, StatsFormat};
 use super::window::StepWindow;
-use crate::base::Result;
 use crate::base::clock::Anchor;
+use crate::base::{Error, Result};
 use crate::trace::binary::CaptureFormat;
 use crate::trace::recorder::Collected;
 use crate::trace::{Epoch, Name, RoundTrips, recorder};
@@ -39,6 +39,8 @@ pub struct State {
     pub paused: bool,
     pub external: Vec<ExternalCapture>,
     pub flusher: Option<Thread>,
+    /// Why the flusher has lost events, for the program's next dump or stop to return.
+    pub unreported: Option<Error>,
     stats: Stats,
     /// The first reading of the clocks, from which the rate of the ticks is worked out.
     origin: Anchor,
@@ -57,6 +59,7 @@ impl State {
             paused: false,
             external: Vec::new(),
             flusher: None,
+            unreported: None,
             stats: Stats::default(),
             origin: recorder::anchor(),
             round_trips,

@@ -5,7 +5,7 @@
 
 use byteorder::{ByteOrder, LittleEndian};
 
-use super::message::Envelope;
+use super::envelope::Envelope;
 use crate::base::clock::Ticks;
 use crate::base::{Buffer, Pool, Result, ensure, error};
 use crate::tensor::DType;

@@ -3,11 +3,11 @@
 use super::batch::Batch;
 use super::command::Command;
 use super::control::Control;
+use super::envelope::Envelope;
 use super::key::{KeyInfo, StoreId};
 use crate::base::Error;
 use crate::base::clock::Ticks;
-use crate::tensor::DType;
-use crate::trace::{self, Operation};
+use crate::trace;
 use crate::transfer::{ArenaRanges, Chunk, Sink};
 
 /// The most bytes in a message, apart from the rows and the values of a request or a reply.
@@ -30,23 +30,6 @@ pub enum Message {
     /// A request or a command that cannot be read, and what to answer it with. It is never sent.
     Malformed(Refused, Error),
     Control(Box<Control>),
-}
-
-/// What a request's chunks and its reply have in common.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Envelope {
-    /// The worker's number for the request.
-    pub id: i32,
-    pub store: StoreId,
-    /// The key's number, and the rank of the server whose shard of it is meant.
-    pub key: u32,
-    pub server: u32,
-    pub operation: Operation,
-    /// Whether a pushpull stands for a push and the pull after it. Traces show those, the pull with the next id.
-    pub is_fused: bool,
-    pub dtype: DType,
-    /// Among the messages that wait for one link, higher goes first.
-    pub priority: i32,
 }
 
 /// How a request's values are written.

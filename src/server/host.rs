@@ -7,8 +7,8 @@ use crate::cluster::Membership;
 
 /// It is called on the server's own thread, with no lock held.
 pub trait Host {
-    /// The server has learnt its rank.
-    fn joined(&mut self, _membership: Membership) {}
+    /// The server has learnt its rank, and how much of a key each server may be given.
+    fn joined(&mut self, _membership: Membership, _shares: Vec<f64>) {}
 
     /// Offers a command to the user's controller. Returns whether there is one.
     fn control(&mut self, _head: i32, _body: &[u8]) -> bool {

@@ -11,6 +11,7 @@ use super::policy::{Policy, QueuedBytes, Reservation};
 use super::relay::Relay;
 use super::request::{KeyRequest, Work};
 use super::store::Store;
+use super::threads;
 use super::value::{Rule, Update, Updater};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
@@ -22,11 +23,6 @@ use crate::protocol::{
 use crate::trace::flight::{Flight, OpenRound};
 use crate::trace::{Name, Probe};
 use crate::transfer::{Chunk, Sink, Source};
-
-/// More compute threads than this would only wait for memory.
-const MOST_THREADS: usize = 8;
-const MOST_IO_THREADS: usize = 4;
-const CORES_PER_IO_THREAD: usize = 4;
 
 /// Something for the profiler, which may take long over its files. Tasks must be run in order.
 pub enum ProfilerTask {
@@ -102,9 +98,7 @@ impl<H: Host> Server<H> {
 
     /// How many threads should help its event loop with the sockets, once it knows whom it shares its host with.
     pub fn io_threads(&self) -> Option<usize> {
-        self.member.membership()?;
-        let usual = (own_cores(&self.member, self.cores) / CORES_PER_IO_THREAD).min(MOST_IO_THREADS);
-        Some(self.member.settings().io_threads.unwrap_or(usual))
+        self.member.membership().map(|_| threads::for_sockets(&self.member, self.cores))
     }
 
     pub fn take_compute_tasks(&mut self) -> impl Iterator<Item = ComputeTask> {
@@ -229,7 +223,7 @@ impl<H: Host> Server<H> {
         };
         let Some(slot) = store.slot_of(key) else {
             if self.compute.loads.is_empty() {
-                self.compute.loads = vec![0; thread_count(&self.member, self.cores)];
+                self.compute.loads = vec![0; threads::for_sums(&self.member, self.cores)];
             }
             return store.initialise(
                 request,
@@ -304,7 +298,7 @@ impl<H: Host> Server<H> {
         let is_opened = matches!(control, Control::Open(_)) && from.role() == Role::Worker;
         self.member.receive(from, control, out)?;
         if let Some(membership) = self.member.membership().filter(|_| !was_member) {
-            self.host.joined(membership);
+            self.host.joined(membership, self.member.greatest_shares());
             self.policy.topology = self.member.topology().clone();
             for (store, _) in self.stores.values_mut() {
                 Arc::make_mut(&mut store.policy).topology = self.policy.topology.clone();
@@ -349,18 +343,6 @@ fn answer(to: NodeId, tag: CallTag, outcome: Result<Vec<u8>>, out: &mut Outbox) 
             |body| Message::Done(tag, body),
         ),
     );
-}
-
-/// The servers on one host share its cores.
-fn own_cores(member: &Member, cores: usize) -> usize {
-    cores / member.count_on_own_host().max(1)
-}
-
-/// Sockets keep two of a server's busy, and shared memory none.
-fn thread_count(member: &Member, cores: usize) -> usize {
-    let own = own_cores(member, cores);
-    let usual = if member.shares_memory() && own > 1 { own } else { own.saturating_sub(2) };
-    member.settings().server_threads.unwrap_or(usual.min(MOST_THREADS))
 }
 
 impl<H: Host> Machine for Server<H> {

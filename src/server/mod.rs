@@ -20,6 +20,7 @@ mod request;
 mod round;
 mod store;
 mod sum;
+mod threads;
 mod value;
 
 pub use checkpoint::CheckpointSession;

@@ -44,6 +44,9 @@ pub struct Origin {
     pub job: Option<String>,
     pub workers: Option<u32>,
     pub servers: Option<u32>,
+    /// By rank: the most of a dense key that each server is meant to hold. Empty if all hold the same.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<f64>,
     pub host: String,
     /// Events that were recorded but are not in the file.
     pub dropped: u64,

@@ -40,7 +40,7 @@ impl BackendStore {
         let (rank, workers) = (backend.rank(), backend.workers());
         ensure!(rank < workers, "the {kind} backend says that this is rank {rank} of {workers} workers");
         if workers > 1 {
-            profiler.joined(Assignment { role: Role::Worker, rank, job: 0, workers, servers: 0 });
+            profiler.joined(Assignment { role: Role::Worker, rank, job: 0, workers, servers: 0 }, Vec::new());
         }
         let inner = Exclusive::new(Inner { backend, keys: FxHashMap::default() });
         Ok(Self { kind, rank, workers, engine, inner })

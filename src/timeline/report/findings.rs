@@ -18,7 +18,7 @@ const SLOW_RATE: f64 = 250e3;
 const REQUEST_BYTES: f64 = 8e3;
 const SMALL_KEY_BYTES: u64 = 16_000;
 const MANY_KEYS: usize = 32;
-/// A server is hot when it holds this many times the mean.
+/// A server is hot when it holds this many times its fair share.
 const HOT: f64 = 1.3;
 
 struct Diagnosis<'a> {
@@ -232,12 +232,9 @@ impl Diagnosis<'_> {
                 let evidence =
                     format!("its round trip is {} ms longer than the nearest server's", human_ms(delay));
                 self.blame_link(row.node.clone(), lag.max(self.steps.trips * delay), &evidence);
-            } else if share * rows.len() as f64 >= HOT && lag > 0.0 {
-                self.blame_placement(
-                    server,
-                    share,
-                    busy[server] - busy.iter().sum::<f64>() / rows.len() as f64,
-                );
+            } else if share >= HOT * self.job.fair_share(server) && lag > 0.0 {
+                let usual: f64 = (0..rows.len()).map(|other| busy[other] * self.job.fair_share(other)).sum();
+                self.blame_placement(server, share, busy[server] - usual);
             } else if !slow_updates
                 && others > 0.0
                 && is_throttled(workers * row.bytes as f64, busy[server], 1.5 * others)

@@ -26,6 +26,8 @@ pub struct RecordedJob<'a> {
     /// The shortest round trip between a worker and a server, in milliseconds.
     pub round_trips: BTreeMap<(usize, usize), f64>,
     pub notes: Vec<String>,
+    /// By rank, as its nodes say. Empty if they are even.
+    shares: &'a [f64],
     processes: Vec<&'a ProcessTrace>,
     has_server_traces: bool,
 }
@@ -66,6 +68,7 @@ impl<'a> RecordedJob<'a> {
             is_async: busiest.requests.iter().any(|request| request.is_async && request.is_push()),
             round_trips: BTreeMap::new(),
             notes: Vec::new(),
+            shares: &busiest.origin.shares,
             has_server_traces: recorded("server").any(|process| !process.requests.is_empty()),
             processes: processes.clone(),
         };
@@ -123,6 +126,12 @@ impl<'a> RecordedJob<'a> {
     /// The requests that servers recorded or, if none did, those that workers did.
     pub fn at_servers(&self) -> impl Iterator<Item = JobRequest<'a>> {
         self.recorded_by(if self.has_server_traces { "server" } else { "worker" })
+    }
+
+    /// The part of the bytes that a server is meant to get, among those in the recording.
+    pub fn fair_share(&self, server: usize) -> f64 {
+        let share = |&rank: &u32| self.shares.get(rank as usize).copied().unwrap_or(1.0);
+        share(&self.servers[server]) / self.servers.iter().map(share).sum::<f64>()
     }
 
     pub fn has_server_traces(&self) -> bool {
