@@ -10,7 +10,7 @@ function(add_benchmark program)
   target_link_libraries(${program} PRIVATE ${CMAKE_DL_LIBS} m Threads::Threads)
 endfunction()
 
-add_benchmark(kvbench dense.c profiling.c sparse.c tensors.c)
+add_benchmark(kvbench dense.c profiling.c sparse.c tensors.c traffic.c)
 add_benchmark(list_tensors tensors.c)
 add_benchmark(memory_pass)
 add_benchmark(spanbench)

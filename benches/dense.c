@@ -138,9 +138,11 @@ double time_dense(Job job, int steps, double *ms) {
     /* The untimed step also brings the workers into step. */
     MX(MXKVStoreBarrier(job.store));
     step(job);
+    begin_traffic(job);
     cpu_ms -= watched_cpu_ms(job);
     while (done < steps && steps_before_overflow(job) > 0) ms[done++] = step(job);
     cpu_ms += watched_cpu_ms(job);
+    end_traffic(job);
   }
   return cpu_ms;
 }

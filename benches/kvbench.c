@@ -8,6 +8,7 @@ static const char USAGE[] =
     "usage: kvbench [OPTION]... LIBRARY WORKLOAD STEPS\n"
     "  -o PICKLE    send this optimizer to the servers\n"
     "  -w PID       count this process's CPU time; may be repeated\n"
+    "  -l NAME      count the bytes that cross this interface in a dense workload's timed steps\n"
     "  -i MS        after the steps, count the CPU time of doing nothing for this long\n"
     "  -p CAPTURES  profile every node this many times, for STEPS steps each\n"
     "  -c           with -p, write the traces during the capture";
@@ -60,6 +61,7 @@ static void time_steps(Job job, const char *workload, int steps) {
     double cpu_ms = time_dense(job, steps, ms);
     end_dense(job);
     if (job.rank == 0 && num_watched) report("cpu_ms", cpu_ms / steps);
+    report_traffic(job, steps);
   }
   if (job.rank == 0) report_steps(ms, steps);
   free(ms);
@@ -68,9 +70,10 @@ static void time_steps(Job job, const char *workload, int steps) {
 int main(int argc, char **argv) {
   const char *optimizer = NULL;
   int idle_ms = 0, captures = 0, continuous = 0;
-  for (int option; (option = getopt(argc, argv, "o:w:i:p:c")) != -1;) {
+  for (int option; (option = getopt(argc, argv, "o:w:l:i:p:c")) != -1;) {
     if (option == 'o') optimizer = optarg;
     else if (option == 'w') watch(atoi(optarg));
+    else if (option == 'l') watch_interface(optarg);
     else if (option == 'i') idle_ms = atoi(optarg);
     else if (option == 'p') captures = atoi(optarg);
     else if (option == 'c') continuous = 1;

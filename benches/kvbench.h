@@ -27,4 +27,10 @@ void compare_profiling(Job job, int steps, int captures, int continuous);
 /* The CPU time so far of the processes named with -w, in milliseconds. Only rank 0 counts it. */
 double watched_cpu_ms(Job job);
 
+/* Once an interface is named, every worker brackets its timed steps, and rank 0 reports MB per step. */
+void watch_interface(const char *name);
+void begin_traffic(Job job);
+void end_traffic(Job job);
+void report_traffic(Job job, int steps);
+
 #endif
