@@ -34,17 +34,21 @@ def run_round(step: Callable[[], object], data: torch.Tensor, steps: int) -> lis
     return times
 
 
-def run_rank(rank: int, ranks: int, directory: str, steps: int, lengths: list[int]) -> None:
-    dist.init_process_group("gloo", init_method=f"file://{directory}/store", rank=rank, world_size=ranks)
-    data = torch.empty(sum(lengths))
+def allreduces(data: torch.Tensor, lengths: list[int]) -> dict[str, Callable[[], object]]:
+    """The ways to sum `data`, which holds keys of these lengths, by the names of their figures."""
     keys = data.split(lengths)
     ways: dict[str, Callable[[], object]] = {"flat_ms": lambda: dist.all_reduce(data)}
     if len(keys) > 1:
         ways["in_flight_ms"] = lambda: [w.wait() for w in [dist.all_reduce(k, async_op=True) for k in keys]]
         ways["per_key_ms"] = lambda: [dist.all_reduce(key) for key in keys]
+    return ways
 
+
+def run_rank(rank: int, ranks: int, directory: str, steps: int, lengths: list[int]) -> None:
+    dist.init_process_group("gloo", init_method=f"file://{directory}/store", rank=rank, world_size=ranks)
+    data = torch.empty(sum(lengths))
     figures: dict[str, float] = {}
-    for name, step in ways.items():
+    for name, step in allreduces(data, lengths).items():
         times = run_round(step, data, 1)
         hopeless = torch.tensor(bool(figures) and times[0] > HOPELESS * min(figures.values()))
         dist.broadcast(hopeless, 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 from support import build
 
 from . import plot
+from .host_sections import HOST_SECTIONS
 from .measure import measure, unavailable
 from .results import Results
 from .runs import CONTENDERS, Run
@@ -20,7 +21,7 @@ Section = Callable[[Results], str]
 
 
 def parse() -> argparse.Namespace:
-    names = [*WORKLOADS, *SECTIONS]
+    names = [*HOST_SECTIONS, *WORKLOADS, *SECTIONS]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)} (default: all)")
@@ -50,9 +51,10 @@ def parse() -> argparse.Namespace:
 
 
 def chosen_sections(names: list[str]) -> list[Section]:
+    leading = [section for name, section in HOST_SECTIONS.items() if name in names]
     workloads = [name for name in WORKLOADS if name in names]
     others = [section for name, section in SECTIONS.items() if name in names]
-    return [functools.partial(steps, workloads=workloads), *others]
+    return [*leading, functools.partial(steps, workloads=workloads), *others]
 
 
 def needed_runs(section: Section, options: argparse.Namespace) -> list[Run]:

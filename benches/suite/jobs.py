@@ -1,4 +1,4 @@
-"""Runs kvbench in a job of kvscope's nodes, stock MXNet's, or both."""
+"""Runs kvbench or hosts_step.py in a job of kvscope's nodes, stock MXNet's, or both."""
 
 import contextlib
 import functools
@@ -16,7 +16,8 @@ from typing import Any
 from support import build
 from support.cluster import DEADLINE_SECONDS, OURS, STOCK, Cluster, Job, Node
 
-from . import machine
+from . import machine, peers
+from .deployment import Deployment
 from .runs import FEWEST_STEPS, PROGRAMS, QUICK_SHARE, Figures, Run, read_figures
 
 # How many captures, and how many steps each has. A long one outlasts several flushes.
@@ -35,7 +36,7 @@ IDLE_MS = 1000
 
 def library(contender: str) -> Path:
     """The library that the contender's workers load."""
-    if contender.startswith(("tcp", "shm")):
+    if contender.startswith(("tcp", "shm", "hosts")):
         return build.LIBRARY
     mxnet = importlib.util.find_spec("mxnet")
     assert mxnet
@@ -55,6 +56,8 @@ def _arguments(run: Run, quick: bool) -> list[str]:
     options, steps = [], run.steps(quick)
     if run.workload in ("adam", "sparse"):
         options += ["-o", _optimizer(run.workload)]
+    if run.hosts:
+        options += ["-l", machine.INTERFACE]
     if run.variant == "idle":
         options += ["-i", str(IDLE_MS // QUICK_SHARE if quick else IDLE_MS)]
     if run.variant.endswith("capture"):
@@ -77,7 +80,15 @@ def _worker(arguments: list[str], watched: Path) -> Callable[[], None]:
     return work
 
 
-def _settings(run: Run) -> dict[str, str]:
+def _python_worker(command: list[str]) -> Callable[[], None]:
+    """Becomes a program that can import the package."""
+    library = str(build.LIBRARY)
+    return lambda: os.execve(command[0], command, {**os.environ, "KVSCOPE_LIBRARY": library})
+
+
+def contender_settings(run: Run) -> dict[str, str]:
+    if run.contender == "hosts-no-sums":
+        return {"KVSCOPE_HOST_SUMS": "0"}
     if run.contender == "tcp-default":
         return {"KVSCOPE_SHM": "0", "KVSCOPE_TCP_CONGESTION": machine.default_congestion()}
     return {"KVSCOPE_SHM": "0"} if run.contender == "tcp" else {}
@@ -89,6 +100,8 @@ def _surroundings(run: Run, stack: contextlib.ExitStack) -> dict[str, Any]:
         stack.enter_context(machine.busy_cores())
     if run.contender == "stock-cubic":
         return {"wrapper": stack.enter_context(machine.CubicHost()).wrapper}
+    if run.hosts:
+        return stack.enter_context(Deployment(run)).options
     if run.mbit:
         servers, workers = (
             (f"server{n}" for n in range(run.servers)),
@@ -135,13 +148,17 @@ def run_job(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         options = _surroundings(run, stack)
+        if run.contender == "hosts-python":
+            work = _python_worker(peers.hosts_step_command(run, run.steps(quick)))
+        else:
+            work = _worker(_arguments(run, quick), directory / "watched")
         job = stack.enter_context(Cluster(directory)).start(
-            _worker(_arguments(run, quick), directory / "watched"),
+            work,
             store=None,
             workers=run.workers,
             servers=[kind] * run.servers,
             scheduler=kind,
-            env={**settings, **_settings(run)},
+            env={**settings, **contender_settings(run)},
             **options,
         )
         servers = [job[f"server{rank}"] for rank in range(run.servers)]

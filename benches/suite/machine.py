@@ -9,6 +9,8 @@ from pathlib import Path
 
 from support.hosts import Hosts
 
+# A host's link to the switch.
+INTERFACE = "cable"
 # The headers take under 1% of frames of this size.
 MTU = 9000
 ASK_CONGESTION = """
@@ -39,14 +41,14 @@ class CubicHost(Hosts):
 
 
 class NarrowHosts(Hosts):
-    """Hosts whose links to the switch carry `mbit` Mbit/s in each direction."""
+    """Hosts whose links to the switch carry `mbit` Mbit/s in each direction, or any amount if it is 0."""
 
-    def __init__(self, names: Sequence[str], mbit: int) -> None:
+    def __init__(self, names: Sequence[str], mbit: int, queue: str = "limit 16mb") -> None:
         super().__init__(names)
         # The bucket holds two milliseconds of traffic, so that a late timer loses nothing.
-        bucket = f"root tbf rate {mbit}mbit burst {max(mbit // 4, 128)}kb limit 16mb"
-        for name in names:
-            for host, device in ((name, "cable"), ("switch", name)):
+        bucket = f"root tbf rate {mbit}mbit burst {max(mbit // 4, 128)}kb {queue}"
+        for name in names if mbit else ():
+            for host, device in ((name, INTERFACE), ("switch", name)):
                 self.ip(host, f"link set {device} mtu {MTU}")
                 subprocess.run(
                     [*self._enter(host), *f"tc qdisc add dev {device} {bucket}".split()], check=True

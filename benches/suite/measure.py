@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch_step
-from support import build, package
+from support import package
 from support.cluster import DEADLINE_SECONDS, environment
 
-from . import jobs
-from .runs import PROGRAMS, Figures, Run, read_figures, tensors
+from . import jobs, launcher, peers
+from .deployment import Deployment
+from .peers import MPI_TRANSPORTS
+from .runs import LAUNCH, PROFILED_LAUNCH, PROGRAMS, Figures, Run, read_figures, tensors
 
-MPI_TRANSPORTS = {"mpi-shm": "self,vader", "mpi-tcp": "self,tcp"}
 FLOOR_CHUNK_KIB = 256
 TORCH_TURNS = 5
 
@@ -31,16 +32,11 @@ def _floor(run: Run, steps: int) -> Figures:
     return min(tried, key=lambda figures: figures["median_ms"])
 
 
-def _mpi(run: Run, steps: int) -> Figures:
-    choices = {
-        "pml": "ob1",
-        "btl": MPI_TRANSPORTS[run.contender],
-        "btl_tcp_if_include": "lo",
-        "oob_tcp_if_include": "lo",
-    }
-    options = [word for choice in choices.items() for word in ("--mca", *choice)]
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", run.workers, *options]
-    return _program(*launcher, PROGRAMS / "mpi_bench", run.workload, steps)
+def _peer_on_hosts(run: Run, steps: int) -> Figures:
+    with Deployment(run) as hosts, tempfile.TemporaryDirectory() as directory:
+        if run.contender == "gloo":
+            return peers.run_gloo_on_hosts(run, steps, hosts, Path(directory))
+        return _program(*peers.mpi_command_on_hosts(run, steps, hosts, Path(directory)))
 
 
 def _spans(run: Run, spans: int) -> Figures:
@@ -52,11 +48,6 @@ def _spans(run: Run, spans: int) -> Figures:
             for state in ("run", "stop")
         )
     return {**running, "stopped_ns": stopped["ns_per_span"]}
-
-
-def _gloo(run: Run, steps: int) -> Figures:
-    script = build.ROOT / "benches" / "gloo_bench.py"
-    return _program(package.torch_python(), script, run.workers, steps, *tensors(run.workload))
 
 
 def _torch(run: Run, quick: bool) -> Figures:
@@ -72,7 +63,7 @@ def unavailable(run: Run) -> str | None:
     """What this run needs and lacks, if anything."""
     if run.contender in MPI_TRANSPORTS and not (PROGRAMS / "mpi_bench").exists():
         return "Open MPI, which CMake did not find"
-    if run.contender == "gloo" or run.workload == "torch":
+    if run.contender in ("gloo", "hosts-python") or run.workload == "torch":
         try:
             package.torch_python()
         except AssertionError:
@@ -89,10 +80,14 @@ def measure(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
         return _spans(run, steps)
     if run.contender == "floor":
         return _floor(run, steps)
+    if run.variant in (LAUNCH, PROFILED_LAUNCH):
+        return launcher.run_launcher(run, steps, {**settings, **jobs.contender_settings(run)})
+    if run.hosts and run.contender in ("mpi-tcp", "gloo"):
+        return _peer_on_hosts(run, steps)
     if run.contender in MPI_TRANSPORTS:
-        return _mpi(run, steps)
+        return _program(*peers.mpi_command(run, steps))
     if run.contender == "gloo":
-        return _gloo(run, steps)
+        return _program(*peers.gloo_command(run, steps))
     if run.contender == "pass":
         return _program(PROGRAMS / "memory_pass", sum(tensors(run.workload)), steps, run.servers)
     return jobs.run_job(run, quick, settings)

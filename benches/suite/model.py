@@ -4,12 +4,33 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from . import layouts
 from .results import Ratio, Results
 from .runs import BULK, CONTENDERS, MANY_KEYS, TRANSPORTS, Run, tensors, total_bytes
 from .tables import Cell, table
 
 # Workers, servers and Mbit/s.
 LINKS = ((2, 2, 1000), (2, 2, 2500), (2, 2, 5000), (4, 1, 5000), (4, 2, 5000))
+
+
+def busiest_link(hosts: int, spare: int) -> float:
+    """How many times the keys' bytes it carries each way, if every worker host sums its own workers."""
+    if spare >= hosts:
+        return 1.0
+    return 2 * hosts * (hosts - 1) / (hosts**2 + spare * hosts - 2 * spare)
+
+
+def speed_up_limit(hosts: int, spare: int) -> float:
+    """Over a ring allreduce, whose links carry as much as they would with no spare host."""
+    return busiest_link(hosts, 0) / busiest_link(hosts, spare)
+
+
+def link_load(run: Run) -> float:
+    """How many times the keys' bytes the run's busiest link carries each way."""
+    if not run.hosts:
+        return max(1, run.workers / run.servers)
+    copies = run.workers_per_host if run.contender == "hosts-no-sums" else 1
+    return copies * busiest_link(run.hosts, run.spare_hosts)
 
 
 @dataclass(frozen=True)
@@ -32,10 +53,10 @@ class Model:
         request = (small * total_bytes(BULK) - bulk * total_bytes("small")) / determinant
         return cls(trip, request, (bulk * small_keys - small * bulk_keys) / determinant)
 
-    def step_ms(self, keys: int, size: int, workers: int, servers: int, mbit: float = math.inf) -> float:
-        """For `keys` keys of `size` bytes in all."""
-        computing = workers * (keys * self.request_ms + size * self.byte_ms)
-        sending = size * max(1, workers / servers) * 8 / (mbit * 1000)
+    def step_ms(self, run: Run) -> float:
+        keys, size = len(tensors(run.workload)), total_bytes(run.workload)
+        computing = run.workers * (keys * self.request_ms + size * self.byte_ms)
+        sending = size * link_load(run) * 8 / ((run.mbit or math.inf) * 1000)
         return self.trip_ms + max(computing, sending)
 
 
@@ -55,6 +76,19 @@ def _points(results: Results, contender: str) -> list[Run]:
     return [run for run in points if run != fitted]
 
 
+def _check_hosts(results: Results) -> str:
+    """The links are the limit in these runs, so the constants for TCP serve for every worker."""
+    model = Model.fit(results, "tcp")
+    rows: list[list[Cell]] = []
+    for run in (*layouts.with_spare_hosts(results.quick), *layouts.sharing_narrow_links(results.quick)):
+        counts = [str(count) for count in (run.hosts, run.workers_per_host, run.spare_hosts)]
+        predicted, measured = model.step_ms(run), results.median(run)
+        job = [f"{run.workload}, {CONTENDERS[run.contender]}", *counts]
+        rows.append([*job, predicted, measured, Ratio(measured / predicted)])
+    header = [f"links of {layouts.NARROW_MBIT} Mbit/s", "worker hosts", "workers per host", "spare hosts"]
+    return table([*header, "model, ms", "measured, ms", "measured over model"], rows)
+
+
 def check(results: Results) -> str:
     constants: list[list[Cell]] = []
     rows: list[list[Cell]] = []
@@ -64,8 +98,7 @@ def check(results: Results) -> str:
             [CONTENDERS[contender], model.trip_ms * 1e3, model.request_ms * 1e3, model.byte_ms * 1e6]
         )
         for run in _points(results, contender):
-            load = len(tensors(run.workload)), total_bytes(run.workload)
-            predicted = model.step_ms(*load, run.workers, run.servers, run.mbit or math.inf)
+            predicted = model.step_ms(run)
             measured = results.median(run)
             link = (
                 f"{run.mbit / 1000:g} Gbit/s" if run.mbit else {"tcp": "loopback", "shm": "memory"}[contender]
@@ -73,6 +106,5 @@ def check(results: Results) -> str:
             job = [run.workload, str(run.workers), str(run.servers), link]
             rows.append([*job, predicted, measured, Ratio(measured / predicted)])
     header = ["workload", "workers", "servers", "link", "model, ms", "measured, ms", "measured over model"]
-    return table(["the model's constants", "µs a trip", "µs a request", "ns a byte"], constants) + table(
-        header, rows
-    )
+    fitted = table(["the model's constants", "µs a trip", "µs a request", "ns a byte"], constants)
+    return fitted + table(header, rows) + _check_hosts(results)

@@ -12,6 +12,9 @@ Figures = dict[str, float]
 
 # By the names that --only takes.
 CONTENDERS = {
+    "hosts": "kvscope",
+    "hosts-no-sums": "kvscope, no host sums",
+    "hosts-python": "kvscope's Python package, in turn with gloo",
     "tcp": "kvscope, TCP",
     "shm": "kvscope, one host",
     "tcp-default": "kvscope, default congestion control",
@@ -42,6 +45,12 @@ STEPS = {
     MANY_KEYS: (20, 3),
     "spans": (1_000_000, 1_000_000),
 }
+# Timed steps on several hosts: with two workers or in turn with gloo, and otherwise.
+HOST_STEPS = {"resnet50": (10, 5), "small": (60, 30)}
+# Timed steps under `kvscope launch`: over TCP, and over shared memory. They outlast the second after which
+# a capture is first written, but not by much, because each step of `small` adds 5 MB to the timeline.
+LAUNCH_STEPS = {"resnet50": (20, 100), "small": (200, 200)}
+LAUNCH, PROFILED_LAUNCH = "launch", "launch --profile"
 SLOW = ("stock", "stock-cubic", "mixed", "gloo")
 FEWEST_STEPS = 3
 # --quick does one part in this many.
@@ -56,31 +65,52 @@ class Run:
     workload: str
     workers: int
     servers: int
-    # Empty for plain timing, or else memory, idle, crowded, short capture or long capture.
+    # Empty for plain timing, or else memory, idle, crowded, short capture, long capture or a launch.
     variant: str = ""
-    # If not 0, every node has a host of its own, on a link of this speed.
+    # If not 0, every host's link has this speed. Without `hosts`, each node then has a host of its own.
     mbit: int = 0
+    # If not 0, the workers are spread over this many hosts, each with a server. Any further servers are
+    # alone on spare hosts.
+    hosts: int = 0
+
+    @property
+    def spare_hosts(self) -> int:
+        return self.servers - self.hosts
+
+    @property
+    def workers_per_host(self) -> int:
+        return self.workers // self.hosts
 
     @property
     def group(self) -> str:
         """The runs of a group are compared with each other, so they are interleaved."""
+        if self.hosts:
+            return f"{self.workload} on {self.hosts} hosts{' with narrow links' if self.mbit else ''}"
+        if self.variant == PROFILED_LAUNCH:
+            return LAUNCH
         return self.variant or {"adam": "resnet50", MANY_KEYS: "small"}.get(self.workload, self.workload)
 
     @property
     def repeated(self) -> bool:
         """The others hardly vary, or take their own turns."""
-        return not (self.mbit or self.variant == "idle" or self.workload == "torch")
+        return not ((self.mbit and not self.hosts) or self.variant == "idle" or self.workload == "torch")
 
     def steps(self, quick: bool) -> int:
         if self.mbit or self.variant in ("memory", "idle"):
             return FEWEST_STEPS
+        if self.hosts:
+            fewer = self.workers > 2 and self.contender != "hosts-python"
+            return FEWEST_STEPS if quick else HOST_STEPS[self.workload][fewer]
+        if self.variant in (LAUNCH, PROFILED_LAUNCH):
+            return FEWEST_STEPS if quick else LAUNCH_STEPS[self.workload][self.contender == "shm"]
         usual = STEPS[self.workload][self.contender in SLOW]
         if self.variant == "crowded":
             usual //= 2
         return max(FEWEST_STEPS, usual * 2 // max(2, self.workers) // (QUICK_SHARE if quick else 1))
 
     def __str__(self) -> str:
-        details = [self.variant, f"{self.mbit} Mbit/s" if self.mbit else ""]
+        hosts = f"workers on {self.hosts} hosts" if self.hosts else ""
+        details = [self.variant, hosts, f"{self.mbit} Mbit/s" if self.mbit else ""]
         job = f"{self.contender} {self.workload} -n {self.workers} -s {self.servers}"
         return ", ".join([job, *filter(None, details)])
 

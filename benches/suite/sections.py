@@ -7,7 +7,7 @@ import torch_step
 
 from . import model
 from .results import Ratio, Results
-from .runs import BULK, CONTENDERS, MANY_KEYS, TRANSPORTS, Run, total_bytes
+from .runs import BULK, CONTENDERS, LAUNCH, MANY_KEYS, PROFILED_LAUNCH, TRANSPORTS, Run, total_bytes
 from .tables import Cell, number, table
 
 DENSE = ("seed", "resnet50", "small", "latency")
@@ -106,7 +106,21 @@ def profiling(results: Results) -> str:
                 rows.append([f"{workload}, {CONTENDERS[contender]}", f"{captured:.0f}", *cost, *writing])
         header = [variant, "steps", f"off, {statistic} ms", f"on, {statistic} ms", "on over off"]
         tables.append(table([*header, "% written before the stop", "ms to stop"], rows))
-    return "".join(tables)
+    return "".join(tables) + _launched_capture(results)
+
+
+def _launched_capture(results: Results) -> str:
+    """Whole jobs under the launcher, with and without --profile."""
+    jobs = [(contender, workload) for workload in ("resnet50", "small") for contender in TRANSPORTS]
+    rows: list[list[Cell]] = []
+    for contender, workload in jobs[-1:] if results.quick else jobs:
+        off, on = (results.run(contender, workload, variant) for variant in (LAUNCH, PROFILED_LAUNCH))
+        means = [results.median(run, "mean_ms") for run in (off, on)]
+        merge = [results.median(on, figure) for figure in ("finish_ms", "timeline_mb")]
+        job = [f"{workload}, {CONTENDERS[contender]}", str(on.steps(results.quick))]
+        rows.append([*job, *means, results.ratio(on, off, "mean_ms"), *merge])
+    header = ["long capture by `launch --profile`", "steps", "off, mean ms", "on, mean ms", "on over off"]
+    return table([*header, "ms to merge and report", "MB of timeline"], rows)
 
 
 def memory(results: Results) -> str:
