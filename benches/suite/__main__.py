@@ -71,7 +71,7 @@ def measure_group(runs: list[Run], results: Results, options: argparse.Namespace
     for repeat in range(options.repeats):
         # Whoever runs later may find the machine warmer or busier, so the order alternates.
         for run in reversed(runs) if repeat % 2 else runs:
-            if run not in results.samples or (repeat and not run.repeated):
+            if run not in results.samples or repeat >= run.most_repeats:
                 continue
             started = time.monotonic()
             try:

@@ -1,6 +1,7 @@
 """What can be measured, and for how many steps."""
 
 import functools
+import math
 import subprocess
 from dataclasses import dataclass
 
@@ -91,9 +92,11 @@ class Run:
         return self.variant or {"adam": "resnet50", MANY_KEYS: "small"}.get(self.workload, self.workload)
 
     @property
-    def repeated(self) -> bool:
-        """The others hardly vary, or take their own turns."""
-        return not ((self.mbit and not self.hosts) or self.variant == "idle" or self.workload == "torch")
+    def most_repeats(self) -> float:
+        """The runs that have a limit hardly vary, or take their own turns."""
+        if self.mbit:
+            return 2 if self.hosts else 1
+        return 1 if self.variant == "idle" or self.workload == "torch" else math.inf
 
     def steps(self, quick: bool) -> int:
         if self.mbit or self.variant in ("memory", "idle"):
