@@ -164,6 +164,12 @@ impl Member {
         self.peers.values().any(|peer| peer.is_nearby)
     }
 
+    /// Whether every worker's does.
+    pub fn shares_memory_with_all_workers(&self) -> bool {
+        let nearby = self.peers.iter().filter(|(node, peer)| node.role() == Role::Worker && peer.is_nearby);
+        nearby.count() == self.settings.workers as usize
+    }
+
     /// Whether every node of the job is a kvscope node.
     pub fn is_native(&self) -> bool {
         self.membership.is_some_and(|membership| membership.native)

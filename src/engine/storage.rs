@@ -20,9 +20,11 @@ pub struct StorageId(usize);
 
 /// The elements of a dense array.
 pub struct Memory {
-    bytes: NonNull<[u8]>,
+    bytes: Elements,
     owner: Owner,
 }
+
+struct Elements(NonNull<[u8]>);
 
 enum Owner {
     Heap(Mutex<Buffer>),
@@ -31,9 +33,9 @@ enum Owner {
 }
 
 // SAFETY: the owner keeps the bytes valid on any thread, and claims order all access.
-unsafe impl Send for Memory {}
+unsafe impl Send for Elements {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for Elements {}
 
 impl Memory {
     /// Uses the program's `bytes` until `owner` is dropped.
@@ -41,12 +43,12 @@ impl Memory {
     /// # Safety
     /// `bytes` must stay valid for reads and writes while `owner` lives.
     pub unsafe fn borrowed(bytes: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
-        Self { bytes, owner: Owner::Program { _deleter: Deferred::new(owner) } }
+        Self { bytes: Elements(bytes), owner: Owner::Program { _deleter: Deferred::new(owner) } }
     }
 
     pub(super) fn zeroed(engine: &Engine, len: usize) -> Result<Self> {
         match engine.allocator.shareable(len) {
-            Some(block) => Ok(Self { bytes: block.memory(), owner: Owner::Arena(block) }),
+            Some(block) => Ok(Self { bytes: Elements(block.memory()), owner: Owner::Arena(block) }),
             None => Buffer::zeroed(len).map(Self::from),
         }
     }
@@ -55,7 +57,7 @@ impl Memory {
 impl From<Buffer> for Memory {
     fn from(mut buffer: Buffer) -> Self {
         // A buffer's bytes stay put when it moves, and nothing else can reach them from here on.
-        Self { bytes: NonNull::from(&mut *buffer), owner: Owner::Heap(Mutex::new(buffer)) }
+        Self { bytes: Elements(NonNull::from(&mut *buffer)), owner: Owner::Heap(Mutex::new(buffer)) }
     }
 }
 
@@ -63,6 +65,15 @@ pub(super) enum Body {
     Dense(Memory),
     /// Replaced as a whole by each write, so that readers can keep what they took.
     Sparse(Mutex<Arc<Rows>>),
+}
+
+impl Body {
+    fn memory(&self) -> NonNull<[u8]> {
+        match self {
+            Body::Dense(dense) => dense.bytes.0,
+            Body::Sparse(_) => NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 0),
+        }
+    }
 }
 
 /// How many reads and writes have been issued, or have finished.
@@ -100,6 +111,8 @@ impl Windows {
 pub(super) struct Storage {
     pub engine: Arc<Engine>,
     pub body: Arc<Body>,
+    /// Where the body's elements are. Every request asks, and this saves it a cache miss.
+    elements: Elements,
     pub readers: Windows,
     pub writers: Windows,
     pub issued: Tally,
@@ -115,6 +128,7 @@ impl Storage {
             engine: engine.clone(),
             readers: Windows(Arc::new(body.clone())),
             writers: Windows(Arc::new(body.clone())),
+            elements: Elements(body.memory()),
             body,
             issued: Tally::default(),
             finished: Tally::default(),
@@ -144,10 +158,7 @@ impl Storage {
 
     /// The dense elements. Empty for row-sparse storage.
     pub fn memory(&self) -> NonNull<[u8]> {
-        match &*self.body {
-            Body::Dense(dense) => dense.bytes,
-            Body::Sparse(_) => NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 0),
-        }
+        self.elements.0
     }
 }
 

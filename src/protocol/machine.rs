@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use super::message::Message;
 use super::node_id::NodeId;
-use super::outbox::Outbox;
+use super::outbox::{LinkId, Outbox};
 use super::status::Status;
 use crate::base::{Error, Pool, Result};
 use crate::trace::flight::{Flight, OpenRound};
-
-/// A link's number. Numbers are never used twice.
-pub type LinkId = u64;
 
 /// The far end of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,10 +21,10 @@ pub use command::{Command, NameValues, OptimizerChange, ProfilerCommand, StatsQu
 pub use control::{Applicant, BarrierKind, Control, Expectation, Failure, Features};
 pub use envelope::Envelope;
 pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
-pub use machine::{LinkId, Machine, Peer};
+pub use machine::{Machine, Peer};
 pub use message::{CallTag, Encoding, MAX_MESSAGE_BYTES, Message, Refused, Reply, Request};
 pub use node_id::{Address, Group, NodeId};
-pub use outbox::{Action, Outbox};
+pub use outbox::{Action, LinkId, Outbox};
 pub use placement::{Balancer, Home, KeyTraits, Placement, Shard};
 pub use status::{Answer, Inquiry, Registration, Status, Traffic};
 pub use topology::Topology;

@@ -1,10 +1,12 @@
 //! What a state machine wants done, for its router to carry out.
 
 use super::batch::Batch;
-use super::machine::LinkId;
 use super::message::Message;
 use super::node_id::{Address, NodeId};
 use crate::base::{Pool, Result};
+
+/// A link's number. Numbers are never used twice.
+pub type LinkId = u64;
 
 /// Something for a machine's router to do.
 #[derive(Debug)]

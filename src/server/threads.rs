@@ -15,7 +15,7 @@ fn own_cores(member: &Member, cores: usize) -> usize {
 /// Sockets keep two of a server's cores busy, and shared memory none.
 pub fn for_sums(member: &Member, cores: usize) -> usize {
     let own = own_cores(member, cores);
-    let usual = if member.shares_memory() && own > 1 { own } else { own.saturating_sub(2) };
+    let usual = if member.shares_memory_with_all_workers() && own > 1 { own } else { own.saturating_sub(2) };
     member.settings().server_threads.unwrap_or(usual.min(MOST_FOR_SUMS))
 }
 
