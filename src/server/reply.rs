@@ -48,6 +48,11 @@ impl PendingReply {
         if self.envelope.operation.pulls() { self.sink.granularity(total) } else { 0 }
     }
 
+    /// Whether the ranges of a value of `total` bytes that it is given are still needed afterwards.
+    pub fn keeps_ranges(&self, total: usize) -> bool {
+        self.envelope.operation.pulls() && !self.sink.is_memory_for(total)
+    }
+
     /// Gives it the next range of a dense value. The last range completes the reply.
     #[inline]
     pub fn send_range(&mut self, offset: usize, total: usize, bytes: &Bytes, now: Ticks, out: &mut Outbox) {

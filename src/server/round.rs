@@ -141,17 +141,26 @@ impl Round {
             self.update = value.begin_ranged_update(rule, self.is_read_soon);
         }
         let range_len = if self.update.is_some() { self.range_len } else { total };
+        // A plain sum is made in the value itself, with no copy to store, unless a link would hold on to it.
+        let is_in_place = matches!(self.update, Some(RangedUpdate::Replace { .. }))
+            && self.sum.is_unbegun()
+            && !self.replies.iter().any(|reply| reply.keeps_ranges(total));
         let mut began = probe.now();
         loop {
             let range = self.applied..total.min(self.applied + range_len);
             if range.end > self.sum.ready() {
                 return Ok(false);
             }
-            let sum = self.sum.take(range.clone(), pool)?;
-            let summed = probe.now();
-            let new_bytes = match &self.update {
-                Some(update) => value.apply_range(update, range.start, sum, pool)?,
-                None => value.apply(sum, rule, pool).map(|()| value.bytes())?,
+            let (new_bytes, summed) = if is_in_place {
+                let sum = |stored: &mut [u8]| self.sum.take_into(range.clone(), stored);
+                (value.overwrite_range(range.clone(), pool, sum)?, probe.now())
+            } else {
+                let sum = self.sum.take(range.clone(), pool)?;
+                let summed = probe.now();
+                match &self.update {
+                    Some(update) => (value.apply_range(update, range.start, sum, pool)?, summed),
+                    None => (value.apply(sum, rule, pool).map(|()| value.bytes())?, summed),
+                }
             };
             self.applied = range.end;
             let now = probe.now();

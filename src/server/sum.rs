@@ -131,10 +131,7 @@ impl RoundSum {
     /// The sum of the next range, which must be ready. Unless the sum is divisible, it must be everything.
     #[inline]
     pub fn take(&mut self, range: Range<usize>, pool: &Pool) -> Result<Sum> {
-        if self.arithmetic.is_ordered && range.start == 0 {
-            self.dense.sort_by_key(|push| push.from);
-            self.rows.sort_by_key(|&(from, _)| from);
-        }
+        self.put_in_order(&range);
         let dtype = self.arithmetic.summed;
         let mut sum = match self.has_dense || self.rows.is_empty() {
             true => Sum { dtype, elements: Elements::Dense(self.take_dense(range, pool)?) },
@@ -147,36 +144,62 @@ impl RoundSum {
     #[inline]
     fn take_dense(&mut self, range: Range<usize>, pool: &Pool) -> Result<Buffer> {
         let arithmetic = self.arithmetic;
+        if self.is_unbegun() {
+            let mut sum = pool.take(range.len())?;
+            return self.take_into(range, &mut sum).map(|()| sum);
+        }
         let (mut sum, used) = match &mut self.dense[..] {
-            [first, second, ..]
-                if self.partial.received() == 0
-                    && self.rows.is_empty()
-                    && arithmetic.summed == arithmetic.pushed =>
-            {
-                match [&*first, &*second].map(|push| push.values.contiguous(range.clone())) {
-                    // Reading two in one pass keeps more of memory busy.
-                    [Some(first), Some(second)] => {
-                        let mut sum = pool.take(range.len())?;
-                        kernels::add_into(arithmetic.pushed, &mut sum, first, second);
-                        (sum, 2)
-                    }
-                    _ => (first.values.take(range.clone(), pool)?, 1),
-                }
-            }
             [first, ..] if self.partial.received() == 0 => {
                 (arithmetic.begin(first.values.take(range.clone(), pool)?, pool)?, 1)
             }
             _ => (self.partial.take(arithmetic.scale(range.start)..arithmetic.scale(range.end), pool)?, 0),
         };
+        self.add_the_rest(used, range, &mut sum).map(|()| sum)
+    }
+
+    /// Whether there are several dense pushes and no buffer holds any of their sum, so that it can be made anywhere.
+    #[inline]
+    pub fn is_unbegun(&self) -> bool {
+        self.dense.len() > 1 && self.partial.received() == 0 && self.is_divisible()
+    }
+
+    /// As [`take`](Self::take), into the caller's memory, for a sum that [`is_unbegun`](Self::is_unbegun).
+    pub fn take_into(&mut self, range: Range<usize>, sum: &mut [u8]) -> Result<()> {
+        self.put_in_order(&range);
+        let used = match [0, 1].map(|at| self.dense[at].values.contiguous(range.clone())) {
+            // Reading two in one pass keeps more of memory busy.
+            [Some(first), Some(second)] => {
+                kernels::add_into(self.arithmetic.pushed, sum, first, second);
+                2
+            }
+            _ => {
+                self.dense[0].values.copy_to(range.clone(), sum);
+                1
+            }
+        };
+        self.add_the_rest(used, range, sum)
+    }
+
+    #[inline]
+    fn put_in_order(&mut self, range: &Range<usize>) {
+        if self.arithmetic.is_ordered && range.start == 0 {
+            self.dense.sort_by_key(|push| push.from);
+            self.rows.sort_by_key(|&(from, _)| from);
+        }
+    }
+
+    /// Adds this range of all dense pushes but the first `used`, and lets go of it in them all.
+    #[inline]
+    fn add_the_rest(&mut self, used: usize, range: Range<usize>, sum: &mut [u8]) -> Result<()> {
+        let arithmetic = self.arithmetic;
         for push in &self.dense[used..] {
             for (at, values) in push.values.slices(range.clone()) {
                 arithmetic.add(&mut sum[arithmetic.scale(at)..][..arithmetic.scale(values.len())], values);
             }
         }
-        for DensePush { from, values, .. } in &mut self.dense {
-            values.release(range.end).context(|| format!("the push of {from}"))?;
-        }
-        Ok(sum)
+        self.dense.iter_mut().try_for_each(|DensePush { from, values, .. }| {
+            values.release(range.end).context(|| format!("the push of {from}"))
+        })
     }
 }
 

@@ -98,6 +98,11 @@ impl Reassembler {
         })
     }
 
+    /// Copies the bytes in `range`, which must have arrived.
+    pub fn copy_to(&self, range: Range<usize>, to: &mut [u8]) {
+        self.slices(range).for_each(|(at, bytes)| to[at..][..bytes.len()].copy_from_slice(bytes));
+    }
+
     /// The bytes in `range`, if one chunk holds them all.
     pub fn contiguous(&self, range: Range<usize>) -> Option<&[u8]> {
         self.slices(range.clone()).next().map(|(_, bytes)| bytes).filter(|bytes| bytes.len() == range.len())
@@ -129,7 +134,7 @@ impl Reassembler {
             return Ok(buffer);
         }
         let mut joined = pool.take(range.len())?;
-        self.slices(range.clone()).for_each(|(at, bytes)| joined[at..][..bytes.len()].copy_from_slice(bytes));
+        self.copy_to(range.clone(), &mut joined);
         self.release(range.end).map(|()| joined)
     }
 }

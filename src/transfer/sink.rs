@@ -21,11 +21,16 @@ pub enum Sink {
 }
 
 impl Sink {
+    /// Whether a value of `total` bytes is copied into it at once, with no message to carry it.
+    pub fn is_memory_for(&self, total: usize) -> bool {
+        matches!(self, Sink::Shared(range) if range.len() == total)
+    }
+
     /// The shortest range of a value of `total` bytes that can be written at a time.
     pub fn granularity(&self, total: usize) -> usize {
         match self {
             Sink::Chunked => CHUNK_BYTES,
-            Sink::Shared(range) if range.len() == total => CACHED_BYTES,
+            _ if self.is_memory_for(total) => CACHED_BYTES,
             _ => total,
         }
     }

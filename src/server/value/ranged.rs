@@ -1,5 +1,7 @@
 //! Applying a sum a range at a time. The result is that of applying it whole.
 
+use std::ops::Range;
+
 use super::rule::{Rule, Update};
 use super::stored::{Value, exclusive};
 use crate::base::{Bytes, Pool, Result, bail};
@@ -41,6 +43,17 @@ impl Value {
         self.master = None;
         self.filled_rows = None;
         Some(update)
+    }
+
+    /// Has `fill` make a range of the value anew where it lies, and returns that. Unless the result is dropped
+    /// before the next range, the whole value is copied.
+    pub fn overwrite_range(
+        &mut self,
+        range: Range<usize>,
+        pool: &Pool,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Bytes> {
+        fill(&mut exclusive(&mut self.data, pool)?[range.clone()]).map(|()| self.bytes().slice(range))
     }
 
     /// Applies the part of a dense sum that starts at byte `at`, and returns that part of the new value.
