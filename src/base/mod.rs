@@ -18,3 +18,6 @@ pub(crate) use error::{bail, ensure, error};
 pub use exclusive::Exclusive;
 pub use temporary::temporary_beside;
 pub use write_signals::WriteSignalGuard;
+
+/// A table or a queue that has grown past this many entries gives its memory back when it is empty.
+pub const KEPT_CAPACITY: usize = 16 << 10;

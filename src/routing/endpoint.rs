@@ -8,13 +8,10 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::base::clock::Ticks;
-use crate::base::{Error, ErrorKind, Result, ensure, error};
+use crate::base::{Error, ErrorKind, KEPT_CAPACITY, Result, ensure, error};
 use crate::protocol::{Encoding, Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
 use crate::transfer::{Chunk, Loan, ReadTarget, Sink};
-
-/// A table that has grown past this many requests gives its memory back when it is empty.
-const KEPT_REQUESTS: usize = 16 << 10;
 
 /// A request whose reply will fill a sink, or end a loan.
 struct Pending {
@@ -204,7 +201,7 @@ impl Endpoint {
     #[inline]
     fn close(&mut self, id: i32) -> Option<Pending> {
         let pending = self.pending.remove(&id);
-        if self.pending.is_empty() && self.pending.capacity() > KEPT_REQUESTS {
+        if self.pending.is_empty() && self.pending.capacity() > KEPT_CAPACITY {
             self.pending = FxHashMap::default();
         }
         pending

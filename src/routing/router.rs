@@ -9,7 +9,7 @@ use super::liveness::LivenessMonitor;
 use super::receipts::Receipts;
 use super::table::RoutingTable;
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, ErrorKind, error};
+use crate::base::{Error, ErrorKind, KEPT_CAPACITY, error};
 use crate::net::{Ending, LinkOptions, Links, Network};
 use crate::protocol::{Action, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
 use crate::wire::SocketType;
@@ -18,8 +18,6 @@ use crate::wire::SocketType;
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 /// How often a refusal over the token is logged. A stock node tries again ten times a second.
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(5);
-/// A list of actions that has grown past this many gives its memory back.
-const KEPT_ACTIONS: usize = 16 << 10;
 
 /// A node's links, and the actions that wait to be carried out on them.
 pub struct Router<N: Network> {
@@ -186,7 +184,7 @@ impl<N: Network> Router<N> {
                     Action::Become(id) => self.take_id(id),
                 }
             }
-            if actions.capacity() <= KEPT_ACTIONS {
+            if actions.capacity() <= KEPT_CAPACITY {
                 self.spare = actions;
             }
         }

@@ -15,7 +15,7 @@ use super::numbering::Addressing;
 use super::packet::Packet;
 use super::translate::to_packets;
 use super::zmtp::{self, Hello, MORE, Proof, SocketType};
-use crate::base::{Result, ensure};
+use crate::base::{KEPT_CAPACITY, Result, ensure};
 use crate::protocol::{Batch, Message};
 use crate::trace::{Probe, Request};
 use crate::transfer::Source;
@@ -26,8 +26,6 @@ const COPY_LIMIT: usize = 4 << 10;
 const SPLICE_BYTES: usize = 128 << 10;
 /// How many bytes to keep encoded ahead of the socket.
 const WINDOW: usize = 128 << 10;
-/// A queue that has grown past this many messages gives its memory back when it is empty.
-const KEPT_MESSAGES: usize = 16 << 10;
 
 enum Segment {
     Packed(Vec<u8>),
@@ -204,7 +202,7 @@ impl Encoder {
             self.waiting_bytes -= size_of::<Message>() + message.weight();
             self.encode(message);
         }
-        if self.order.is_empty() && self.order.capacity() > KEPT_MESSAGES {
+        if self.order.is_empty() && self.order.capacity() > KEPT_CAPACITY {
             self.order = BinaryHeap::new();
             self.waiting = Slab::new();
         }

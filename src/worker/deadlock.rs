@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::calls::{CallId, Calls};
-use super::operations::{Operations, of_store};
+use super::operations::Operations;
+use super::progress::of_store;
 use crate::cluster::Member;
 use crate::protocol::{Command, Control, NodeId, Outbox};
 

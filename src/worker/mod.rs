@@ -9,11 +9,15 @@ mod calls;
 mod completions;
 mod deadlock;
 mod directory;
+mod fusion;
 mod held;
+mod ids;
 mod machine;
 mod operation;
 mod operations;
 mod payload;
+mod progress;
+mod shard_request;
 mod transfer;
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::directory::{Entry, Route};
 use super::payload::Payload;
+use super::shard_request::{Answer, ShardRequest, Way, split_for_relay};
 use super::transfer::Transfer;
 use crate::base::clock::Ticks;
 use crate::base::{Context, Error, Pool, Result, SplitBuffer, ensure, error};
@@ -39,36 +40,6 @@ pub struct Launch<'a> {
     pub route: Route,
     pub member: &'a Member,
     pub pool: &'a Pool,
-}
-
-/// The request to one shard's server.
-struct ShardRequest {
-    server: u32,
-    is_answered: bool,
-    /// The server on this host that was given the values, until it has answered too.
-    relay: Option<u32>,
-    way: Way,
-    pushed: usize,
-    /// Which bytes of all that is pulled come from it.
-    pulled: Range<usize>,
-}
-
-/// How a shard's values go to its server, and come back.
-#[derive(Clone, Copy, PartialEq)]
-enum Way {
-    Direct,
-    Batched,
-    /// Through the server on this host.
-    Relayed,
-}
-
-/// What a server has answered.
-#[derive(Clone, Copy)]
-pub enum Answer<'a> {
-    /// It has put this many bytes into the request's sink.
-    Delivered(usize),
-    /// These values, in a batch.
-    Batched(&'a [u8]),
 }
 
 /// Pulled values that cannot go straight into a target, and their rows if they are not all.
@@ -244,14 +215,7 @@ impl Op {
             let request = Request::dense(envelope, capture, Chunk::whole(source));
             let mut request = Request { encoding, declaration, sink, ..request };
             if let Some(relay) = relay {
-                // Without values, it tells the relay not to wait for this worker's.
-                let envelope = Envelope { id: id + self.requests.len() as i32, ..envelope };
-                let mut relayed = Request::dense(envelope, capture, Chunk::default());
-                if way == Way::Relayed {
-                    std::mem::swap(&mut relayed.values, &mut request.values);
-                    std::mem::swap(&mut relayed.sink, &mut request.sink);
-                    request.encoding = Encoding::OnHost;
-                }
+                let relayed = split_for_relay(&mut request, way, id + self.requests.len() as i32);
                 out.send(NodeId::server(relay), Message::Request(relayed));
             }
             out.send(NodeId::server(server), Message::Request(request));

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -12,55 +11,36 @@ use smallvec::SmallVec;
 use super::blocked::Blocked;
 use super::directory::{Directory, Entry};
 use super::held::HeldPushes;
-use super::operation::{Answer, Launch, Op, Position};
+use super::ids::Ids;
+use super::operation::{Launch, Op, Position};
+use super::shard_request::Answer;
 use super::transfer::Transfer;
 use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
-use crate::base::{Error, Result, error};
+use crate::base::{Error, KEPT_CAPACITY, Result, error};
 use crate::cluster::Member;
 use crate::engine::{Array, Engine, Fault, StorageId};
 use crate::protocol::{Key, NodeId, Outbox, StoreId};
-use crate::trace::flight::{self, Flight, OpenRound};
+use crate::trace::flight::{self, Flight};
 use crate::trace::{self, Name, Operation, Probe, Side};
-
-/// Tables that have grown past this many operations give their memory back when they are empty.
-const KEPT_OPERATIONS: usize = 16 << 10;
-
-/// What names a store at the end of a phrase. The first store goes without saying.
-pub fn of_store(store: StoreId) -> String {
-    if store == 0 { String::new() } else { format!(" of store{store}") }
-}
 
 /// The operations that some stores had been given at one moment.
 pub struct Watermark(SmallVec<[(StoreId, u64); 2]>);
 
-/// The numbers of requests and commands. ps-lite reserves the highest.
-#[derive(Default)]
-struct Ids(i32);
-
-impl Ids {
-    /// The first of `count` in a row.
-    fn take(&mut self, count: i32) -> i32 {
-        let first = if self.0 <= i32::MAX - count { self.0 } else { 0 };
-        self.0 = first + count;
-        first
-    }
-}
-
 pub struct Operations {
     pub engine: Arc<Engine>,
-    probe: &'static dyn Probe,
-    stores: BTreeMap<StoreId, Directory>,
-    slots: Slab<Op>,
+    pub(super) probe: &'static dyn Probe,
+    pub(super) stores: BTreeMap<StoreId, Directory>,
+    pub(super) slots: Slab<Op>,
     /// The slots of those whose requests are out, by request id.
     in_flight: FxHashMap<i32, usize>,
     blocked: Blocked,
-    held: HeldPushes,
+    pub(super) held: HeldPushes,
     issued: u64,
     ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
-    flight: Flight<(StoreId, u32)>,
+    pub(super) flight: Flight<(StoreId, u32)>,
 }
 
 fn freed() -> Error {
@@ -258,51 +238,8 @@ impl Operations {
         Ok(())
     }
 
-    /// Has a pull into `target` travel with the key's push of the call before, if that has been held back.
-    fn join_push(
-        &mut self,
-        (store, key): (StoreId, usize),
-        target: &Array,
-        member: &Member,
-        out: &mut Outbox,
-    ) -> bool {
-        let Some((_, entry)) = self.stores.get_mut(&store).map(|directory| directory.keys.get_mut(key))
-        else {
-            return false;
-        };
-        let Some(slot) = entry.last_operation.map(|slot| slot as usize) else { return false };
-        let push = &mut self.slots[slot];
-        entry.expects_pull = push.operation == Operation::Push
-            && self.held.is_of_last_call(push.position.in_worker)
-            && !target.layout().is_sparse();
-        let is_fused =
-            entry.expects_pull && push.is_held && push.is_ready() && push.fuse(&self.engine, target);
-        if is_fused {
-            push.is_held = false;
-            self.start(slot, member, out);
-        }
-        is_fused
-    }
-
-    /// Notes that a call has submitted all its transfers, and sends the pushes that waited for it in vain.
-    #[inline]
-    pub fn end_call(&mut self, member: &Member, out: &mut Outbox) {
-        self.held.end_call();
-        self.send_held(member, out);
-    }
-
-    #[inline]
-    fn send_held(&mut self, member: &Member, out: &mut Outbox) {
-        while let Some((slot, number)) = self.held.pop_due() {
-            let push = self.slots.get_mut(slot).filter(|push| push.position.in_worker == number);
-            if push.is_some_and(|push| std::mem::take(&mut push.is_held)) {
-                self.start(slot, member, out);
-            }
-        }
-    }
-
     /// Starts a key's first operation. Those that fail without a request make way for the next.
-    fn start(&mut self, mut slot: usize, member: &Member, out: &mut Outbox) {
+    pub(super) fn start(&mut self, mut slot: usize, member: &Member, out: &mut Outbox) {
         while self.try_launch(slot, member, out) == Attempt::Ended {
             let Some(next) = self.complete(slot) else { return };
             slot = next;
@@ -380,7 +317,7 @@ impl Operations {
         entry.last_operation = entry.last_operation.filter(|_| next.is_some());
         self.blocked.release_all(op.claims());
         self.slots.remove(slot);
-        if self.slots.is_empty() && self.slots.capacity() > KEPT_OPERATIONS {
+        if self.slots.is_empty() && self.slots.capacity() > KEPT_CAPACITY {
             self.slots = Slab::new();
             self.in_flight = FxHashMap::default();
         }
@@ -437,12 +374,12 @@ impl Operations {
         self.blocked.has_releases() || self.blocked.polled.iter().any(|&slot| can_start(&self.slots[slot]))
     }
 
-    fn key_of(&self, op: &Op) -> (Key<'_>, &Entry) {
+    pub(super) fn key_of(&self, op: &Op) -> (Key<'_>, &Entry) {
         self.stores[&op.position.store].keys.get(op.position.key as usize)
     }
 
     /// The operations whose requests are out, with their slots.
-    fn launched(&self) -> impl Iterator<Item = (usize, &Op)> {
+    pub(super) fn launched(&self) -> impl Iterator<Item = (usize, &Op)> {
         let operations = self.in_flight.iter().map(|(&id, &slot)| (id, slot, &self.slots[slot]));
         operations.filter_map(|(id, slot, op)| (id == op.id).then_some((slot, op)))
     }
@@ -457,39 +394,6 @@ impl Operations {
             self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
         }
         self.advance(member, out);
-    }
-
-    /// What the oldest operation waits for, in words.
-    pub fn describe_wait(&self) -> String {
-        let Some(op) = self.slots.iter().map(|(_, op)| op).min_by_key(|op| op.position.in_worker) else {
-            return "waits for an operation".to_owned();
-        };
-        let (key, entry) = self.key_of(op);
-        let store = of_store(op.position.store);
-        match entry.route {
-            None => format!("waits for worker0 to initialise {key}{store}"),
-            Some(_) => format!("waits for round {} of {key}{store}", entry.pushes),
-        }
-    }
-
-    pub fn stamp(&mut self, now: Duration) {
-        self.flight.stamp(now);
-    }
-
-    /// The latest requests, and those that are still out.
-    pub fn flight(&self) -> (Flight, Vec<OpenRound>) {
-        let name = |(store, key): (StoreId, u32)| {
-            let directory = self.stores.get(&store);
-            directory.map_or(Name::UNKNOWN, |directory| {
-                self.probe.name(&directory.keys.get(key as usize).0.label(store))
-            })
-        };
-        let open_round = |op: &Op| {
-            let (key, entry) = self.key_of(op);
-            let waiting_for = op.awaited_servers().map(|server| server.to_string()).collect();
-            OpenRound { key: key.label(op.position.store), round: entry.pushes, waiting_for }
-        };
-        (self.flight.named(name), self.launched().map(|(_, op)| open_round(op)).collect())
     }
 }
 
