@@ -85,7 +85,8 @@ impl Stream for Connection {
     }
 
     fn check_intact(&self) -> io::Result<()> {
-        self.pipe.socket.take_error()?.map_or(Ok(()), Err)
+        // A write may have taken the socket's error already, but it has no peer any more.
+        self.pipe.socket.peer_addr().map(drop).map_err(|_| ErrorKind::ConnectionReset.into())
     }
 
     fn close_write(&mut self) -> io::Result<()> {
