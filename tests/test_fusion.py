@@ -34,8 +34,8 @@ def test_they_are_one_request_but_two_in_traces(cluster, tmp_path, size, in_plac
     count = traffic(job["worker1"])["requests"]
     (job.directory / "go").touch()
     job.wait()
-    # The library's own thread may send a push before its pull has been called.
-    assert STEPS < count < 2 * STEPS
+    # A push leaves by itself if its worker loses the core before it calls the pull.
+    assert STEPS < count < 1.5 * STEPS
 
     def requests(node, peer):
         listed = (event["args"] for event in events(tmp_path / f"traces/{node}.json", "request"))

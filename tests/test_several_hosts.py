@@ -114,6 +114,17 @@ def test_a_checkpoint_moves_between_even_and_uneven_shards(cluster, tmp_path):
     assert cluster.run(train(2, 3), **uneven).results == cluster.run(train(0, 3), **even).results
 
 
+def test_rows_can_be_pushed_to_a_key_that_an_even_split_would_cut_between_rows(cluster):
+    shape = 128, 10_000
+
+    def work(kv):
+        kv.init(0, ones(shape))
+        kv.push(0, Rows(shape, [25, 127], ones((2, 10_000))))
+        return np.flatnonzero(kv.pull(0).min(1) == 3).tolist()
+
+    assert cluster.run(work, **on_hosts((1, 1), (1, 1), (1, 1), (0, 1))).results == [[25, 127]] * 3
+
+
 def test_rows_and_dense_values_of_one_host_meet_in_one_round(cluster):
     shape = 1200, 1000
 
@@ -130,18 +141,22 @@ def test_rows_and_dense_values_of_one_host_meet_in_one_round(cluster):
     assert cluster.run(work, **PAIRS).results == [expected] * 4
 
 
-def test_a_refused_round_names_its_key_and_the_next_one_works(cluster):
+@pytest.mark.parametrize("ranks", [[0], [0, 1, 2, 3]])
+def test_a_refused_push_names_its_key_and_the_next_round_works(cluster, ranks):
     def work(kv):
         kv.init(0, ones(SIZE).astype("int32"))
         kv.set_optimizer("sgd", {})
         kv.barrier()
-        error = api.refusal(kv.pushpull, 0, ones(SIZE).astype("int32"))
+        if kv.rank in ranks:
+            error = api.refusal(kv.pushpull, 0, 9 * ones(SIZE).astype("int32"))
+            assert "key 0" in error
+            assert "int32" in error
         kv.barrier()
         kv.set_key_optimizer([0], None, {})
         kv.barrier()
-        return "key 0" in error and "int32" in error, set(kv.pushpull(0, ones(SIZE).astype("int32")))
+        return set(kv.pushpull(0, ones(SIZE).astype("int32")))
 
-    assert cluster.run(work, **PAIRS).results == [(True, {4})] * 4
+    assert cluster.run(work, **PAIRS).results == [{4}] * 4
 
 
 @pytest.mark.parametrize("leaver", [1, 3])

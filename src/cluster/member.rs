@@ -285,6 +285,15 @@ impl Member {
         }
         self.table.clone_from(&nodes);
         self.topology = Arc::new(Topology::new(&nodes, features.host_sums));
+        if role == Role::Server
+            && self.topology.has_host_sums()
+            && self.topology.workers_beside(id.rank()) > 1
+        {
+            log::info!(
+                "this host's servers sum the pushes of its {} workers",
+                self.topology.workers_beside(id.rank())
+            );
+        }
         out.push(Action::Become(id));
         for (node, address) in nodes {
             let is_partner = self.is_partner(node);

@@ -25,7 +25,7 @@ struct KernelPipe {
 #[derive(Default)]
 struct Spares {
     idle: Vec<KernelPipe>,
-    /// How many more may be made. None, once the system has refused anything.
+    /// How many more may be made. None, once the system has refused to splice.
     allowance: usize,
 }
 
@@ -42,7 +42,9 @@ impl PipePool {
         let mut spares = self.0.lock();
         spares.idle.pop().or_else(|| {
             spares.allowance = spares.allowance.checked_sub(1)?;
-            let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+            let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
+                .inspect_err(|_| spares.allowance += 1)
+                .ok()?;
             // A chunk that does not start on a page has one page more. A smaller pipe only takes more calls.
             fcntl_setpipe_size(&write_end, 2 * CHUNK_BYTES).ok();
             Some(KernelPipe { read_end, write_end })
@@ -60,6 +62,12 @@ pub(super) struct Splicer {
     pool: PipePool,
     /// The pipe that holds the first bytes of the last call's, and how many.
     held: Option<(KernelPipe, usize)>,
+}
+
+impl Drop for Splicer {
+    fn drop(&mut self) {
+        self.pool.0.lock().allowance += usize::from(self.held.is_some());
+    }
 }
 
 impl Splicer {

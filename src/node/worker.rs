@@ -63,7 +63,9 @@ impl Loop for WorkerLoop {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.event_loop.timeout()
+        let has_unsent =
+            self.event_loop.router.out.has_open_batches() || self.worker.operations.has_newly_held();
+        if has_unsent { Some(Duration::ZERO) } else { self.event_loop.timeout() }
     }
 
     fn turn(&mut self, poller: &mut Poller) {
@@ -198,6 +200,7 @@ impl Shared {
         let begin = |inner: &mut WorkerLoop| {
             inner.visit();
             inner.waiting_callers += is_unlimited;
+            inner.worker.operations.stop_holding(&inner.worker.member, &mut inner.event_loop.router.out);
             inner.advance();
         };
         self.handoff.wait(waiting, begin, |inner| {

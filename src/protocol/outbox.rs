@@ -88,6 +88,11 @@ impl Outbox {
         self.actions.extend(open.map(|batch| Action::Send(to, Message::Batch(batch))));
     }
 
+    /// Whether it may hold a batch that only [`seal_all`](Self::seal_all) will send.
+    pub fn has_open_batches(&self) -> bool {
+        !self.opened.is_empty()
+    }
+
     /// Makes each batch that is being filled an action.
     pub fn seal_all(&mut self) {
         for at in 0..self.opened.len() {

@@ -37,7 +37,7 @@ impl Home {
             Home::Split => true,
             Home::Cut(ends) => {
                 let total = layout.shape.elements();
-                let grain = grain(layout, ends.len(), compressed, true).max(1);
+                let grain = uneven_grain(layout, ends.len(), compressed);
                 ends.len() == servers as usize
                     && ends.is_sorted()
                     && ends.last() == Some(&total)
@@ -105,10 +105,16 @@ fn grain(layout: &Layout, servers: usize, compressed: bool, native: bool) -> usi
     }
 }
 
+/// As [`grain`], for an uneven split. It falls between rows whenever an even one does, for row-sparse pushes.
+fn uneven_grain(layout: &Layout, servers: usize, compressed: bool) -> usize {
+    let has_even_rows = !compressed && layout.shape.rows().is_multiple_of(servers);
+    if has_even_rows { layout.shape.row_width() } else { grain(layout, servers, compressed, true) }.max(1)
+}
+
 /// Where each server's part of a value ends.
 fn cut(layout: &Layout, compressed: bool, shares: &[f64]) -> Vec<usize> {
     let total = layout.shape.elements();
-    let grain = grain(layout, shares.len(), compressed, true).max(1);
+    let grain = uneven_grain(layout, shares.len(), compressed);
     let all: f64 = shares.iter().sum();
     let mut so_far = 0.0;
     let end = |share: &f64| {

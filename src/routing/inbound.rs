@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::endpoint::{Arrival, Endpoint};
-use super::receipts::Receipts;
+use super::resends::Resends;
 use super::table::RoutingTable;
 use crate::base::settings::Role;
 use crate::base::{Buffer, Result, ensure, error};
@@ -33,7 +33,7 @@ pub struct Query {
 pub struct Peers {
     pub table: RoutingTable,
     pub endpoints: FxHashMap<NodeId, Endpoint>,
-    pub receipts: Option<Receipts>,
+    pub resends: Option<Resends>,
     pub traffic: Traffic,
     pub queries: Vec<Query>,
 }
@@ -77,8 +77,8 @@ impl<M> Inbound<'_, M> {
     }
 
     /// What the message is known by, if its sender may repeat it.
-    fn receipt(&self, signature: Option<Signature>) -> Option<(NodeId, u64)> {
-        let signature = signature.filter(|_| self.peers.receipts.is_some())?;
+    fn identity_of(&self, signature: Option<Signature>) -> Option<(NodeId, u64)> {
+        let signature = signature.filter(|_| self.peers.resends.is_some())?;
         let from = self.peer?.node?;
         Some((from, signature.between(from, self.peers.table.id?)))
     }
@@ -94,8 +94,8 @@ impl<M: Machine> Placer for Inbound<'_, M> {
     ) -> Result<ReadTarget> {
         // A repeated reply must not touch an array that its request has given back.
         if self
-            .receipt(signature)
-            .zip(self.peers.receipts.as_ref())
+            .identity_of(signature)
+            .zip(self.peers.resends.as_ref())
             .is_some_and(|(id, seen)| seen.contains(id))
         {
             return Buffer::zeroed(len).map(ReadTarget::Buffer);
@@ -132,9 +132,9 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
     #[inline]
     fn message(&mut self, mut message: Message, signature: Option<Signature>) -> Result<()> {
         let peer = self.peer()?;
-        if let Some((receipt, seen)) = self.receipt(signature).zip(self.peers.receipts.as_mut()) {
-            self.out.send(receipt.0, Control::Ack(receipt.1));
-            if !seen.insert(receipt) {
+        if let Some((signed, seen)) = self.identity_of(signature).zip(self.peers.resends.as_mut()) {
+            self.out.send(signed.0, Control::Ack(signed.1));
+            if !seen.insert(signed) {
                 return Ok(());
             }
         }

@@ -8,7 +8,7 @@ mod endpoint;
 mod flow;
 mod inbound;
 mod liveness;
-mod receipts;
+mod resends;
 mod router;
 mod table;
 

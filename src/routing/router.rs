@@ -6,7 +6,7 @@ use super::dialer::{DialStep, SchedulerDialer};
 use super::flow::FlowControl;
 use super::inbound::{Inbound, Peers, Query, count};
 use super::liveness::LivenessMonitor;
-use super::receipts::Receipts;
+use super::resends::Resends;
 use super::table::RoutingTable;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, error};
@@ -47,11 +47,7 @@ impl<N: Network> Router<N> {
             network,
             links: Links::new(options),
             out: Outbox::default(),
-            peers: Peers {
-                table,
-                receipts: settings.acknowledge.then(Receipts::default),
-                ..Peers::default()
-            },
+            peers: Peers { table, resends: settings.acknowledge.then(Resends::default), ..Peers::default() },
             dialer,
             liveness: LivenessMonitor::new(settings),
             flow: (settings.role != Role::Worker).then(FlowControl::default),

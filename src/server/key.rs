@@ -70,13 +70,10 @@ impl Key {
         Ok(&mut self.value)
     }
 
-    /// If a round is open: its number, and the workers that it waits for.
+    /// If a round is open: its number, and the nodes that it waits for.
     pub fn open_round(&self, workers: u32) -> Option<(u64, impl Iterator<Item = NodeId>)> {
         let round = self.activity.as_ref().map(|activity| &activity.round).filter(|round| round.is_open())?;
-        Some((
-            self.rounds + 1,
-            (0..workers).map(NodeId::worker).filter(|&worker| !round.has_contributed(worker)),
-        ))
+        Some((self.rounds + 1, round.awaited(workers).into_iter()))
     }
 
     #[inline]

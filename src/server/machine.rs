@@ -261,7 +261,7 @@ impl<H: Host> Server<H> {
             Message::Refusal(Refused::Request { id, .. }, error) => {
                 self.relay.answer(from, id, Err(error), out)?
             }
-            Message::Done(tag, _) => self.relay.probed(tag.id, out),
+            Message::Done(tag, _) => self.relay.probes.answer(tag.id, out),
             _ => bail!("it sent a message that no server sends another"),
         }
         Ok(())

@@ -15,6 +15,7 @@ mod optimizers;
 mod ownership;
 mod policy;
 mod relay;
+mod relayed_probes;
 mod reply;
 mod request;
 mod round;

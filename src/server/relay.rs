@@ -11,10 +11,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::policy::Policy;
+use super::relayed_probes::RelayedProbes;
 use super::reply::PendingReply;
+use super::store::MAX_KEYS;
 use super::sum::{Arithmetic, RoundSum};
-use crate::base::{Bytes, Error, Pool, Result, bail, ensure, error};
-use crate::protocol::{CallTag, Command, Encoding, Envelope, Message, NodeId, Outbox, Request, StoreId};
+use crate::base::{Bytes, Error, ErrorKind, Pool, Result, bail, ensure, error};
+use crate::protocol::{CallTag, Encoding, Envelope, Message, NodeId, Outbox, Request, StoreId};
 use crate::tensor::Elements;
 use crate::trace::Operation;
 use crate::transfer::{CHUNK_BYTES, Chunk, Reassembler, Sink, Source};
@@ -74,28 +76,22 @@ impl Uplink {
     }
 }
 
-/// A worker's probe, which must also pass through every link that its values take from here.
-struct Probe {
-    from: NodeId,
-    tag: CallTag,
-    /// The number of our own probes and how many of them are unanswered, once they have been sent.
-    sent: Option<(i32, usize)>,
-}
-
 #[derive(Default)]
 pub struct Relay {
     rounds: FxHashMap<ShardId, HostRound>,
     /// The same, by the ids of their requests to the owners.
     requests: FxHashMap<i32, ShardId>,
     uplinks: BTreeMap<u32, Uplink>,
-    probes: Vec<Probe>,
-    issued: u64,
+    pub probes: RelayedProbes,
+    last_id: i32,
+    /// How many shards have been put in line.
+    queued: u64,
 }
 
 impl Relay {
     fn fresh_id(&mut self) -> i32 {
-        self.issued += 1;
-        (self.issued % i32::MAX as u64) as i32
+        self.last_id = (self.last_id + 1) % i32::MAX;
+        self.last_id
     }
 
     /// Takes a worker's values, or more of them. An error has already been sent to those whom it concerns.
@@ -109,7 +105,17 @@ impl Relay {
     ) -> Result<()> {
         let Envelope { store, key, server: owner, id, .. } = request.envelope;
         let shard = ShardId { store, key, owner };
+        if request.encoding == Encoding::OnHost {
+            self.withdraw(shard, from, id, out);
+            return Ok(());
+        }
+        let is_full = self.rounds.len() >= MAX_KEYS;
         let taken = match self.rounds.get_mut(&shard) {
+            None if is_full && !request.is_continuation() => {
+                let error = error!("a server sums at most {MAX_KEYS} shards at once for its host");
+                out.send(from, Message::Refusal(request.envelope.into(), error.clone()));
+                Err(error.with_kind(ErrorKind::Exhausted))
+            }
             _ if !request.is_continuation() => self.join(shard, from, request, workers, &policy.pool),
             Some(round) if round.sum.expects(from, id) => {
                 round.sum.add_chunk(from, request.values, &policy.pool)
@@ -174,15 +180,28 @@ impl Relay {
         round.sum.add_dense(from, envelope.id, Reassembler::starting_with(values), pool)
     }
 
+    /// Gives up a worker's request that the owner has refused, unless the sum is on its way to be refused too.
+    /// Values cannot be taken out of a sum, but what the owner has refused one worker it refuses the others.
+    fn withdraw(&mut self, shard: ShardId, from: NodeId, id: i32, out: &mut Outbox) {
+        let Some(round) = self.rounds.get_mut(&shard).filter(|round| round.missing > 0) else { return };
+        let is_it = |reply: &PendingReply| (reply.to, reply.envelope.id) == (from, id);
+        if let Some(at) = round.abstainers.iter().position(is_it) {
+            round.abstainers.swap_remove(at).acknowledge(0, out);
+            round.missing += 1;
+        } else if round.pushers.iter().any(is_it) {
+            self.end(shard, Some(&error!("server{} has refused the push of {from}", shard.owner)), out);
+        }
+    }
+
     /// Puts a shard in line for its owner's link, if it has a range to send.
     fn enqueue(&mut self, shard: ShardId, out: &mut Outbox) {
         let Some(round) = self.rounds.get_mut(&shard) else { return };
         if round.missing == 0 && round.pushers.is_empty() {
             self.end(shard, None, out);
         } else if round.next_range().is_some() && !std::mem::replace(&mut round.is_queued, true) {
-            self.issued += 1;
+            self.queued += 1;
             let ready = &mut self.uplinks.entry(shard.owner).or_default().ready;
-            ready.push((round.envelope.priority, Reverse(self.issued), shard));
+            ready.push((round.envelope.priority, Reverse(self.queued), shard));
         }
     }
 
@@ -196,10 +215,9 @@ impl Relay {
     /// Fails the store's rounds that still wait for a worker, now that one has left.
     pub fn abandon(&mut self, store: StoreId, departed: NodeId, out: &mut Outbox) {
         let error = error!("the round cannot complete, because {departed} has freed its store");
-        for (_, round) in self.rounds.extract_if(|shard, round| shard.store == store && round.missing > 0) {
-            self.requests.remove(&round.envelope.id);
-            round.end(Some(&error), out);
-        }
+        let open = self.rounds.iter().filter(|(shard, round)| shard.store == store && round.missing > 0);
+        let shards: Vec<ShardId> = open.map(|(&shard, _)| shard).collect();
+        shards.into_iter().for_each(|shard| self.end(shard, Some(&error), out));
     }
 
     /// Whether [`advance`](Self::advance) has something to send.
@@ -229,8 +247,8 @@ impl Relay {
                 uplink.ready.pop();
             }
         }
-        if !self.probes.is_empty() && self.uplinks.values().all(|uplink| uplink.ready.is_empty()) {
-            self.send_probes(out);
+        if self.uplinks.values().all(|uplink| uplink.ready.is_empty()) {
+            self.probes.send(self.uplinks.keys().copied(), out);
         }
         Ok(())
     }
@@ -266,34 +284,7 @@ impl Relay {
         if self.uplinks.is_empty() {
             return out.send(from, Message::Done(tag, Vec::new()));
         }
-        self.probes.retain(|probe| probe.from != from);
-        self.probes.push(Probe { from, tag, sent: None });
-    }
-
-    fn send_probes(&mut self, out: &mut Outbox) {
-        let id = self.fresh_id();
-        let mut unsent = self.probes.iter_mut().filter(|probe| probe.sent.is_none()).peekable();
-        let Some(tag) = unsent.peek().map(|probe| CallTag { id, priority: i32::MIN, ..probe.tag }) else {
-            return;
-        };
-        unsent.for_each(|probe| probe.sent = Some((id, self.uplinks.len())));
-        for &owner in self.uplinks.keys() {
-            out.send(NodeId::server(owner), Message::Command(tag, Box::new(Command::Probe)));
-        }
-    }
-
-    /// Takes an owner's answer to our probe with this id.
-    pub fn probed(&mut self, id: i32, out: &mut Outbox) {
-        self.probes.retain_mut(|probe| {
-            let Some((_, unanswered)) = probe.sent.as_mut().filter(|(sent, _)| *sent == id) else {
-                return true;
-            };
-            *unanswered -= 1;
-            if *unanswered == 0 {
-                out.send(probe.from, Message::Done(probe.tag, Vec::new()));
-            }
-            *unanswered > 0
-        });
+        self.probes.add(from, tag);
     }
 }
 

@@ -63,6 +63,13 @@ impl Round {
         self.has_contributed.get(node.number() as usize) == Some(&true)
     }
 
+    /// The workers that have not pushed or, once all have, the nodes whose values are still arriving.
+    pub fn awaited(&self, workers: u32) -> Vec<NodeId> {
+        let missing: Vec<_> =
+            (0..workers).map(NodeId::worker).filter(|&worker| !self.has_contributed(worker)).collect();
+        if missing.is_empty() { self.sum.still_arriving().collect() } else { missing }
+    }
+
     /// Takes a push. After an error, the round must [`fail`](Self::fail).
     #[inline]
     pub fn contribute(

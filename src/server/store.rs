@@ -19,7 +19,7 @@ use crate::trace::flight::{Entry, OpenRound};
 use crate::trace::{Name, Operation};
 
 /// The most keys that a server holds for one store.
-const MAX_KEYS: usize = 1 << 22;
+pub const MAX_KEYS: usize = 1 << 22;
 
 /// A key, and what is needed of it while a compute thread has it.
 struct Slot {

@@ -118,6 +118,11 @@ impl RoundSum {
         }
     }
 
+    /// The nodes whose values have begun to arrive, and are not all here.
+    pub fn still_arriving(&self) -> impl Iterator<Item = NodeId> {
+        self.dense.iter().filter(|push| !push.values.is_complete()).map(|push| push.from)
+    }
+
     /// How many bytes, from the start, every push has delivered.
     pub fn ready(&self) -> usize {
         self.dense.iter().map(|push| push.values.received()).min().unwrap_or(self.total)

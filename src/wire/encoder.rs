@@ -24,6 +24,8 @@ use crate::transfer::Source;
 const COPY_LIMIT: usize = 4 << 10;
 /// From this size on, saving the kernel its copy is worth a receipt.
 const SPLICE_BYTES: usize = 128 << 10;
+/// With this many spliced values unread, more are copied. So a peer that sends no receipts holds little.
+const MOST_UNREAD: usize = 256;
 /// How many bytes to keep encoded ahead of the socket.
 const WINDOW: usize = 128 << 10;
 
@@ -244,6 +246,7 @@ impl Encoder {
 
     fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, peer: Hello) {
         header.is_spliced = self.may_splice
+            && self.unread.len() < MOST_UNREAD
             && peer.sends_receipts
             && data.as_ref().is_some_and(|data| data.values.len() >= SPLICE_BYTES);
         if !peer.extended {

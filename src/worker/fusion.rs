@@ -1,5 +1,7 @@
 //! Makes one operation of a push and the pull that follows it. `held` says which pushes still wait for that.
 
+use std::time::Duration;
+
 use super::operations::Operations;
 use crate::cluster::Member;
 use crate::engine::Array;
@@ -40,8 +42,26 @@ impl Operations {
         self.send_held(member, out);
     }
 
+    /// Sends every push that still waits for its pull.
+    pub fn stop_holding(&mut self, member: &Member, out: &mut Outbox) {
+        self.held.give_up();
+        self.send_held(member, out);
+    }
+
+    /// Sends those that have waited long enough by `now`, and returns when others will have.
+    pub fn review_held(&mut self, now: Duration, member: &Member, out: &mut Outbox) -> Option<Duration> {
+        let deadline = self.held.advance(now);
+        self.send_held(member, out);
+        deadline
+    }
+
+    /// Whether a push has been held back since the last [`review_held`](Self::review_held).
+    pub fn has_newly_held(&self) -> bool {
+        self.held.needs_the_time()
+    }
+
     #[inline]
-    pub(super) fn send_held(&mut self, member: &Member, out: &mut Outbox) {
+    fn send_held(&mut self, member: &Member, out: &mut Outbox) {
         while let Some((slot, number)) = self.held.pop_due() {
             let push = self.slots.get_mut(slot).filter(|push| push.position.in_worker == number);
             if push.is_some_and(|push| std::mem::take(&mut push.is_held)) {

@@ -155,6 +155,7 @@ impl Worker {
         out: &mut Outbox,
     ) -> Result<CallId> {
         self.member.check_running()?;
+        self.operations.stop_holding(&self.member, out);
         self.calls.begin(self.operations.fresh_id(), store, servers, command, out)
     }
 
@@ -214,9 +215,11 @@ impl Machine for Worker {
 
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         let next = self.member.advance(now, out);
+        let held = self.operations.review_held(now, &self.member, out);
         self.operations.advance(&self.member, out);
         self.operations.stamp(now);
         next.into_iter()
+            .chain(held)
             .chain(self.deadlock.advance(now, &self.member, &mut self.operations, &mut self.calls, out))
             .min()
     }

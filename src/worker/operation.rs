@@ -16,7 +16,7 @@ use crate::engine::{Array, Claim, Claims, Engine, Fault, StorageId};
 use crate::protocol::{
     Encoding, Envelope, Key, MAX_BATCHED_BYTES, Message, NodeId, Outbox, Request, StoreId,
 };
-use crate::tensor::Rows;
+use crate::tensor::{DType, Rows};
 use crate::trace::{self, Operation, Probe};
 use crate::transfer::{Chunk, Sink};
 
@@ -177,16 +177,7 @@ impl Op {
         let may_batch = member.features().batches && operation != Operation::Init && indirect.is_none();
         let may_relay = route.is_host_summed && matches!(operation, Operation::Push | Operation::PushPull);
         for shard in &placement.0 {
-            let envelope = Envelope {
-                id,
-                store: self.position.store,
-                key: route.number,
-                server: shard.server,
-                operation,
-                is_fused: self.is_fused,
-                dtype: layout.dtype,
-                priority: self.priority,
-            };
+            let envelope = self.envelope(&route, shard.server, layout.dtype);
             let (server, bytes) = (shard.server, shard.bytes(layout.dtype));
             let is_small = bytes.len() <= MAX_BATCHED_BYTES;
             let mut note = |way, relay, pushed, pulled: Range<usize>| {
@@ -228,6 +219,26 @@ impl Op {
     /// The numbers of its requests to relays.
     pub fn relay_ids(&self) -> impl Iterator<Item = i32> {
         (self.id + 1..).zip(&self.requests).filter_map(|(id, request)| request.relay.map(|_| id))
+    }
+
+    /// Tells the relay for a shard that its `owner` has refused the push, so that it waits for nobody.
+    pub fn withdraw(&self, owner: NodeId, route: &Route, dtype: DType, out: &mut Outbox) {
+        for (id, request) in
+            (self.id + 1..).zip(&self.requests).filter(|(_, each)| each.server == owner.rank())
+        {
+            let Some(relay) = request.relay else { continue };
+            let envelope = self.envelope(route, request.server, dtype);
+            let envelope = Envelope { id, operation: Operation::Push, is_fused: false, ..envelope };
+            let request =
+                Request { encoding: Encoding::OnHost, ..Request::dense(envelope, 0, Chunk::default()) };
+            out.send(NodeId::server(relay), Message::Request(request));
+        }
+    }
+
+    #[inline]
+    fn envelope(&self, route: &Route, server: u32, dtype: DType) -> Envelope {
+        let &Self { id, position: Position { store, .. }, operation, is_fused, priority, .. } = self;
+        Envelope { id, store, key: route.number, server, operation, is_fused, dtype, priority }
     }
 
     /// The servers that have not answered.

@@ -337,7 +337,11 @@ impl Operations {
         let slot =
             *self.in_flight.get(&id).ok_or_else(|| error!("it answered request {id}, which is not open"))?;
         let op = &mut self.slots[slot];
-        let is_last = op.answer(entry_of(&mut self.stores, op.position).0, (from, id), answer, self.probe)?;
+        let (key, entry) = entry_of(&mut self.stores, op.position);
+        if let (Err(_), Some(Ok(route)), true) = (&answer, &entry.route, id == op.id) {
+            op.withdraw(from, route, entry.layout.dtype, out);
+        }
+        let is_last = op.answer(key, (from, id), answer, self.probe)?;
         if id != op.id {
             self.in_flight.remove(&id);
         }
@@ -355,8 +359,6 @@ impl Operations {
 
     /// Starts every operation that was blocked and no longer is.
     pub fn advance(&mut self, member: &Member, out: &mut Outbox) {
-        self.held.give_up();
-        self.send_held(member, out);
         // An operation that ends here without a request may free an array for one tried before it.
         while self.can_advance(member) {
             while let Some(slot) = self.blocked.pop(|slot| self.slots[slot].awaited_storage()) {
@@ -393,6 +395,7 @@ impl Operations {
             self.slots[slot].fail(error.clone());
             self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
         }
+        self.stop_holding(member, out);
         self.advance(member, out);
     }
 }

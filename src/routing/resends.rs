@@ -12,12 +12,12 @@ const REMEMBERED: usize = 1 << 18;
 
 /// The messages received lately, by their senders and signatures.
 #[derive(Default)]
-pub struct Receipts {
+pub struct Resends {
     recent: FxHashSet<(NodeId, u64)>,
     older: FxHashSet<(NodeId, u64)>,
 }
 
-impl Receipts {
+impl Resends {
     pub fn contains(&self, message: (NodeId, u64)) -> bool {
         self.recent.contains(&message) || self.older.contains(&message)
     }
