@@ -46,6 +46,7 @@ pub struct Member {
     /// Where every node of the job listens.
     table: BTreeMap<NodeId, Address>,
     topology: Arc<Topology>,
+    greatest_shares: Vec<f64>,
     /// The servers that this server has yet to shake hands with, before it is ready.
     unlinked: BTreeSet<NodeId>,
     /// The peers that have shaken hands.
@@ -80,6 +81,7 @@ impl Member {
             membership: None,
             table: BTreeMap::new(),
             topology: Arc::default(),
+            greatest_shares: Vec::new(),
             unlinked: BTreeSet::new(),
             peers: BTreeMap::new(),
             open_stores: OpenStores::new(workers),
@@ -124,6 +126,10 @@ impl Member {
 
     /// The most of any dense key that each server is meant to hold. Empty if all hold the same.
     pub fn greatest_shares(&self) -> Vec<f64> {
+        self.greatest_shares.clone()
+    }
+
+    fn find_greatest_shares(&self) -> Vec<f64> {
         let (shares, servers) = (self.shares(), self.settings.servers as usize);
         let of = |server: usize| {
             let each =
@@ -226,8 +232,25 @@ impl Member {
         let is_early = |node: &NodeId| self.membership.is_none() && node.role() == Role::Server;
         let Some(node) = self.identify(peer).ok().or(peer.node.filter(is_early)) else { return };
         self.peers.insert(node, peer);
+        self.weigh(node, out);
         if self.unlinked.remove(&node) && self.unlinked.is_empty() {
             out.send(NodeId::SCHEDULER, EVERYONE);
+        }
+    }
+
+    /// Where shares are uneven, gives the link to a server the weight of the shards that cross it.
+    fn weigh(&self, node: NodeId, out: &mut Outbox) {
+        let share = |server: u32| self.greatest_shares.get(server as usize).copied().unwrap_or(0.0);
+        let relayed = |from, owner| if self.topology.relays_to(from, owner) { share(owner) } else { 0.0 };
+        let weight = match (self.settings.role, node.role()) {
+            (Role::Worker, Role::Server) => share(node.rank()),
+            (Role::Server, Role::Server) => {
+                relayed(self.rank(), node.rank()) + relayed(node.rank(), self.rank())
+            }
+            _ => 0.0,
+        };
+        if weight > 0.0 && self.peers.get(&node).is_some_and(|peer| !peer.is_nearby) {
+            out.push(Action::Weigh(node, weight));
         }
     }
 
@@ -294,6 +317,8 @@ impl Member {
                 self.topology.workers_beside(id.rank())
             );
         }
+        self.greatest_shares = self.find_greatest_shares();
+        self.peers.keys().for_each(|&node| self.weigh(node, out));
         out.push(Action::Become(id));
         for (node, address) in nodes {
             let is_partner = self.is_partner(node);

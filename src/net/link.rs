@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use smallvec::SmallVec;
 
 use super::handshake::Handshake;
+use super::pacing::Pace;
 use super::stream::Stream;
 use crate::base::clock::Ticks;
 use crate::base::{Error, Result, bail};
@@ -35,6 +36,7 @@ pub(super) struct Link<S: Stream> {
     pub encoder: Encoder,
     pub decoder: Decoder,
     pub handshake: Handshake,
+    pub pace: Option<Pace>,
     /// Grows while the peer shows signs of life.
     pub activity: u64,
     /// Whether it is left unread for now.
@@ -71,6 +73,7 @@ impl<S: Stream> Link<S> {
             encoder,
             decoder: Decoder::new(handshake.own.extended, addressing),
             handshake,
+            pace: None,
             activity: 0,
             is_paused: false,
             readable: false,
@@ -142,7 +145,7 @@ impl<S: Stream> Link<S> {
 
     /// Whether [`move_bulk`](Self::move_bulk) is worth a thread.
     pub fn has_bulk(&mut self) -> bool {
-        self.can_read_bulk() || (self.can_write() && self.encoder.ready_bytes() >= BULK_BYTES)
+        self.can_read_bulk() || (self.can_write() && self.has_backlog())
     }
 
     /// Writes a turn's worth, and reads the large values that are arriving. The next
@@ -194,7 +197,13 @@ impl<S: Stream> Link<S> {
 
     /// Whether a call of [`write`](Self::write) would make progress.
     pub fn can_write(&self) -> bool {
-        self.writable && self.broken.is_none() && self.encoder.ready_bytes() > 0
+        let is_ahead = self.pace.as_ref().is_some_and(|pace| pace.is_ahead);
+        self.writable && self.broken.is_none() && self.encoder.ready_bytes() > 0 && !is_ahead
+    }
+
+    /// Whether it has large values to write.
+    pub fn has_backlog(&self) -> bool {
+        self.encoder.ready_bytes() >= BULK_BYTES
     }
 
     /// Writes one turn's worth.
@@ -221,6 +230,7 @@ impl<S: Stream> Link<S> {
             match sent {
                 Ok(count) => {
                     self.encoder.advance(count, probe);
+                    self.pace.iter_mut().for_each(|pace| pace.wrote(count));
                     budget = budget.saturating_sub(count);
                     // Its heartbeats go unread, but a frozen peer would soon stop taking bytes.
                     self.activity += u64::from(self.is_paused);
@@ -237,6 +247,7 @@ impl<S: Stream> Link<S> {
     /// could lose our last words.
     pub fn wind_down(&mut self, scratch: &mut [u8], probe: &dyn Probe) -> bool {
         self.writable = true;
+        self.pace = None;
         self.write(probe);
         if self.encoder.is_empty() && self.stream.close_write().is_err() {
             return true;

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::handshake::Handshake;
 use super::io_threads::IoThreads;
 use super::link::{Link, Receiver};
+use super::pacing::Pace;
 use super::stream::Stream;
 use crate::base::settings::Token;
 use crate::base::{Error, Result};
@@ -50,6 +51,8 @@ pub struct Links<S: Stream> {
     /// The links that are readable, and those with bytes for a writable stream.
     to_read: Vec<LinkId>,
     to_write: Vec<LinkId>,
+    /// The links that have been given weights.
+    paced: Vec<LinkId>,
     /// What moves large values, if that is not done link by link.
     bulk_mover: Option<BulkMover<S>>,
 }
@@ -73,6 +76,7 @@ impl<S: Stream> Links<S> {
             have_streams_changed: false,
             to_read: Vec::new(),
             to_write: Vec::new(),
+            paced: Vec::new(),
             bulk_mover: None,
         }
     }
@@ -224,6 +228,30 @@ impl<S: Stream> Links<S> {
             self.to_read.extend((link.readable && !was_readable).then_some(*id));
             link.can_write()
         });
+        self.review_pace(Link::has_backlog);
+    }
+
+    /// Has a link write in proportion to `weight`, whenever others with weights have a backlog too.
+    pub fn weigh(&mut self, id: LinkId, weight: f64) {
+        if let Some(link) = self.links.get_mut(&id) {
+            self.paced.extend(link.pace.replace(Pace::new(weight)).is_none().then_some(id));
+        }
+    }
+
+    /// Lets every link go on as if none were ahead, so that a frozen peer does not silence the others' links.
+    pub fn forget_leads(&mut self) {
+        self.review_pace(|_| false);
+    }
+
+    fn review_pace(&mut self, has_backlog: impl Fn(&Link<S>) -> bool) {
+        let busy = self.paced.iter().filter_map(|id| self.links.get(id)).filter(|link| has_backlog(link));
+        let slowest = busy.filter_map(|link| link.pace.as_ref().map(Pace::progress)).fold(f64::MAX, f64::min);
+        for id in &self.paced {
+            let Some(link) = self.links.get_mut(id) else { continue };
+            let (could_write, has_backlog) = (link.can_write(), has_backlog(link));
+            link.pace.iter_mut().for_each(|pace| pace.compare(slowest, has_backlog));
+            self.to_write.extend((link.can_write() && !could_write).then_some(*id));
+        }
     }
 
     /// One step of closing every link, after what it has queued unless `is_late`. Returns whether all have closed.

@@ -8,6 +8,7 @@ mod handshake;
 mod io_threads;
 mod link;
 mod links;
+mod pacing;
 mod pipe;
 mod poller;
 mod reactor;

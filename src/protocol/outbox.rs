@@ -3,7 +3,8 @@
 use super::batch::Batch;
 use super::message::Message;
 use super::node_id::{Address, NodeId};
-use crate::base::{Pool, Result};
+use crate::base::{KEPT_CAPACITY, Pool, Result};
+use crate::trace;
 
 /// A link's number. Numbers are never used twice.
 pub type LinkId = u64;
@@ -21,6 +22,8 @@ pub enum Action {
     Locate(NodeId, Address),
     /// Open a link to this node now.
     Dial(NodeId),
+    /// The link to this node is to carry so much, compared with others that have weights.
+    Weigh(NodeId, f64),
     /// We now have this id.
     Become(NodeId),
 }
@@ -34,6 +37,9 @@ pub struct Outbox {
     /// The nodes that have had one since all were last sealed.
     opened: Vec<NodeId>,
     pool: Option<Pool>,
+    /// The boxes of records that have moved into batches. A small request cannot afford a new one.
+    #[expect(clippy::vec_box, reason = "each goes to a request as it is")]
+    spare_records: Vec<Box<trace::Request>>,
 }
 
 impl Outbox {
@@ -99,6 +105,20 @@ impl Outbox {
             self.seal(self.opened[at]);
         }
         self.opened.clear();
+    }
+
+    /// A box for a request's record.
+    #[inline]
+    pub fn boxed(&mut self, record: trace::Request) -> Box<trace::Request> {
+        let Some(mut spare) = self.spare_records.pop() else { return Box::new(record) };
+        *spare = record;
+        spare
+    }
+
+    pub fn recycle(&mut self, record: Box<trace::Request>) {
+        if self.spare_records.len() < KEPT_CAPACITY {
+            self.spare_records.push(record);
+        }
     }
 
     /// Frees the memory that is kept for batches to come.

@@ -61,7 +61,8 @@ impl Topology {
         self.relay_on(*self.worker_hosts.get(worker as usize)?, owner)
     }
 
-    fn relays_to(&self, server: u32, owner: u32) -> bool {
+    /// Whether `server` sends `owner` the sums of its host.
+    pub fn relays_to(&self, server: u32, owner: u32) -> bool {
         let host = self.server_hosts.get(server as usize);
         host.is_some_and(|&host| self.relay_on(host, owner) == Some(server))
     }

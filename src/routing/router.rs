@@ -118,6 +118,9 @@ impl<N: Network> Router<N> {
             }
             None => {}
         }
+        if now >= self.liveness.next_check() {
+            self.links.forget_leads();
+        }
         for (link, cause) in self.liveness.check(now, &self.peers.table, &self.links, &mut self.out) {
             self.links.close(link);
             self.end(link, Ending { cause, is_refusal: false }, machine);
@@ -136,6 +139,7 @@ impl<N: Network> Router<N> {
     /// Sends heartbeats, for a node that cannot take a turn now. It passes no judgement on its peers.
     pub fn keep_alive(&mut self, machine: &mut impl Machine) {
         self.liveness.send_heartbeats(&self.peers.table, &mut self.out);
+        self.links.forget_leads();
         self.links.assume_writable();
         self.flush(machine);
     }
@@ -177,6 +181,13 @@ impl<N: Network> Router<N> {
                     }
                     Action::Locate(node, address) => drop(self.peers.table.addresses.insert(node, address)),
                     Action::Dial(node) => drop(self.link_to(node, machine)),
+                    Action::Weigh(node, weight) => self
+                        .peers
+                        .table
+                        .outgoing
+                        .get(&node)
+                        .into_iter()
+                        .for_each(|&link| self.links.weigh(link, weight)),
                     Action::Become(id) => self.take_id(id),
                 }
             }

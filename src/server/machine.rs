@@ -216,7 +216,7 @@ impl<H: Host> Server<H> {
             }
             return;
         }
-        let mut request = KeyRequest::new(from, request);
+        let mut request = KeyRequest::new(from, request, out);
         let (store, _) = match found {
             Ok(found) => found,
             Err(error) => return request.reply.refuse(error, out),

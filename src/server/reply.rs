@@ -94,9 +94,13 @@ impl PendingReply {
                 batch.push(&self.envelope, 0, values);
                 if let Some(record) = self.record.take() {
                     let bytes = record.bytes.max(values.len() as u64);
+                    if batch.records.is_empty() {
+                        batch.records.reserve(64);
+                    }
                     batch
                         .records
                         .push((trace::Request { reply: now, bytes, ..*record }, self.envelope.is_fused));
+                    out.recycle(record);
                 }
             }
             Err(error) => out.send(self.to, Message::Refusal(self.envelope.into(), error)),

@@ -2,7 +2,7 @@
 
 use super::policy::{QueuedBytes, Reservation};
 use super::reply::PendingReply;
-use crate::protocol::{Encoding, KeyInfo, NodeId, Request};
+use crate::protocol::{Encoding, KeyInfo, NodeId, Outbox, Request};
 use crate::trace::{self, Name, Side};
 use crate::transfer::{Chunk, Reassembler, Sink};
 
@@ -18,10 +18,10 @@ pub struct KeyRequest {
 
 impl KeyRequest {
     #[inline]
-    pub fn new(from: NodeId, request: Request) -> Self {
+    pub fn new(from: NodeId, request: Request, out: &mut Outbox) -> Self {
         let Request { envelope, encoding, declaration, values, sink, arrived: [first, last], .. } = request;
         let record = (first != 0).then(|| {
-            Box::new(trace::Request {
+            out.boxed(trace::Request {
                 peer: from.rank(),
                 id: envelope.id as u32,
                 bytes: values.total as u64,

@@ -60,14 +60,14 @@ pub struct Op {
     /// The slot of the key's next operation.
     pub next: Option<u32>,
     priority: i32,
+    /// When it was called, and when its requests were sent, if it is being recorded.
     pub issued: Ticks,
+    pub launched: Ticks,
     /// The sources, or the row ids of a pull.
     pub inputs: Claims,
     pub targets: Claims,
     requests: SmallVec<[ShardRequest; 2]>,
     indirect: Option<Box<Indirect>>,
-    /// What the records of its requests have in common, if they are recorded.
-    pub record: Option<Box<trace::Request>>,
     error: Option<Error>,
     /// Whether that is only a relay's. The shard's own server can say more.
     is_error_relayed: bool,
@@ -101,7 +101,7 @@ impl Op {
             targets,
             requests: SmallVec::new(),
             indirect: None,
-            record: None,
+            launched: 0,
             error: None,
             is_error_relayed: false,
             inherited: None,
@@ -249,13 +249,14 @@ impl Op {
     }
 
     /// Takes a server's answer to the request `id`: what it says, and when that began to arrive.
-    /// Returns whether it was the last.
+    /// `record` is what the records of its requests have in common. Returns whether it was the last answer.
     #[inline]
     pub fn answer(
         &mut self,
         key: Key,
         (from, id): (NodeId, i32),
         answer: Result<(Answer, Ticks)>,
+        record: Option<&trace::Request>,
         probe: &dyn Probe,
     ) -> Result<bool> {
         let is_from_relay = id != self.id;
@@ -283,8 +284,7 @@ impl Op {
             }
             (Answer::Batched(values), _) => (values.len(), began),
         });
-        if let Some(record) = self.record.as_ref().filter(|_| request.is_answered && request.relay.is_none())
-        {
+        if let Some(record) = record.filter(|_| request.is_answered && request.relay.is_none()) {
             let end = probe.now();
             let reply = answer.as_ref().map_or(end, |&(_, began)| began);
             let record = trace::Request {
@@ -292,7 +292,7 @@ impl Op {
                 bytes: request.pushed.max(request.pulled.len()) as u64,
                 reply,
                 end,
-                ..**record
+                ..*record
             };
             record.record(self.is_fused, probe);
         }

@@ -290,15 +290,7 @@ impl Operations {
             if entry.trace_name == Name::UNKNOWN {
                 entry.trace_name = self.probe.name(&key.label(position.store));
             }
-            let begun = trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued);
-            let is_async = self.stores[&position.store].is_async;
-            op.record = Some(Box::new(trace::Request {
-                id: id as u32,
-                is_async,
-                round,
-                ready: self.probe.now(),
-                ..begun
-            }));
+            op.launched = self.probe.now();
         }
         Attempt::Pending
     }
@@ -337,11 +329,19 @@ impl Operations {
         let slot =
             *self.in_flight.get(&id).ok_or_else(|| error!("it answered request {id}, which is not open"))?;
         let op = &mut self.slots[slot];
-        let (key, entry) = entry_of(&mut self.stores, op.position);
+        let directory = &self.stores[&op.position.store];
+        let (key, entry) = directory.keys.get(op.position.key as usize);
         if let (Err(_), Some(Ok(route)), true) = (&answer, &entry.route, id == op.id) {
             op.withdraw(from, route, entry.layout.dtype, out);
         }
-        let is_last = op.answer(key, (from, id), answer, self.probe)?;
+        let record = (op.launched != 0).then(|| trace::Request {
+            id: op.id as u32,
+            is_async: directory.is_async,
+            round: entry.pushes,
+            ready: op.launched,
+            ..trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued)
+        });
+        let is_last = op.answer(key, (from, id), answer, record.as_ref(), self.probe)?;
         if id != op.id {
             self.in_flight.remove(&id);
         }
