@@ -46,7 +46,6 @@ pub struct Member {
     /// Where every node of the job listens.
     table: BTreeMap<NodeId, Address>,
     topology: Arc<Topology>,
-    greatest_shares: Vec<f64>,
     /// The servers that this server has yet to shake hands with, before it is ready.
     unlinked: BTreeSet<NodeId>,
     /// The peers that have shaken hands.
@@ -81,7 +80,6 @@ impl Member {
             membership: None,
             table: BTreeMap::new(),
             topology: Arc::default(),
-            greatest_shares: Vec::new(),
             unlinked: BTreeSet::new(),
             peers: BTreeMap::new(),
             open_stores: OpenStores::new(workers),
@@ -115,28 +113,6 @@ impl Member {
     /// What every node of the job takes part in.
     pub fn features(&self) -> Features {
         self.membership.map(|membership| membership.features).unwrap_or_default()
-    }
-
-    /// The servers' shares of keys that hosts do not sum and of those that they do, unless they are even.
-    pub fn shares(&self) -> [Option<Vec<f64>>; 2] {
-        let shares =
-            |is_host_summed| self.topology.shares(is_host_summed).filter(|_| self.features().uneven_shards);
-        [false, true].map(shares)
-    }
-
-    /// The most of any dense key that each server is meant to hold. Empty if all hold the same.
-    pub fn greatest_shares(&self) -> Vec<f64> {
-        self.greatest_shares.clone()
-    }
-
-    fn find_greatest_shares(&self) -> Vec<f64> {
-        let (shares, servers) = (self.shares(), self.settings.servers as usize);
-        let of = |server: usize| {
-            let each =
-                shares.iter().map(|shares| shares.as_ref().map_or(1.0 / servers as f64, |all| all[server]));
-            (each.fold(0.0, f64::max) * 1e6).round() / 1e6
-        };
-        if shares.iter().any(Option::is_some) { (0..servers).map(of).collect() } else { Vec::new() }
     }
 
     /// How many nodes of this node's role are on its host.
@@ -240,15 +216,7 @@ impl Member {
 
     /// Where shares are uneven, gives the link to a server the weight of the shards that cross it.
     fn weigh(&self, node: NodeId, out: &mut Outbox) {
-        let share = |server: u32| self.greatest_shares.get(server as usize).copied().unwrap_or(0.0);
-        let relayed = |from, owner| if self.topology.relays_to(from, owner) { share(owner) } else { 0.0 };
-        let weight = match (self.settings.role, node.role()) {
-            (Role::Worker, Role::Server) => share(node.rank()),
-            (Role::Server, Role::Server) => {
-                relayed(self.rank(), node.rank()) + relayed(node.rank(), self.rank())
-            }
-            _ => 0.0,
-        };
+        let weight = self.membership.map_or(0.0, |membership| self.topology.link_weight(membership.id, node));
         if weight > 0.0 && self.peers.get(&node).is_some_and(|peer| !peer.is_nearby) {
             out.push(Action::Weigh(node, weight));
         }
@@ -307,7 +275,7 @@ impl Member {
             );
         }
         self.table.clone_from(&nodes);
-        self.topology = Arc::new(Topology::new(&nodes, features.host_sums));
+        self.topology = Arc::new(Topology::new(&nodes, features));
         if role == Role::Server
             && self.topology.has_host_sums()
             && self.topology.workers_beside(id.rank()) > 1
@@ -317,7 +285,6 @@ impl Member {
                 self.topology.workers_beside(id.rank())
             );
         }
-        self.greatest_shares = self.find_greatest_shares();
         self.peers.keys().for_each(|&node| self.weigh(node, out));
         out.push(Action::Become(id));
         for (node, address) in nodes {

@@ -228,7 +228,7 @@ impl<S: Stream> Links<S> {
             self.to_read.extend((link.readable && !was_readable).then_some(*id));
             link.can_write()
         });
-        self.review_pace(Link::has_backlog);
+        self.review_pace();
     }
 
     /// Has a link write in proportion to `weight`, whenever others with weights have a backlog too.
@@ -238,12 +238,21 @@ impl<S: Stream> Links<S> {
         }
     }
 
-    /// Lets every link go on as if none were ahead, so that a frozen peer does not silence the others' links.
-    pub fn forget_leads(&mut self) {
-        self.review_pace(|_| false);
+    /// Stops waiting for the links that have been stuck since the last call, so that a frozen peer does not
+    /// silence the others' links.
+    pub fn check_stalls(&mut self) {
+        for id in &self.paced {
+            self.links
+                .get_mut(id)
+                .and_then(|link| link.pace.as_mut())
+                .into_iter()
+                .for_each(Pace::check_stall);
+        }
     }
 
-    fn review_pace(&mut self, has_backlog: impl Fn(&Link<S>) -> bool) {
+    fn review_pace(&mut self) {
+        let has_backlog =
+            |link: &Link<S>| link.has_backlog() && link.pace.as_ref().is_some_and(|pace| !pace.is_stalled);
         let busy = self.paced.iter().filter_map(|id| self.links.get(id)).filter(|link| has_backlog(link));
         let slowest = busy.filter_map(|link| link.pace.as_ref().map(Pace::progress)).fold(f64::MAX, f64::min);
         for id in &self.paced {

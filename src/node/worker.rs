@@ -123,7 +123,7 @@ impl WorkerNode {
             settings,
             membership.id,
             membership.job,
-            node.inspect(|worker| worker.member.greatest_shares()),
+            node.inspect(|worker| worker.member.topology().greatest_shares().to_vec()),
         );
         engine.allocator.set_sharing(node.inspect(|worker| worker.member.shares_memory()));
         engine.set_driver(Arc::downgrade(&node.shared) as _);

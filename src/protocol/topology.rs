@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use super::control::Features;
 use super::node_id::{Address, NodeId};
 use crate::base::settings::Role;
 
@@ -20,13 +21,13 @@ pub struct Topology {
     /// By rank: the place in `hosts`.
     worker_hosts: Vec<usize>,
     server_hosts: Vec<usize>,
-    may_sum: bool,
+    features: Features,
+    greatest_shares: Vec<f64>,
 }
 
 impl Topology {
-    /// Unless hosts `may_sum`, every worker sends its own pushes.
-    pub fn new(table: &BTreeMap<NodeId, Address>, may_sum: bool) -> Self {
-        let mut topology = Self { may_sum, ..Self::default() };
+    pub fn new(table: &BTreeMap<NodeId, Address>, features: Features) -> Self {
+        let mut topology = Self { features, ..Self::default() };
         let mut places = BTreeMap::new();
         for (node, address) in table.iter().filter(|(node, _)| node.role() != Role::Scheduler) {
             let place = *places.entry(&address.host).or_insert_with(|| {
@@ -41,11 +42,12 @@ impl Topology {
                 topology.server_hosts.push(place);
             }
         }
+        topology.greatest_shares = topology.find_greatest_shares();
         topology
     }
 
     fn sums(&self, host: &Host) -> bool {
-        self.may_sum && host.workers > 1 && !host.servers.is_empty()
+        self.features.host_sums && host.workers > 1 && !host.servers.is_empty()
     }
 
     /// The server on `host` that sums its workers' pushes for the server `owner`.
@@ -61,8 +63,7 @@ impl Topology {
         self.relay_on(*self.worker_hosts.get(worker as usize)?, owner)
     }
 
-    /// Whether `server` sends `owner` the sums of its host.
-    pub fn relays_to(&self, server: u32, owner: u32) -> bool {
+    fn relays_to(&self, server: u32, owner: u32) -> bool {
         let host = self.server_hosts.get(server as usize);
         host.is_some_and(|&host| self.relay_on(host, owner) == Some(server))
     }
@@ -85,12 +86,44 @@ impl Topology {
         self.server_hosts.get(server as usize).map_or(0, |&host| self.hosts[host].workers)
     }
 
+    /// The most of any dense key that each server is meant to hold. Empty if all hold the same.
+    pub fn greatest_shares(&self) -> &[f64] {
+        &self.greatest_shares
+    }
+
+    fn find_greatest_shares(&self) -> Vec<f64> {
+        let (shares, servers) =
+            ([false, true].map(|is_summed| self.shares(is_summed)), self.server_hosts.len());
+        let of = |server: usize| {
+            let each =
+                shares.iter().map(|shares| shares.as_ref().map_or(1.0 / servers as f64, |all| all[server]));
+            (each.fold(0.0, f64::max) * 1e6).round() / 1e6
+        };
+        if shares.iter().any(Option::is_some) { (0..servers).map(of).collect() } else { Vec::new() }
+    }
+
+    /// How much of a key `from` writes to the server `to`, where shares are uneven. Otherwise 0.
+    pub fn link_weight(&self, from: NodeId, to: NodeId) -> f64 {
+        let share = |server: NodeId| self.greatest_shares.get(server.rank() as usize).copied().unwrap_or(0.0);
+        let relayed = |relay: NodeId, owner: NodeId| {
+            if self.relays_to(relay.rank(), owner.rank()) { share(owner) } else { 0.0 }
+        };
+        match (from.role(), to.role()) {
+            (Role::Worker, Role::Server) => share(to),
+            (Role::Server, Role::Server) => relayed(from, to) + relayed(to, from),
+            _ => 0.0,
+        }
+    }
+
     /// Each server's share of a key: as even as they can be while the busiest link carries the least.
     /// Returns nothing if that is an even split.
     ///
     /// Loads are counted in copies of the key, each way. A host that sends `own` of the job's `all` pushes
     /// and holds the share `x` carries `own * (1 - x) + (all - own) * x`.
     pub fn shares(&self, is_host_summed: bool) -> Option<Vec<f64>> {
+        if !self.features.uneven_shards {
+            return None;
+        }
         let pushes = |host: &Host| if is_host_summed && self.sums(host) { 1.0 } else { host.workers.into() };
         let all: f64 = self.hosts.iter().map(pushes).sum();
         // The least and the most that a host may hold, if its link is to carry no more than `load`.
@@ -154,7 +187,7 @@ mod tests {
                 table.insert(node, Address { host: format!("host{host}"), port: node.number() as u16 });
             }
         }
-        Topology::new(&table, true)
+        Topology::new(&table, Features { uneven_shards: true, host_sums: true, batches: true })
     }
 
     fn assert_shares(hosts: &[(u32, u32)], is_host_summed: bool, expected: &[f64]) {

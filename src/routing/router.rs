@@ -119,7 +119,7 @@ impl<N: Network> Router<N> {
             None => {}
         }
         if now >= self.liveness.next_check() {
-            self.links.forget_leads();
+            self.links.check_stalls();
         }
         for (link, cause) in self.liveness.check(now, &self.peers.table, &self.links, &mut self.out) {
             self.links.close(link);
@@ -139,7 +139,7 @@ impl<N: Network> Router<N> {
     /// Sends heartbeats, for a node that cannot take a turn now. It passes no judgement on its peers.
     pub fn keep_alive(&mut self, machine: &mut impl Machine) {
         self.liveness.send_heartbeats(&self.peers.table, &mut self.out);
-        self.links.forget_leads();
+        self.links.check_stalls();
         self.links.assume_writable();
         self.flush(machine);
     }

@@ -298,7 +298,7 @@ impl<H: Host> Server<H> {
         let is_opened = matches!(control, Control::Open(_)) && from.role() == Role::Worker;
         self.member.receive(from, control, out)?;
         if let Some(membership) = self.member.membership().filter(|_| !was_member) {
-            self.host.joined(membership, self.member.greatest_shares());
+            self.host.joined(membership, self.member.topology().greatest_shares().to_vec());
             self.policy.topology = self.member.topology().clone();
             for (store, _) in self.stores.values_mut() {
                 Arc::make_mut(&mut store.policy).topology = self.policy.topology.clone();

@@ -169,7 +169,9 @@ impl Directory {
     /// Rank 0's choice of a key's route in a native job.
     fn place(&mut self, number: u32, entry: &Entry, member: &Member) -> Route {
         let (settings, topology) = (member.settings(), member.topology());
-        let balancer = self.balancer.get_or_insert_with(|| Balancer::new(settings.servers, member.shares()));
+        let balancer = self.balancer.get_or_insert_with(|| {
+            Balancer::new(settings.servers, [false, true].map(|is_summed| topology.shares(is_summed)))
+        });
         // Only a key's own servers know whether its 16-bit floats are to be summed in 32 bits.
         let is_host_summed =
             topology.has_host_sums() && !self.is_async && entry.is_plain() && !entry.layout.dtype.is_half();
