@@ -24,8 +24,10 @@ use crate::transfer::Source;
 const COPY_LIMIT: usize = 4 << 10;
 /// From this size on, saving the kernel its copy is worth a receipt.
 const SPLICE_BYTES: usize = 128 << 10;
-/// With this many spliced values unread, more are copied. So a peer that sends no receipts holds little.
-const MOST_UNREAD: usize = 256;
+/// With this many spliced values unread, more are copied. A request's lie in an array that exists anyway, but
+/// each reply keeps a buffer of the server's from being used again.
+const MOST_UNREAD_REQUESTS: usize = 256;
+const MOST_UNREAD_REPLIES: usize = 6;
 /// How many bytes to keep encoded ahead of the socket.
 const WINDOW: usize = 128 << 10;
 
@@ -246,7 +248,7 @@ impl Encoder {
 
     fn encode_frames(&mut self, Packet { mut header, frames: data }: Packet, peer: Hello) {
         header.is_spliced = self.may_splice
-            && self.unread.len() < MOST_UNREAD
+            && self.unread.len() < if header.request { MOST_UNREAD_REQUESTS } else { MOST_UNREAD_REPLIES }
             && peer.sends_receipts
             && data.as_ref().is_some_and(|data| data.values.len() >= SPLICE_BYTES);
         if !peer.extended {
