@@ -3,6 +3,7 @@
 //! The main interface is the C API in `include/kvscope/c_api.h`, which is MXNet 1.9.1's KVStore and
 //! profiler API with a few additions. This crate's Rust interface is kept small on purpose.
 
+mod analysis;
 mod base;
 mod cluster;
 mod engine;
@@ -34,9 +35,9 @@ pub use tensor::DType;
 /// What the `kvscope` command is made of. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::analysis::{Report, Table, human_bytes, human_ms};
     pub use crate::base::settings::parse_steps;
     pub use crate::node::observer::{Gathered, JobStatus, NodeStatus, Observer};
-    pub use crate::timeline::report::{Report, Table, human_bytes, human_ms};
     pub use crate::timeline::{Input, Recording, is_pftrace};
     pub use crate::trace::binary::CaptureFormat;
 }

@@ -1,4 +1,4 @@
-//! Reads trace files, merges them into one timeline, and reports on what makes a step slow.
+//! Reads trace files, aligns their clocks and merges them into one timeline. `analysis` reports on what it read.
 //!
 //! The command and the store's profile collection call it. It reads the format that `trace` defines.
 //!
@@ -19,11 +19,14 @@ mod pair;
 mod perfetto;
 mod process;
 mod recording;
-pub mod report;
 mod request;
 mod scan;
 mod writer;
 
 pub use self::input::Input;
+pub use self::output::replace_file;
+pub use self::pair::NodePair;
 pub use self::perfetto::is_pftrace;
+pub use self::process::ProcessTrace;
 pub use self::recording::Recording;
+pub use self::request::RequestRecord;

@@ -28,11 +28,11 @@ pub struct TraceFile {
 pub struct Recording {
     pub(super) files: Vec<TraceFile>,
     /// The scheduler, the servers, the workers and then anything else.
-    pub(super) processes: Vec<ProcessTrace>,
-    pub(super) keys: Vec<String>,
+    pub(crate) processes: Vec<ProcessTrace>,
+    pub(crate) keys: Vec<String>,
     /// The time of the first event, in nanoseconds since 1970.
     pub(super) origin: i64,
-    pub(super) warnings: Vec<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Recording {

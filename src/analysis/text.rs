@@ -1,6 +1,6 @@
 //! The words and tables that the command's text and the `html` page have in common.
 
-use super::model::{LEAST_STEPS, Report};
+use super::report::{LEAST_STEPS, Report};
 
 /// A table of text.
 pub struct Table {

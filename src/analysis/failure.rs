@@ -1,8 +1,8 @@
 //! What the flight recorders of a failed job say: who stopped, and at which key and round. This finding
 //! needs no steps, and comes before those of `findings`.
 
-use super::model::Finding;
-use crate::timeline::recording::Recording;
+use super::report::Finding;
+use crate::timeline::Recording;
 use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.
@@ -49,5 +49,5 @@ pub fn explain(recording: &Recording) -> Option<Finding> {
         )
     }));
     let key = open.map(|open| open.key.clone()).or(last_push.map(|push| push.key.clone()));
-    Some(Finding { kind: "failure", node: lost.clone(), key, ms_per_step: 0.0, message })
+    Some(Finding { kind: "failure", node: lost.clone(), key, message, ..Finding::default() })
 }

@@ -4,24 +4,21 @@
 //! `job` picks the requests, `steps` sorts them, `tables` and `findings` fill in the `model`, and `text`
 //! and `html` present it.
 
-mod arrivals;
 mod failure;
-mod findings;
 mod html;
-mod job;
-mod model;
+mod report;
 mod statistics;
-mod steps;
-mod tables;
+mod store;
 mod text;
 
-use self::job::RecordedJob;
-pub use self::model::Report;
-use self::model::VERSION;
-use self::steps::Steps;
+pub use self::report::Report;
+use self::report::VERSION;
+use self::store::job::RecordedJob;
+use self::store::steps::Steps;
+use self::store::{findings, tables};
 pub use self::text::{Table, human_bytes, human_ms};
-use super::recording::Recording;
 use crate::base::Result;
+use crate::timeline::Recording;
 
 impl Recording {
     /// Analyses the job that the files record.

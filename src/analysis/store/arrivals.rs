@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use super::job::{JobRequest, RecordedJob};
-use super::statistics::median;
-use crate::timeline::request::RequestRecord;
+use crate::analysis::statistics::median;
+use crate::timeline::RequestRecord;
 
 /// A smaller push may arrive in one read, and so says nothing of the rate.
 const TIMED_BYTES: f32 = 100e3;

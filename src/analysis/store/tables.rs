@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::job::{JobRequest, RecordedJob};
-use super::model::{KeyRow, Report, ServerRow, Split, StepRange, VERSION, WorkerRow};
-use super::statistics::steady_mean;
 use super::steps::{ServerStep, Steps, WorkerStep};
+use crate::analysis::report::{KeyRow, Report, ServerRow, Split, StepRange, VERSION, WorkerRow};
+use crate::analysis::statistics::steady_mean;
 
 const MAX_RANGES: usize = 240;
 
@@ -48,7 +48,7 @@ pub fn tabulate(job: &RecordedJob, steps: &Steps) -> Report {
         keys: key_rows(job, &totals),
         history: history(steps, &lateness),
         workers,
-        notes: Vec::new(),
+        ..Report::default()
     }
 }
 
@@ -79,6 +79,8 @@ fn worker_row(job: &RecordedJob, steps: &Steps, worker: usize, lateness: &[f64])
             .range((worker, 0)..(worker + 1, 0))
             .map(|(_, &ms)| ms)
             .reduce(f64::max),
+        phases: Vec::new(),
+        series: Default::default(),
     }
 }
 

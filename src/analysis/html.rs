@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::path::Path;
 
-use super::model::{Report, Split};
+use super::report::{Report, Split};
 use super::text::{Table, human_ms};
 use crate::base::{Context, Error, Result};
-use crate::timeline::output::replace_file;
+use crate::timeline::replace_file;
 
 const SHOWN_KEYS: usize = 25;
 /// The charts' width, and the room for their labels on the left.

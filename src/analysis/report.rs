@@ -1,4 +1,4 @@
-//! The report as data, which is also its JSON. `tables`, `findings` and `failure` fill it in.
+//! The report as data, which is also its JSON. `text`, `html` and `diff` present it.
 
 use serde::Serialize;
 
@@ -14,14 +14,22 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// The version of this form as JSON.
     pub version: u32,
+    /// Whether there is a finding and, if there is none, whether that means that all is well.
+    pub verdict: Verdict,
     /// `sync` or `async`.
     pub mode: &'static str,
     /// How many complete steps were measured.
     pub steps: usize,
-    /// The length of the average worker's step.
+    /// The mean length of a step.
     pub step_ms: f64,
+    /// Half of the steps take no longer than this.
+    pub median_step_ms: f64,
+    /// 99% of the steps take no longer than this.
+    pub p99_step_ms: f64,
     /// The parts of that step.
     pub split: Split,
+    /// The parts of its compute. Empty if the job has no phases.
+    pub phases: Vec<PhaseTime>,
     /// In the order of their ranks.
     pub workers: Vec<WorkerRow>,
     /// In the order of their ranks.
@@ -34,14 +42,73 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Findings,
+    Clear,
+    /// There is no finding, but the capture cannot rule one out.
+    #[default]
+    Inconclusive,
+}
+
 /// Something that makes the step slower than it need be.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Finding {
     pub kind: &'static str,
     pub node: Option<String>,
     pub key: Option<String>,
     pub ms_per_step: f64,
     pub message: String,
+    /// The phase in which most of the time goes.
+    pub phase: Option<String>,
+    /// The step at which it began, if that is after the capture did.
+    pub from_step: Option<u32>,
+    /// The steps in which it happens, if it does only now and then.
+    pub steps: Vec<u32>,
+    /// The mean step with this cause removed, and nothing else changed.
+    pub fixed_step_ms: Option<f64>,
+    /// The times that were compared to reach it.
+    pub evidence: Vec<Evidence>,
+}
+
+/// The kinds of finding.
+pub const KINDS: [&str; 12] = [
+    "slow_worker",
+    "pauses",
+    "imbalance",
+    "input_bound",
+    "network_bound",
+    "slow_link",
+    "hot_server",
+    "slow_update",
+    "small_keys",
+    "failure",
+    "hang",
+    "non_finite",
+];
+
+/// A time that supports a finding. The first is the one that is too long.
+#[derive(Serialize)]
+pub struct Evidence {
+    pub what: String,
+    pub ms: f64,
+}
+
+/// A worker's own time in one phase.
+#[derive(Clone, Serialize)]
+pub struct PhaseTime {
+    pub phase: String,
+    pub ms: f64,
+}
+
+/// A worker's times in each of its steps.
+#[derive(Default)]
+pub struct Series {
+    pub step_ms: Vec<f64>,
+    pub splits: Vec<Split>,
+    /// For each of the report's phases.
+    pub phase_ms: Vec<Vec<f64>>,
 }
 
 /// The parts of a step.
@@ -64,6 +131,10 @@ pub struct WorkerRow {
     pub late_ms: f64,
     /// Its longest shortest round trip to a server.
     pub round_trip_ms: Option<f64>,
+    /// The report's phases, in its order.
+    pub phases: Vec<PhaseTime>,
+    #[serde(skip)]
+    pub series: Series,
 }
 
 #[derive(Serialize)]

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::arrivals::ReplyArrivals;
 use super::job::{JobRequest, RecordedJob};
-use super::model::LEAST_STEPS;
-use super::statistics::{median, steady_mean};
-use crate::timeline::request::RequestRecord;
+use crate::analysis::report::LEAST_STEPS;
+use crate::analysis::statistics::{median, steady_mean};
+use crate::timeline::RequestRecord;
 use crate::trace::Operation;
 
 /// Past this many steps times nodes, only evenly spaced blocks of steps are looked at.

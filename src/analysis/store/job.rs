@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::{Result, error};
-use crate::timeline::pair::NodePair;
-use crate::timeline::process::ProcessTrace;
-use crate::timeline::recording::Recording;
-use crate::timeline::request::RequestRecord;
+use crate::timeline::NodePair;
+use crate::timeline::ProcessTrace;
+use crate::timeline::Recording;
+use crate::timeline::RequestRecord;
 
 /// A request, with its two ends as places in the job's lists of workers and servers.
 #[derive(Clone, Copy)]

@@ -2,10 +2,10 @@
 //! matters and evidence of its cause.
 
 use super::job::RecordedJob;
-use super::model::{Finding, LEAST_STEPS, Report};
-use super::statistics::{median, persistent, steady_mean};
 use super::steps::{Steps, of_the_others};
-use super::text::{human_bytes, human_ms};
+use crate::analysis::report::{Finding, LEAST_STEPS, Report};
+use crate::analysis::statistics::{median, persistent, steady_mean};
+use crate::analysis::text::{human_bytes, human_ms};
 
 /// A cost matters from this share of the step, and from this many milliseconds.
 const LEAST_SHARE: f64 = 0.1;
@@ -65,6 +65,7 @@ impl Diagnosis<'_> {
                 key,
                 ms_per_step: (ms * 1000.0).round() / 1000.0,
                 message,
+                ..Finding::default()
             });
         }
     }
