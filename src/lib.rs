@@ -35,10 +35,11 @@ pub use tensor::DType;
 /// What the `kvscope` command is made of. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::analysis::{Report, Table, human_bytes, human_ms};
+    pub use crate::analysis::{Report, Table, TableKind, human_bytes, human_ms};
+    pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;
     pub use crate::node::observer::{Gathered, JobStatus, NodeStatus, Observer};
-    pub use crate::timeline::{Input, Recording, is_pftrace};
+    pub use crate::timeline::{Input, RECORDING_PREFIX, Recording, is_pftrace};
     pub use crate::trace::binary::CaptureFormat;
 }
 

@@ -1,18 +1,41 @@
-"""PyTorch on kvscope: a hook for DistributedDataParallel, and an embedding table on the servers."""
+"""PyTorch on kvscope: a hook for DistributedDataParallel, an embedding table on the servers, and recording."""
 
+import os
 import zlib
 
 import numpy as np
 import torch
 import torch.distributed
 
+from . import _watch
+from ._capture_sink import CaptureSink
 from ._library import Error
+from ._watch.trace_file import TraceFile
 from .kv import KVStore
 from .nd import NDArray, sparse, zeros
 from .nd._layout import BFLOAT16
 from .nd._memory import as_numpy
 
-__all__ = ["Embedding", "HookState", "allreduce_hook"]
+__all__ = ["Embedding", "HookState", "allreduce_hook", "watch"]
+
+_CAPTURES = CaptureSink()
+
+
+def watch(directory: str | os.PathLike[str] | None = None) -> None:
+    """Records this process's steps, phases, collectives and garbage collections, for `kvscope report`.
+
+    With a `directory`, each worker writes a trace there. Without one, they go into whichever captures of
+    kvscope's profiler run. Under `kvscope record`, or after a call with a directory, it does nothing.
+    """
+    watcher = _watch.current()
+    if watcher is None or isinstance(watcher.sink, CaptureSink):
+        _watch.install(_CAPTURES if directory is None else TraceFile(os.fspath(directory)))
+
+
+def _watch_if_capturing(step: int) -> None:
+    """A job that nobody profiles is left unpatched."""
+    if _watch.current() is None and _CAPTURES.now():
+        _watch.install(_CAPTURES, step)
 
 
 def _tensor(array: NDArray) -> torch.Tensor:
@@ -40,6 +63,8 @@ class HookState:
         self._buckets: dict[int, _Bucket] = {}
         self._key_count = 0
         self._in_flight: list[tuple[_Bucket, torch.futures.Future[torch.Tensor]]] = []
+        self._steps = 0
+        _watch_if_capturing(0)
 
     def _bucket(self, index: int, gradients: torch.Tensor) -> _Bucket:
         if self._store._optimizers.default:
@@ -76,6 +101,8 @@ def allreduce_hook(
         for sent, result in state._in_flight:
             sent.array.wait_to_read()
             result.set_result(sent.tensor)
+        _watch_if_capturing(state._steps)
+        state._steps += 1
     return future
 
 
@@ -100,6 +127,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(f"weight has the shape {tuple(weight.shape)}; expected {self._shape}")
         self._dtype = np.dtype(np.float32) if weight is None else as_numpy(weight).dtype
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._steps = 0
+        _watch_if_capturing(0)
         if store.rank != 0:
             store.init(name, self._no_rows())
             return
@@ -145,6 +174,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             )
         self._store.push(self._name, pushed)
         self._gradients.clear()
+        self._steps += 1
+        _watch_if_capturing(self._steps)
 
     def extra_repr(self) -> str:
         return f"{self._name!r}, {self._shape[0]}, {self._shape[1]}"

@@ -29,14 +29,8 @@ fn split_bar(class: &str, split: &Split, whole: f64) -> String {
     bar(class, &split.parts().iter().map(|&(_, ms)| ms).enumerate().collect::<Vec<_>>(), whole)
 }
 
-/// Bars in proportion to `sizes`.
-fn size_bars(sizes: Vec<f64>) -> Vec<String> {
-    let largest = sizes.iter().copied().fold(0.0, f64::max);
-    sizes.into_iter().map(|size| bar("bar", &[(1, size)], largest)).collect()
-}
-
-fn table(Table { title, header, rows }: &Table, bars: Vec<String>) -> String {
-    let header: String = header.iter().map(|name| format!("<th>{name}</th>")).collect();
+fn table(Table { title, header, rows, .. }: &Table, bars: Vec<String>) -> String {
+    let header: String = header.iter().map(|name| format!("<th>{}</th>", escape(name))).collect();
     let row = |(cells, bar): (&Vec<String>, String)| {
         format!(
             "<tr>{}<td>{bar}</td></tr>\n",
@@ -78,8 +72,11 @@ impl Report {
         let legend = self.split.parts().into_iter().enumerate().map(|(colour, (name, ms))| {
             format!("<span><i class=\"swatch part{colour}\"></i>{name}: {} ms</span> ", human_ms(ms))
         });
-        let longest = self.workers.iter().map(|worker| worker.step_ms).fold(0.0, f64::max);
-        let [workers, servers, keys] = self.tables(SHOWN_KEYS);
+        let tables: String = self
+            .tables(SHOWN_KEYS)
+            .iter()
+            .map(|each| table(each, vec![String::new(); each.rows.len()]))
+            .collect();
         [
             format!(
                 "<h2>Where a step goes</h2>\n{}\n<p class=\"legend\">{}</p>\n",
@@ -88,12 +85,7 @@ impl Report {
             ),
             self.step_chart(),
             self.heat_map(),
-            table(
-                &workers,
-                self.workers.iter().map(|worker| split_bar("bar", &worker.split, longest)).collect(),
-            ),
-            table(&servers, size_bars(self.servers.iter().map(|server| server.bytes as f64).collect())),
-            table(&keys, size_bars(self.keys.iter().take(SHOWN_KEYS).map(|key| key.bytes as f64).collect())),
+            tables,
         ]
         .concat()
     }

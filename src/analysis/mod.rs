@@ -1,44 +1,92 @@
-//! Where a step's time goes in a recording, and who or what is to blame. `docs/report.md` explains the
-//! method.
+//! Where a step's time goes in a recording, and who or what is to blame. `docs/report.md` explains the method.
 //!
-//! `job` picks the requests, `steps` sorts them, `tables` and `findings` fill in the `model`, and `text`
-//! and `html` present it.
+//! `readers` build one model of the `run`, whatever recorded it, and `replay` runs that again with a cause removed.
+//! `summary` and `findings` fill in the `report`, with what `store` reads from requests and `failure` from a job that
+//! broke. `text` and `html` present it.
 
+mod diagnosis;
 mod failure;
+mod findings;
 mod html;
+mod own_time;
+mod readers;
+mod replay;
 mod report;
+mod run;
 mod statistics;
 mod store;
+mod summary;
 mod text;
 
+use self::findings::MUCH_WAITING;
+use self::replay::Replay;
 pub use self::report::Report;
-use self::report::VERSION;
-use self::store::job::RecordedJob;
-use self::store::steps::Steps;
-use self::store::{findings, tables};
-pub use self::text::{Table, human_bytes, human_ms};
+use self::report::{LEAST_STEPS, VERSION, Verdict};
+use self::store::RecordedStore;
+pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;
 use crate::timeline::Recording;
+
+/// With fewer steps than this, a run of bad luck can look like a habit.
+const FEW_STEPS: usize = 10;
 
 impl Recording {
     /// Analyses the job that the files record.
     pub fn report(&self) -> Result<Report> {
-        let failure = failure::explain(self);
-        let job = match RecordedJob::choose(self) {
-            Err(_) if failure.is_some() => {
-                return Ok(Report {
-                    findings: Vec::from_iter(failure),
-                    version: VERSION,
-                    notes: self.warnings.clone(),
-                    ..Report::default()
-                });
-            }
-            chosen => chosen?,
+        let faults = Vec::from_iter(failure::explain(self));
+        let mut report = match self.measure() {
+            Err(_) if !faults.is_empty() => Report { version: VERSION, ..Report::default() },
+            measured => measured?,
         };
-        let steps = Steps::gather(&job);
-        let mut report = tables::tabulate(&job, &steps);
-        report.findings = failure.into_iter().chain(findings::diagnose(&job, &steps, &report)).collect();
-        report.notes = [&self.warnings[..], &job.notes, &steps.notes].concat();
+        report.findings.splice(..0, faults);
+        report.notes.splice(..0, self.warnings.iter().cloned());
+        if !report.findings.is_empty() {
+            report.verdict = Verdict::Findings;
+        }
         Ok(report)
     }
+
+    fn measure(&self) -> Result<Report> {
+        let store = RecordedStore::choose(self);
+        let run = readers::read(self, store.as_ref())?;
+        let replay = Replay::new(&run);
+        let mut report = summary::summarize(&run, &replay, store.as_ref());
+        if report.steps >= LEAST_STEPS {
+            report.findings = findings::diagnose(&run, &replay, store.as_ref(), &report);
+        }
+        let of_store = store.iter().flat_map(|store| store.job.notes.iter().chain(&store.steps.notes));
+        report.notes = of_store.chain(&run.notes).cloned().chain(note_on_few_steps(&report)).collect();
+        let is_whole = report.steps >= LEAST_STEPS && !run.lacks_workers && !run.lacks_waits;
+        if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
+            report.verdict = Verdict::Clear;
+        }
+        Ok(report)
+    }
+}
+
+/// What a short capture can and cannot show.
+fn note_on_few_steps(report: &Report) -> Option<String> {
+    let steps = text::counted(report.steps, "complete step");
+    if report.steps >= LEAST_STEPS {
+        let is_risky = report.steps < FEW_STEPS && !report.findings.is_empty();
+        return is_risky.then(|| {
+            format!("the capture holds only {steps}, so chance may look like a habit, and a pause be missed")
+        });
+    }
+    let by_wait =
+        |a: &&report::WorkerRow, b: &&report::WorkerRow| a.split.wait_ms.total_cmp(&b.split.wait_ms);
+    let extremes = report.workers.iter().min_by(by_wait).zip(report.workers.iter().max_by(by_wait));
+    let seen =
+        extremes.filter(|(least, most)| most.split.wait_ms - least.split.wait_ms > report.step_ms / 10.0);
+    let seen = seen.map(|(least, most)| {
+        let [short, long] = [least, most].map(|row| human_ms(row.split.wait_ms));
+        format!(
+            ". Here {} waited least for the others ({short} ms per step) and {} most ({long} ms)",
+            least.node, most.node
+        )
+    });
+    Some(format!(
+        "the capture holds only {steps}; a verdict needs at least {LEAST_STEPS}{}",
+        seen.unwrap_or_default()
+    ))
 }

@@ -4,10 +4,10 @@ use serde::Serialize;
 
 /// The version of the report's JSON.
 pub const VERSION: u32 = 1;
-/// Fewer steps than this show nothing.
-pub const LEAST_STEPS: usize = 5;
+/// Fewer steps than this cannot tell a habit from chance.
+pub const LEAST_STEPS: usize = 3;
 
-/// The verdict on a job. Times are in milliseconds a step unless their names say otherwise.
+/// The verdict on a job. Times are in milliseconds per step unless their names say otherwise.
 #[derive(Default, Serialize)]
 pub struct Report {
     /// The costliest first.
@@ -127,7 +127,7 @@ pub struct WorkerRow {
     pub step_ms: f64,
     #[serde(flatten)]
     pub split: Split,
-    /// How long after the other workers' its last push arrives. Without rounds: how much longer it takes.
+    /// How much less than the other workers it waits. Without rounds: how much longer it takes.
     pub late_ms: f64,
     /// Its longest shortest round trip to a server.
     pub round_trip_ms: Option<f64>,
@@ -168,7 +168,19 @@ pub struct StepRange {
     pub late_ms: Vec<f64>,
 }
 
+impl Evidence {
+    /// A time that is too long, and what it is measured against.
+    pub fn pair(what: impl Into<String>, ms: f64, usual: impl Into<String>, usual_ms: f64) -> Vec<Self> {
+        vec![Self { what: what.into(), ms }, Self { what: usual.into(), ms: usual_ms }]
+    }
+}
+
 impl Split {
+    /// The time that is not the worker's own.
+    pub fn blocked_ms(&self) -> f64 {
+        self.transfer_ms + self.wait_ms + self.server_ms
+    }
+
     /// Each part's name and time.
     pub fn parts(&self) -> [(&'static str, f64); 4] {
         [

@@ -1,10 +1,43 @@
-//! Averages that a noisy machine does not throw off, for `steps`, `tables` and `findings`.
+//! The averages and tests that the rest of the analysis shares.
+
+/// Zero if there are no values.
+pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let (sum, count) = values.into_iter().fold((0.0, 0usize), |(sum, count), value| (sum + value, count + 1));
+    sum / count.max(1) as f64
+}
+
+/// The variance that a sample suggests.
+pub fn variance(values: &[f64]) -> f64 {
+    let middle = mean(values.iter().copied());
+    values.iter().map(|value| (value - middle).powi(2)).sum::<f64>() / (values.len().max(2) - 1) as f64
+}
+
+/// The least value that this share of them do not exceed.
+pub fn quantile(values: &mut [f64], share: f64) -> Option<f64> {
+    let at = ((share * values.len() as f64).ceil() as usize).max(1) - 1;
+    (at < values.len()).then(|| *values.select_nth_unstable_by(at, f64::total_cmp).1)
+}
+
+/// The place of the largest value.
+pub fn largest(values: impl IntoIterator<Item = f64>) -> usize {
+    values.into_iter().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(at, _)| at)
+}
 
 /// The middle value, or the lower of the two.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable_by(middle, f64::total_cmp).1)
+    quantile(&mut Vec::from_iter(values), 0.5)
+}
+
+/// For each value, the median of the others. A lone value is its own.
+pub fn of_the_others(values: &[f64]) -> Vec<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_unstable_by(f64::total_cmp);
+    let middles = [values.len().saturating_sub(2) / 2, values.len().saturating_sub(1) / 2];
+    let without = |&value: &f64| {
+        let other = |at: usize| sorted.get(at + usize::from(value <= sorted[at])).copied().unwrap_or(value);
+        other(middles[0]).midpoint(other(middles[1]))
+    };
+    values.iter().map(without).collect()
 }
 
 /// The mean, after pulling the most extreme 2% at each end in to their neighbours. So one hiccup

@@ -1,15 +1,45 @@
 //! The words and tables that the command's text and the `html` page have in common.
 
-use super::report::{LEAST_STEPS, Report};
+use super::report::{KeyRow, LEAST_STEPS, Report, ServerRow, Verdict, WorkerRow};
 
 /// A table of text.
 pub struct Table {
+    /// What it has a row for. A report's rows are in the order of its own lists.
+    pub kind: TableKind,
     /// What it shows.
     pub title: String,
     /// The names of the columns.
-    pub header: Vec<&'static str>,
+    pub header: Vec<String>,
     /// The cells, not yet escaped.
     pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    /// A table whose columns have these names.
+    pub fn new(
+        kind: TableKind,
+        title: impl Into<String>,
+        header: &[&str],
+        rows: impl IntoIterator<Item = Vec<String>>,
+    ) -> Self {
+        let header = header.iter().map(|&name| name.to_owned()).collect();
+        Self { kind, title: title.into(), header, rows: rows.into_iter().collect() }
+    }
+}
+
+/// What a table has a row for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TableKind {
+    /// Each worker's split.
+    Workers,
+    /// Each worker's phases.
+    Phases,
+    /// Each server's load.
+    Servers,
+    /// The largest keys.
+    Keys,
+    /// Anything that is not in a report.
+    Other,
 }
 
 impl Report {
@@ -18,92 +48,113 @@ impl Report {
         if self.workers.is_empty() {
             return "The flight recorders of a job that failed".to_owned();
         }
-        let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let workers = count(self.workers.len(), "worker");
-        let servers = count(self.servers.len(), "server");
+        let mut nodes = counted(self.workers.len(), "worker");
+        if !self.servers.is_empty() {
+            nodes += &format!(" and {} ({})", counted(self.servers.len(), "server"), self.mode);
+        }
+        if self.steps == 0 {
+            return format!("No complete step of {nodes}");
+        }
+        let [mean, median, p99] = [self.step_ms, self.median_step_ms, self.p99_step_ms].map(human_ms);
         format!(
-            "{} ms a step, over {} of {workers} and {servers} ({})",
-            human_ms(self.step_ms),
-            count(self.steps, "step"),
-            self.mode
+            "{mean} ms per step (median {median}, p99 {p99}), over {} of {nodes}",
+            counted(self.steps, "step")
         )
     }
 
     /// What to say when there is no finding.
-    pub fn all_clear(&self) -> &'static str {
-        if self.steps < LEAST_STEPS {
-            "There are too few steps for a verdict."
-        } else {
-            "No worker, link, server or key stands out."
+    pub fn all_clear(&self) -> String {
+        match self.verdict {
+            Verdict::Clear if self.servers.is_empty() => "No worker, phase or link stands out.".to_owned(),
+            Verdict::Clear => "No worker, link, server or key stands out.".to_owned(),
+            _ if self.steps < LEAST_STEPS => "There are too few steps for a verdict.".to_owned(),
+            _ => format!(
+                "No cause was found, but this capture cannot rule one out. It shows workers blocked for {:.0}% of the step.",
+                100.0 * self.split.blocked_ms() / self.step_ms.max(1e-9)
+            ),
         }
     }
 
-    /// The tables of the workers, the servers and the largest keys.
-    pub fn tables(&self, most_keys: usize) -> [Table; 3] {
-        let workers = self.workers.iter().map(|row| {
-            let times =
-                [row.step_ms].into_iter().chain(row.split.parts().map(|(_, ms)| ms)).chain([row.late_ms]);
-            [row.node.clone()]
-                .into_iter()
-                .chain(times.map(human_ms))
-                .chain([row.round_trip_ms.map_or(String::new(), human_ms)])
-                .collect()
-        });
-        let servers = self.servers.iter().map(|row| {
-            vec![
-                row.node.clone(),
-                row.keys.to_string(),
-                human_bytes(row.bytes as f64),
-                human_ms(row.sum_ms),
-                human_ms(row.update_ms),
-            ]
-        });
-        let keys = self.keys.iter().take(most_keys).map(|row| {
-            let servers = if let [only] = &row.servers[..] {
-                only.clone()
-            } else {
-                format!("{} servers", row.servers.len())
-            };
-            vec![
-                row.key.clone(),
-                servers,
-                human_bytes(row.bytes as f64),
-                human_ms(row.wait_ms),
-                human_ms(row.update_ms),
-            ]
-        });
-        let which = if self.keys.len() > most_keys {
-            format!("The largest {most_keys} of {} keys", self.keys.len())
+    /// The tables that the job has rows for.
+    pub fn tables(&self, most_keys: usize) -> Vec<Table> {
+        let keys = if self.keys.len() > most_keys {
+            format!("The largest {most_keys} of {} keys (ms per push)", self.keys.len())
         } else {
-            "Keys".to_owned()
+            "Keys (ms per push)".to_owned()
         };
-        [
-            Table {
-                title: "Workers (ms a step)".to_owned(),
-                header: vec![
-                    "worker",
-                    "step",
-                    "compute",
-                    "transfer",
-                    "waiting",
-                    "server work",
-                    "late by",
-                    "round trip",
-                ],
-                rows: workers.collect(),
-            },
-            Table {
-                title: "Servers (ms a step)".to_owned(),
-                header: vec!["server", "keys", "from each worker", "sum", "update"],
-                rows: servers.collect(),
-            },
-            Table {
-                title: which + " (ms a push)",
-                header: vec!["key", "on", "size", "wait", "update"],
-                rows: keys.collect(),
-            },
-        ]
+        let phases =
+            ["worker"].into_iter().chain(self.phases.iter().map(|time| &*time.phase)).chain(["blocked"]);
+        let with_phases = self.workers.iter().filter(|row| !row.phases.is_empty());
+        let servers = ["server", "keys", "from each worker", "sum", "update"];
+        let tables = [
+            self.workers_table(),
+            Table::new(
+                TableKind::Phases,
+                "Phases (ms per step)",
+                &Vec::from_iter(phases),
+                with_phases.map(phase_cells),
+            ),
+            Table::new(
+                TableKind::Servers,
+                "Servers (ms per step)",
+                &servers,
+                self.servers.iter().map(server_cells),
+            ),
+            Table::new(
+                TableKind::Keys,
+                keys,
+                &["key", "on", "size", "wait", "update"],
+                self.keys.iter().take(most_keys).map(key_cells),
+            ),
+        ];
+        tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
     }
+
+    fn workers_table(&self) -> Table {
+        let has_store = !self.servers.is_empty();
+        let cells = |row: &WorkerRow| {
+            let split = row.split;
+            let mut times = vec![row.step_ms, split.compute_ms, split.transfer_ms, split.wait_ms];
+            times.extend(has_store.then_some(split.server_ms).into_iter().chain([row.late_ms]));
+            let round_trip = has_store.then(|| row.round_trip_ms.map_or(String::new(), human_ms));
+            [row.node.clone()].into_iter().chain(times.into_iter().map(human_ms)).chain(round_trip).collect()
+        };
+        let mut header = vec!["worker", "step", "compute", "transfer", "waiting"];
+        header.extend(if has_store { &["server work", "late by", "round trip"][..] } else { &["late by"] });
+        Table::new(TableKind::Workers, "Workers (ms per step)", &header, self.workers.iter().map(cells))
+    }
+}
+
+fn phase_cells(row: &WorkerRow) -> Vec<String> {
+    let times = row.phases.iter().map(|time| time.ms).chain([row.split.blocked_ms()]);
+    [row.node.clone()].into_iter().chain(times.map(human_ms)).collect()
+}
+
+fn server_cells(row: &ServerRow) -> Vec<String> {
+    vec![
+        row.node.clone(),
+        row.keys.to_string(),
+        human_bytes(row.bytes as f64),
+        human_ms(row.sum_ms),
+        human_ms(row.update_ms),
+    ]
+}
+
+fn key_cells(row: &KeyRow) -> Vec<String> {
+    let servers =
+        if let [only] = &row.servers[..] { only.clone() } else { counted(row.servers.len(), "server") };
+    vec![
+        row.key.clone(),
+        servers,
+        human_bytes(row.bytes as f64),
+        human_ms(row.wait_ms),
+        human_ms(row.update_ms),
+    ]
+}
+
+/// As in "1 step" and "2 steps".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A number of bytes, to three digits or so.

@@ -5,6 +5,7 @@ mod bytes;
 pub mod clock;
 mod error;
 mod exclusive;
+mod host;
 pub mod limits;
 pub mod logging;
 pub mod settings;
@@ -16,6 +17,7 @@ pub use bytes::{Bytes, BytesMut, SplitBuffer};
 pub use error::{Context, Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
 pub use exclusive::Exclusive;
+pub use host::host_name;
 pub use temporary::temporary_beside;
 pub use write_signals::WriteSignalGuard;
 

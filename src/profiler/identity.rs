@@ -1,5 +1,6 @@
 //! Which node a trace comes from.
 
+use crate::base::host_name;
 use crate::base::settings::Role;
 use crate::trace::Origin;
 
@@ -63,8 +64,4 @@ impl Identity {
             (_, Some(_)) => self.name() + "_",
         }
     }
-}
-
-fn host_name() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim_end().to_owned()
 }

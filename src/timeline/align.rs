@@ -20,6 +20,13 @@ impl Timebase {
         let offset = self.alignment.as_ref().map_or(0, |alignment| alignment.offset(time));
         time.saturating_add(offset).saturating_add(self.shift).clamp(0, MAX_TIME)
     }
+
+    /// Makes a companion file, which knows only its host's wall clock, agree with the node's own file.
+    pub fn follow(&mut self, node: &Timebase, description: &Description) {
+        let Some((sample, wall)) = description.clock.last().zip(own_timebase(description)) else { return };
+        let moment = sample.monotonic_us.saturating_mul(1000).min(MAX_TIME as u64) as i64;
+        self.shift = self.shift.saturating_add(node.convert(moment) - wall.convert(moment));
+    }
 }
 
 /// The timebase that a file's own readings of the wall clock give.
@@ -59,11 +66,11 @@ pub fn timebases(files: &[&FileScan]) -> Vec<Timebase> {
         });
         // A clock that counts from boot is taken to be that of the first kvscope node.
         let counts_from_boot =
-            file.base_time.is_none() && file.earliest.is_some_and(|time| time < LONGEST_UPTIME);
+            file.base_time.is_none() && file.earliest().is_some_and(|time| time < LONGEST_UPTIME);
         let borrowed = || described.iter().find_map(|other| own_timebase(other)).filter(|_| counts_from_boot);
         let unknown = || Timebase {
             alignment: None,
-            shift: file.base_time.unwrap_or(-file.earliest.unwrap_or(0).min(0)),
+            shift: file.base_time.unwrap_or(-file.earliest().unwrap_or(0).min(0)),
         };
         ours.or_else(borrowed).unwrap_or_else(unknown)
     };

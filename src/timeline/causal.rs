@@ -69,9 +69,8 @@ fn correct(processes: &mut [ProcessTrace]) -> bool {
     for (process, correction) in processes.iter_mut().zip(corrections) {
         let most = correction.knots.iter().copied().max().unwrap_or(0);
         if most > 0 {
-            process.requests.iter_mut().for_each(|request| request.convert(|time| correction.apply(time)));
             process.origin.clock_error_us.iter_mut().for_each(|error| *error += most as f64 / 1000.0);
-            process.corrections.push(correction);
+            process.correct(correction);
         }
     }
     true

@@ -1,4 +1,4 @@
-//! A small, piecewise linear shift of one process's clock. `causal` finds it, and `merge` applies it to
+//! A piecewise linear shift of one process's clock. `causal` or `collectives` finds it, and `merge` applies it to
 //! every event.
 
 use super::event::MAX_TIME;
@@ -23,6 +23,8 @@ impl Correction {
     pub fn apply(&self, time: i64) -> i64 {
         let (knots, share) = self.locate(time);
         let [before, after] = knots.map(|knot| self.knots[knot]);
-        (time + before + ((after - before) as f64 * share) as i64).min(MAX_TIME)
+        time.saturating_add(before)
+            .saturating_add((after.saturating_sub(before) as f64 * share) as i64)
+            .clamp(0, MAX_TIME)
     }
 }

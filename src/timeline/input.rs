@@ -16,6 +16,11 @@ use crate::trace::binary::{CaptureFormat, JsonStream};
 /// About how many bytes of JSON a byte of a binary capture stands for.
 const BINARY_WEIGHT: u64 = 32;
 
+/// How the name of a folder that `kvscope record` makes begins.
+pub const RECORDING_PREFIX: &str = "recorded-";
+/// How many levels of folders with no traces of their own are searched.
+const MAX_DEPTH: usize = 3;
+
 /// Is told of each further stretch of an input file that has been read, as a part of its [`Input::work`].
 pub type OnProgress<'a> = &'a dyn Fn(u64);
 
@@ -67,7 +72,7 @@ impl Input {
             for piece in argument.split(|&byte| is_list && byte == b',').filter(|piece| !piece.is_empty()) {
                 let (label, path) = split_label(if is_list { piece.trim_ascii() } else { piece });
                 match path.is_dir() {
-                    true => inputs.extend(list(path)?.into_iter().map(|path| Self {
+                    true => inputs.extend(list_traces(path)?.into_iter().map(|path| Self {
                         path,
                         label: None,
                         from_folder: true,
@@ -166,18 +171,32 @@ fn split_label(argument: &[u8]) -> (Option<String>, &Path) {
     }
 }
 
-fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+fn list_traces(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = list(folder, MAX_DEPTH)?;
+    ensure!(!paths.is_empty(), "{}: the folder has no .json, .kvcap or .gz file", folder.display());
+    Ok(paths)
+}
+
+/// A folder's traces or, if it has none, those of its folders. The folders that `kvscope record` made stand for the
+/// timeline that it made of them, because another host may have added one since.
+fn list(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = entries.context(|| folder.display())?;
-    paths.retain(|path| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        !name.starts_with('.')
-            && [".json", ".kvcap", ".gz"].iter().any(|end| name.ends_with(end))
-            && !path.is_dir()
-    });
-    ensure!(!paths.is_empty(), "{}: the folder has no .json, .kvcap or .gz file", folder.display());
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    paths.retain(|path| !name(path).starts_with('.'));
     paths.sort();
-    Ok(paths)
+    let (folders, mut files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
+    files.retain(|path| [".json", ".kvcap", ".gz"].iter().any(|end| name(path).ends_with(end)));
+    let within = |is_wanted: &dyn Fn(&Path) -> bool| -> Vec<PathBuf> {
+        let folders = folders.iter().filter(|folder| depth > 0 && is_wanted(folder));
+        folders.flat_map(|folder| list(folder, depth - 1).unwrap_or_default()).collect()
+    };
+    if files.is_empty() {
+        return Ok(within(&|_| true));
+    }
+    let recorded = within(&|folder| name(folder).starts_with(RECORDING_PREFIX));
+    files.retain(|path| recorded.is_empty() || name(path) != "timeline.json");
+    Ok([files, recorded].concat())
 }
 
 struct ProgressReader<'a> {

@@ -8,7 +8,7 @@ use serde_json::Deserializer;
 
 use super::event::RawEvent;
 use crate::base::{Error, Result, bail, ensure, error};
-use crate::trace::{Description, FORMAT_VERSION};
+use crate::trace::{Description, FORMAT_VERSION, Origin};
 
 const READ_BYTES: usize = 1 << 20;
 /// The most that one event, or one other member of the file, may take.
@@ -20,6 +20,8 @@ pub struct FileMetadata {
     pub description: Option<Description>,
     /// PyTorch counts its timestamps from this many nanoseconds after 1970.
     pub base_time: Option<i64>,
+    /// What PyTorch says of the process.
+    pub pytorch: Origin,
     pub cut_short: bool,
 }
 
@@ -99,6 +101,15 @@ impl<R: Read> JsonReader<R> {
                 "traceEvents" if self.peek()? == b'[' => self.events(visit)?,
                 "kvscope" => metadata.description = Some(describe(self.value()?)?),
                 "baseTimeNanoseconds" => metadata.base_time = self.value::<serde_json::Value>()?.as_i64(),
+                "distributedInfo" => {
+                    let info = self.value::<serde_json::Value>()?;
+                    [metadata.pytorch.rank, metadata.pytorch.workers] =
+                        ["rank", "world_size"].map(|name| info[name].as_u64()?.try_into().ok());
+                }
+                "host_name" => {
+                    metadata.pytorch.host =
+                        self.value::<serde_json::Value>()?.as_str().unwrap_or_default().into()
+                }
                 _ => drop(self.value::<IgnoredAny>()?),
             }
         }

@@ -3,10 +3,13 @@
 //! The command and the store's profile collection call it. It reads the format that `trace` defines.
 //!
 //! Files are streamed twice: `scan` learns their processes, clocks and requests, from which `recording`
-//! is built, and `merge` copies their events. Only the requests are held in memory, at 56 bytes each.
+//! is built, and `merge` copies their events. Only the requests, at 56 bytes each, and the workers'
+//! `activity` are held in memory.
 
+pub mod activity;
 mod align;
 mod causal;
+mod collectives;
 mod correction;
 mod derived;
 mod event;
@@ -14,19 +17,23 @@ mod input;
 mod json;
 mod json_writer;
 mod merge;
+mod names;
 mod output;
 mod pair;
 mod perfetto;
 mod process;
+mod pytorch;
 mod recording;
 mod request;
 mod scan;
 mod writer;
 
-pub use self::input::Input;
+pub use self::collectives::number_collectives;
+pub use self::event::unquote;
+pub use self::input::{Input, RECORDING_PREFIX};
 pub use self::output::replace_file;
 pub use self::pair::NodePair;
 pub use self::perfetto::is_pftrace;
-pub use self::process::ProcessTrace;
+pub use self::process::{ProcessTrace, busiest_workers};
 pub use self::recording::Recording;
 pub use self::request::RequestRecord;

@@ -1,15 +1,16 @@
 //! A set of trace files on one clock, built from what `scan` found in each. `merge` writes it out as a
-//! timeline, and `report` analyses its requests.
+//! timeline, and `analysis` reports on it.
 
-use std::collections::BTreeMap;
-
+use super::activity::append;
 use super::align::{self, Timebase};
-use super::causal;
 use super::input::{Input, OnProgress};
-use super::process::ProcessTrace;
-use super::scan::{self, FileScan, KeyNumbers};
+use super::names::Names;
+use super::process::{ProcessTrace, busiest_workers};
+use super::pytorch::ProfilerEvents;
+use super::scan::{self, FileScan};
+use super::{causal, collectives};
 use crate::base::{Result, ensure};
-use crate::trace::Origin;
+use crate::trace::{Description, Origin};
 
 /// Perfetto takes a thread whose id is its process's for the main one.
 const FIRST_TRACK: u32 = 100_001;
@@ -22,6 +23,7 @@ pub struct TraceFile {
     /// Which process each of the file's own pids belongs to.
     pub processes: Vec<usize>,
     pub is_ours: bool,
+    description: Option<Description>,
 }
 
 /// Some trace files, with their clocks aligned.
@@ -30,6 +32,8 @@ pub struct Recording {
     /// The scheduler, the servers, the workers and then anything else.
     pub(crate) processes: Vec<ProcessTrace>,
     pub(crate) keys: Vec<String>,
+    /// The names of phases and collectives.
+    pub(crate) span_names: Vec<String>,
     /// The time of the first event, in nanoseconds since 1970.
     pub(super) origin: i64,
     pub(crate) warnings: Vec<String>,
@@ -38,7 +42,7 @@ pub struct Recording {
 impl Recording {
     /// Scans the files.
     pub fn load(inputs: &[Input], progress: OnProgress) -> Result<Self> {
-        let mut names = KeyNumbers::default();
+        let mut names = Names::default();
         let mut warnings = Vec::new();
         let mut files = Vec::new();
         for input in inputs {
@@ -69,6 +73,13 @@ impl Recording {
                 scanned.damage.as_ref()?
             ))
         }));
+        let bare = files.iter().filter(|(_, scanned)| scanned.is_bare_timeline && !scanned.cut_short);
+        warnings.extend(bare.map(|(input, _)| {
+            format!(
+                "{} lacks its \"kvscope\" member, so its nodes are known only by their names",
+                input.path.display()
+            )
+        }));
         let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
         warnings.extend(untimed.map(|(input, scanned)| {
             format!(
@@ -81,17 +92,25 @@ impl Recording {
         let mut recording = Self {
             files: Vec::new(),
             processes: Vec::new(),
-            keys: names.into_keys(),
-            origin: i64::MAX,
+            keys: names.keys.into_names(),
+            span_names: Vec::new(),
+            origin: 0,
             warnings,
         };
+        files.sort_by_key(|(_, scanned)| scanned.is_companion());
         let timebases = align::timebases(&files.iter().map(|(_, scanned)| scanned).collect::<Vec<_>>());
-        files
-            .into_iter()
-            .zip(timebases)
-            .for_each(|((input, scanned), timebase)| recording.add(input, scanned, timebase));
-        recording.origin = if recording.origin == i64::MAX { 0 } else { recording.origin };
+        let mut profiled = Vec::new();
+        for ((input, scanned), timebase) in files.into_iter().zip(timebases) {
+            recording.add(input, scanned, timebase, &mut profiled);
+        }
+        for (process, profiled) in recording.processes.iter_mut().zip(profiled) {
+            profiled.add_to(&mut process.activity, &mut names.spans);
+        }
+        recording.span_names = names.spans.into_names();
         recording.put_in_order();
+        recording.align_by_collectives();
+        recording.origin =
+            recording.processes.iter().filter_map(|process| process.earliest).min().unwrap_or(0);
         if !causal::keep_causal(&mut recording.processes) {
             recording.warnings.push(
                 "the clocks could not be aligned, so some replies seem to precede their requests".to_owned(),
@@ -115,40 +134,99 @@ impl Recording {
         self.processes.iter().map(|process| &*process.origin.node)
     }
 
-    fn add(&mut self, input: Input, mut scanned: FileScan, timebase: Timebase) {
-        if let Some(earliest) = scanned.earliest {
-            self.origin = self.origin.min(timebase.convert(earliest));
-        }
+    /// `profiled` has what PyTorch's profiler recorded of each process.
+    fn add(
+        &mut self,
+        input: Input,
+        mut scanned: FileScan,
+        mut timebase: Timebase,
+        profiled: &mut Vec<ProfilerEvents>,
+    ) {
         let first_track =
             FIRST_TRACK + self.files.iter().map(|file| file.tracks.all.len() as u32).sum::<u32>();
         scanned.tracks.all.iter_mut().for_each(|track| track.number += first_track);
-        let sources = std::mem::take(&mut scanned.sources);
+        let whole_file = (!scanned.is_merged()).then(|| {
+            let origin = scanned.origin(&input, scanned.sources.first());
+            let may_join = scanned.is_companion() && input.label.is_none();
+            may_join
+                .then(|| self.join(&origin, &mut timebase))
+                .flatten()
+                .unwrap_or_else(|| self.process_for(origin))
+        });
         let mut processes = Vec::new();
-        let mut whole_file = None;
-        if !scanned.is_merged() {
-            whole_file = Some(self.process_for(scanned.origin(&input, sources.first())));
-        }
-        for mut source in sources {
+        for mut source in std::mem::take(&mut scanned.sources) {
             let at = whole_file.unwrap_or_else(|| self.process_for(scanned.origin(&input, Some(&source))));
+            let convert = |time| timebase.convert(time);
             for request in &mut source.requests {
-                request.convert(|time| timebase.convert(time));
+                request.convert(convert);
                 request.track += first_track;
             }
+            source.activity.convert(convert);
+            source.profiled.convert(convert);
             let process = &mut self.processes[at];
-            if process.requests.is_empty() {
-                std::mem::swap(&mut process.requests, &mut source.requests);
-            }
-            process.requests.extend(source.requests);
+            process.earliest = process.earliest.into_iter().chain(source.earliest.map(convert)).min();
+            append(&mut process.requests, source.requests);
+            process.activity.absorb(source.activity);
             process.round_trips.extend(source.round_trips);
+            profiled.resize_with(self.processes.len(), ProfilerEvents::default);
+            profiled[at].absorb(source.profiled);
             processes.push(at);
         }
         self.files.push(TraceFile {
             input,
             timebase,
             is_ours: scanned.is_ours(),
+            description: scanned.description,
             tracks: scanned.tracks,
             processes,
         });
+    }
+
+    /// Finds the process that a companion file is a further trace of, and puts the file on its clock.
+    fn join(&mut self, companion: &Origin, timebase: &mut Timebase) -> Option<usize> {
+        let is_same = |ProcessTrace { origin, .. }: &ProcessTrace| {
+            let is_worker = origin.role.as_deref().is_none_or(|role| role == "worker");
+            let is_same_host =
+                origin.host == companion.host || origin.host.is_empty() || companion.host.is_empty();
+            let is_same_rank = origin.rank.zip(companion.rank).is_none_or(|(a, b)| a == b);
+            origin.pid.is_some() && origin.pid == companion.pid && is_worker && is_same_host && is_same_rank
+        };
+        let at = self.processes.iter().position(is_same)?;
+        let file = self.files.iter().find(|file| file.processes.contains(&at))?;
+        let known = &mut self.processes[at].origin;
+        if !file.is_ours && known.rank.is_none() {
+            return None;
+        }
+        if known.rank.is_none() && companion.rank.is_some() {
+            *known = Origin { dropped: known.dropped, ..companion.clone() };
+        }
+        file.description.iter().for_each(|description| timebase.follow(&file.timebase, description));
+        Some(at)
+    }
+
+    fn align_by_collectives(&mut self) {
+        let workers = busiest_workers(&self.processes);
+        let Some((&reference, others)) = workers.split_first() else { return };
+        let correction_of = |&at: &usize| {
+            Some((
+                at,
+                collectives::clock_correction(
+                    &self.processes[at],
+                    &self.processes[reference],
+                    &self.span_names,
+                )?,
+            ))
+        };
+        let corrections: Vec<_> = others.iter().filter_map(correction_of).collect();
+        if !corrections.is_empty() {
+            workers.iter().for_each(|&at| self.processes[at].origin.clock_error_us = Some(0.0));
+        }
+        for (at, (correction, error_us)) in corrections {
+            let process = &mut self.processes[at];
+            process.earliest = process.earliest.map(|time| correction.apply(time));
+            process.origin.clock_error_us = Some(error_us);
+            process.correct(correction);
+        }
     }
 
     /// Several captures of one node share its process.
@@ -157,12 +235,7 @@ impl Recording {
             origin.job.is_some() && (&process.origin.job, &process.origin.node) == (&origin.job, &origin.node)
         };
         let Some(at) = self.processes.iter().position(same) else {
-            self.processes.push(ProcessTrace {
-                origin,
-                requests: Vec::new(),
-                round_trips: BTreeMap::new(),
-                corrections: Vec::new(),
-            });
+            self.processes.push(ProcessTrace { origin, ..ProcessTrace::default() });
             return self.processes.len() - 1;
         };
         let known = &mut self.processes[at].origin;
@@ -188,6 +261,7 @@ impl Recording {
         self.processes.extend(numbered.into_iter().map(|(_, process)| process));
         for process in &mut self.processes {
             process.requests.sort_unstable_by_key(|request| (request.peer, request.id));
+            process.activity.put_in_order();
         }
     }
 }

@@ -1,13 +1,16 @@
-//! The first pass over a file: its processes, tracks, requests and clock. `recording` joins the results.
+//! The first pass over a file: its processes, tracks, requests, activity and clock. `recording` joins the results.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
+use super::activity::{Activity, Span};
 use super::event::{RawEvent, nanoseconds, unquote};
 use super::input::{Input, OnProgress};
 use super::json;
+use super::names::Names;
+use super::pytorch::ProfilerEvents;
 use super::request::RequestRecord;
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE};
@@ -17,32 +20,17 @@ const MAX_TRACKS: usize = 1 << 20;
 
 type ByText<T> = FxHashMap<Box<str>, T>;
 
-/// Numbers that are shared by all the files of a recording.
-#[derive(Default)]
-pub struct KeyNumbers {
-    keys: ByText<u32>,
-}
-
-impl KeyNumbers {
-    fn number_key(&mut self, key: &str) -> u32 {
-        let next = self.keys.len() as u32;
-        self.keys.get(key).copied().unwrap_or_else(|| *self.keys.entry(key.into()).or_insert(next))
-    }
-
-    /// The keys, in the order of their numbers.
-    pub fn into_keys(self) -> Vec<String> {
-        let mut keys = vec![String::new(); self.keys.len()];
-        self.keys.into_iter().for_each(|(key, number)| keys[number as usize] = key.into());
-        keys
-    }
-}
-
 /// One of a file's own pids.
 #[derive(Default)]
 pub struct FileProcess {
     pid: String,
     name: Option<String>,
+    /// Whether it has the `process_sort_index` that a merge would give it.
+    has_sort_index: bool,
+    pub earliest: Option<i64>,
     pub requests: Vec<RequestRecord>,
+    pub activity: Activity,
+    pub profiled: ProfilerEvents,
     pub round_trips: BTreeMap<u32, f64>,
 }
 
@@ -88,6 +76,7 @@ impl Tracks {
 pub struct FileScan {
     pub description: Option<Description>,
     pub base_time: Option<i64>,
+    pytorch: Origin,
     pub cut_short: bool,
     /// Why the rest of a binary capture was left out.
     pub damage: Option<Error>,
@@ -95,8 +84,9 @@ pub struct FileScan {
     pub untimed: u64,
     pub sources: Vec<FileProcess>,
     pub tracks: Tracks,
-    pub earliest: Option<i64>,
     has_requests: bool,
+    /// Whether it is a timeline that has lost its description.
+    pub is_bare_timeline: bool,
 }
 
 #[derive(Deserialize)]
@@ -105,12 +95,17 @@ struct NameArguments {
 }
 
 #[derive(Deserialize)]
+struct OrderArguments {
+    sort_index: usize,
+}
+
+#[derive(Deserialize)]
 struct GaugeArguments {
     value: f64,
 }
 
 /// Reads a file through. An error names it.
-pub fn scan(input: &Input, names: &mut KeyNumbers, progress: OnProgress) -> Result<FileScan> {
+pub fn scan(input: &Input, names: &mut Names, progress: OnProgress) -> Result<FileScan> {
     let read = input.open(progress).and_then(|mut text| {
         let scanned = scan_text(&mut text, names)?;
         Ok(FileScan { damage: text.damage(), ..scanned })
@@ -118,7 +113,7 @@ pub fn scan(input: &Input, names: &mut KeyNumbers, progress: OnProgress) -> Resu
     read.context(|| input.path.display())
 }
 
-pub fn scan_text(source: impl std::io::Read, names: &mut KeyNumbers) -> Result<FileScan> {
+pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<FileScan> {
     let mut scanned = FileScan::default();
     let mut objects = 0u64;
     let metadata = json::read(source, |event| {
@@ -129,8 +124,13 @@ pub fn scan_text(source: impl std::io::Read, names: &mut KeyNumbers) -> Result<F
         objects == 0 || !scanned.sources.is_empty(),
         "it is JSON but not a trace: none of its objects has a \"ph\""
     );
-    let json::FileMetadata { description, base_time, cut_short } = metadata;
-    let mut scanned = FileScan { description, base_time, cut_short, ..scanned };
+    let json::FileMetadata { description, base_time, pytorch, cut_short } = metadata;
+    let mut scanned = FileScan { description, base_time, pytorch, cut_short, ..scanned };
+    let is_as_merged =
+        |(pid, source): (usize, &FileProcess)| source.pid.parse() == Ok(pid) && source.has_sort_index;
+    scanned.is_bare_timeline = scanned.description.is_none()
+        && scanned.tracks.all.iter().any(|track| track.is_used)
+        && (1..).zip(&scanned.sources).all(is_as_merged);
     // Another tool's processes become one, so their names move to their threads.
     if !scanned.is_ours() && scanned.sources.len() > 1 {
         for track in &mut scanned.tracks.all {
@@ -144,12 +144,31 @@ pub fn scan_text(source: impl std::io::Read, names: &mut KeyNumbers) -> Result<F
 
 impl FileScan {
     pub fn is_merged(&self) -> bool {
-        self.description.as_ref().is_some_and(|description| !description.nodes.is_empty())
+        self.is_bare_timeline
+            || self.description.as_ref().is_some_and(|description| !description.nodes.is_empty())
     }
 
     /// Whether kvscope wrote it. One that was cut short has lost its description.
     pub fn is_ours(&self) -> bool {
-        self.description.is_some() || self.has_requests
+        self.description.is_some() || self.has_requests || self.is_bare_timeline
+    }
+
+    pub fn earliest(&self) -> Option<i64> {
+        self.sources.iter().filter_map(|source| source.earliest).min()
+    }
+
+    /// Whether it is PyTorch's profiler's or `kvscope record`'s, and so may be a second trace of a store's worker.
+    pub fn is_companion(&self) -> bool {
+        let is_recorded = |description: &Description| {
+            description.origin.workers.is_some() && description.origin.servers.is_none()
+        };
+        !self.is_merged()
+            && self.description.as_ref().map_or_else(|| self.host_process().is_some(), is_recorded)
+    }
+
+    /// PyTorch gives each GPU a pid too.
+    fn host_process(&self) -> Option<&FileProcess> {
+        self.sources.iter().find(|source| !source.profiled.is_empty())
     }
 
     /// Who recorded the events of one of the file's sources.
@@ -162,16 +181,26 @@ impl FileScan {
             nodes => nodes.get(source?.pid.parse::<usize>().ok()?.checked_sub(1)?).cloned(),
         });
         let guessed = || {
-            let node = source?.name.clone().filter(|_| self.has_requests)?;
-            let (role, rank) = node.split_at(node.find(|letter: char| letter.is_ascii_digit())?);
+            let node = source?.name.clone().filter(|_| self.is_ours())?;
+            let role = node.trim_end_matches(|letter: char| letter.is_ascii_digit());
+            let rank = node[role.len()..].parse().ok();
             Some(Origin {
-                role: Some(role.to_owned()),
-                rank: rank.parse().ok(),
+                role: rank.map(|_| role.to_owned()),
+                rank,
                 node: node.clone(),
                 ..Origin::default()
             })
         };
-        let mut origin = described.or_else(guessed).unwrap_or_default();
+        let profiled = || Origin {
+            node: self.pytorch.rank.map(|rank| format!("worker{rank}")).unwrap_or_default(),
+            role: self.pytorch.rank.map(|_| "worker".to_owned()),
+            ..self.pytorch.clone()
+        };
+        let mut origin = described.or_else(guessed).unwrap_or_else(profiled);
+        if !self.is_merged() {
+            let own = if self.is_ours() { source } else { self.host_process() };
+            origin.pid = own.and_then(|source| source.pid.parse().ok());
+        }
         match &input.label {
             Some(label) if self.is_merged() => origin.node = format!("{label}: {}", origin.node),
             None if origin.rank.is_some() || self.is_merged() => {}
@@ -208,13 +237,17 @@ impl FileScan {
         Ok(at)
     }
 
-    fn take(&mut self, kind: u8, event: &RawEvent, names: &mut KeyNumbers) -> Result<()> {
+    fn take(&mut self, kind: u8, event: &RawEvent, names: &mut Names) -> Result<()> {
         let at = self.track(event)?;
         let track = &mut self.tracks.all[at];
         let source = &mut self.sources[track.source];
         if kind == b'M' {
             match (event.name, event.arguments()) {
                 ("\"process_name\"", Some(NameArguments { name })) => source.name = Some(name),
+                ("\"process_sort_index\"", _) => {
+                    let place = event.arguments().map(|OrderArguments { sort_index }| sort_index);
+                    source.has_sort_index = place == Some(track.source) && event.ts.is_empty();
+                }
                 ("\"thread_name\"", Some(NameArguments { name })) if !name.is_empty() => track.name = name,
                 _ => {}
             }
@@ -223,14 +256,14 @@ impl FileScan {
         let start = nanoseconds(event.ts);
         self.untimed += u64::from(start.is_none());
         let Some(start) = start.filter(|_| !event.is_derived()) else { return Ok(()) };
-        (track.is_used, self.earliest) =
-            (true, Some(self.earliest.map_or(start, |earliest| earliest.min(start))));
+        track.is_used = true;
+        source.earliest = Some(source.earliest.map_or(start, |earliest| earliest.min(start)));
         let duration = nanoseconds(event.dur).unwrap_or(0).max(0);
         track.note_order(kind, start, duration);
         match (kind, event.cat) {
             (b'X', "\"request\"") => {
                 let request =
-                    RequestRecord::begin(event, start, duration, track.number, |key| names.number_key(key));
+                    RequestRecord::begin(event, start, duration, track.number, |key| names.keys.number(key));
                 self.has_requests |= request.is_some();
                 source.requests.extend(request);
             }
@@ -240,6 +273,12 @@ impl FileScan {
                     source.requests.last_mut().filter(|request| request.track == track.number)
                 {
                     request.add_phase(event.name, start, duration);
+                }
+            }
+            (b'X', _) => {
+                let span = Span::unnamed(start, start + duration);
+                if !source.profiled.take(event, span, &mut names.spans) {
+                    source.activity.take(event, span, &mut names.spans);
                 }
             }
             (b'C', "\"node\"") => {

@@ -48,6 +48,9 @@ pub struct Origin {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<f64>,
     pub host: String,
+    /// In a merged file: the process's own pid, by which a later merge knows another trace of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     /// Events that were recorded but are not in the file.
     pub dropped: u64,
     /// In a merged file: how far the process's times may be off, if that was measured.

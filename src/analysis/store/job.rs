@@ -1,9 +1,8 @@
-//! Picks from a recording the job that a report is about. The rest of the analysis reads requests through
+//! Picks from a recording the job that a report is about. The rest of `store` reads requests through
 //! it, whichever end recorded them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::base::{Result, error};
 use crate::timeline::NodePair;
 use crate::timeline::ProcessTrace;
 use crate::timeline::Recording;
@@ -34,7 +33,7 @@ pub struct RecordedJob<'a> {
 
 impl<'a> RecordedJob<'a> {
     /// The job with the most requests.
-    pub fn choose(recording: &'a Recording) -> Result<Self> {
+    pub fn choose(recording: &'a Recording) -> Option<Self> {
         let members = || {
             recording
                 .processes
@@ -43,10 +42,7 @@ impl<'a> RecordedJob<'a> {
         };
         let busiest = members()
             .filter(|process| process.requests.iter().any(RequestRecord::is_push))
-            .max_by_key(|process| process.requests.len());
-        let busiest = busiest.ok_or_else(|| {
-            error!("there is no push of a distributed job to report on; a report needs traces that kvscope's servers or workers wrote")
-        })?;
+            .max_by_key(|process| process.requests.len())?;
         let belongs = |process: &ProcessTrace| {
             process.origin.job.as_ref().zip(busiest.origin.job.as_ref()).is_none_or(|(a, b)| a == b)
         };
@@ -85,7 +81,7 @@ impl<'a> RecordedJob<'a> {
             _ => {}
         }
         job.measure_round_trips(recording, belongs);
-        Ok(job)
+        Some(job)
     }
 
     /// The kernel's figure serves where there is one. That from the requests also includes the time
@@ -134,6 +130,11 @@ impl<'a> RecordedJob<'a> {
         share(&self.servers[server]) / self.servers.iter().map(share).sum::<f64>()
     }
 
+    /// A worker's shortest round trip to its farthest server.
+    pub fn longest_round_trip(&self, worker: usize) -> Option<f64> {
+        self.round_trips.range((worker, 0)..(worker + 1, 0)).map(|(_, &ms)| ms).reduce(f64::max)
+    }
+
     pub fn has_server_traces(&self) -> bool {
         self.has_server_traces
     }
@@ -154,6 +155,13 @@ impl<'a> RecordedJob<'a> {
                 })
             })
         })
+    }
+
+    /// A worker's own trace of its requests.
+    pub fn worker_trace(&self, worker: usize) -> Option<&'a ProcessTrace> {
+        let traces =
+            self.processes.iter().filter(|process| process.rank_as("worker") == Some(self.workers[worker]));
+        traces.max_by_key(|process| process.requests.len()).copied()
     }
 
     pub fn worker_name(&self, worker: usize) -> String {

@@ -1,9 +1,31 @@
 //! What a job's requests say about its servers, links and keys.
 //!
-//! `job` picks the requests, `steps` sorts them by round, and `tables` and `findings` draw on both.
+//! `job` picks the requests, and `steps` sorts them by round. `links`, `tables` and `findings` draw on both.
 
 mod arrivals;
 pub mod findings;
-pub mod job;
-pub mod steps;
+mod job;
+mod links;
+mod steps;
 pub mod tables;
+
+use self::job::RecordedJob;
+use self::links::WorkerLink;
+use self::steps::Steps;
+pub use self::steps::WorkerStep;
+use crate::timeline::Recording;
+
+pub struct RecordedStore<'a> {
+    pub job: RecordedJob<'a>,
+    pub steps: Steps,
+    pub links: Vec<WorkerLink>,
+}
+
+impl<'a> RecordedStore<'a> {
+    /// The job with the most requests, if any pushed.
+    pub fn choose(recording: &'a Recording) -> Option<Self> {
+        let job = RecordedJob::choose(recording)?;
+        let steps = Steps::gather(&job);
+        Some(Self { links: links::compare(&job, &steps), job, steps })
+    }
+}

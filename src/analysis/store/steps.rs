@@ -5,19 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::arrivals::ReplyArrivals;
 use super::job::{JobRequest, RecordedJob};
-use crate::analysis::report::LEAST_STEPS;
-use crate::analysis::statistics::{median, steady_mean};
+use crate::analysis::statistics::{mean, median, of_the_others, steady_mean};
 use crate::timeline::RequestRecord;
+use crate::timeline::activity::Span;
 use crate::trace::Operation;
 
 /// Past this many steps times nodes, only evenly spaced blocks of steps are looked at.
-const MAX_CELLS: usize = 200_000;
+const MAX_CELLS: usize = 400_000;
 const BLOCK: u32 = 50;
 
 /// When one worker's requests of one step happened, in milliseconds.
 #[derive(Clone, Copy)]
 struct StepTimes {
     pushes: u32,
+    bytes: f64,
+    has_pull: bool,
     first_push: f64,
     last_push: f64,
     /// When the last push was whole.
@@ -26,15 +28,24 @@ struct StepTimes {
 }
 
 impl StepTimes {
-    const EMPTY: StepTimes =
-        StepTimes { pushes: 0, first_push: f64::MAX, last_push: f64::MIN, pushed: f64::MIN, done: f64::MIN };
+    const EMPTY: StepTimes = StepTimes {
+        pushes: 0,
+        bytes: 0.0,
+        has_pull: false,
+        first_push: f64::MAX,
+        last_push: f64::MIN,
+        pushed: f64::MIN,
+        done: f64::MIN,
+    };
 
     fn add(&mut self, request: &RequestRecord, ms: impl Fn(f32) -> f64) {
         if request.is_push() {
             self.pushes += 1;
+            self.bytes += f64::from(request.bytes);
             (self.first_push, self.last_push) = (self.first_push.min(ms(0.0)), self.last_push.max(ms(0.0)));
             self.pushed = self.pushed.max(ms(request.ready));
         }
+        self.has_pull |= request.operation.pulls();
         self.done = self.done.max(ms(request.end));
     }
 }
@@ -45,8 +56,6 @@ struct WorkerCell {
     served: StepTimes,
     own: StepTimes,
     receiving: f64,
-    /// The longest that one of its pushes waited for the round, and when that ended.
-    longest_wait: (f64, f64),
     /// When its last reply is thought to have arrived, if it has no trace to say.
     delivered: f64,
 }
@@ -65,14 +74,17 @@ pub struct ServerStep {
 #[derive(Clone, Copy)]
 pub struct WorkerStep {
     pub number: u32,
+    /// When its last reply came, and how long after that of the step before.
+    pub done: f64,
     pub period: f64,
+    pub bytes: f64,
+    /// Whether it pulled in this step, and in the one before.
+    pulls: [bool; 2],
     /// From the last reply of the step before to its first push, and to its last.
     pub to_first_push: f64,
     pub to_last_push: f64,
     /// When its last push was whole.
     pub pushed: f64,
-    /// The longest wait for other workers that came before its last push.
-    pub early_wait: f64,
     /// How long the servers were in the middle of reading one of its pushes, added up.
     pub receiving: f64,
     /// How long its replies of the step before were on their way, unseen by the servers.
@@ -91,6 +103,8 @@ pub struct Steps {
     pub trips: f64,
     pub notes: Vec<String>,
     is_async: bool,
+    /// The time from which milliseconds count.
+    origin: i64,
 }
 
 type Cells = BTreeMap<u32, (Vec<WorkerCell>, Vec<ServerStep>)>;
@@ -98,7 +112,7 @@ type Cells = BTreeMap<u32, (Vec<WorkerCell>, Vec<ServerStep>)>;
 impl Steps {
     pub fn gather(job: &RecordedJob) -> Self {
         let mut notes = Vec::new();
-        let cells = fill_cells(job, &mut notes);
+        let (cells, origin) = fill_cells(job, &mut notes);
         let usual = |count: &dyn Fn(&WorkerCell) -> u32, worker: usize| {
             median(
                 cells
@@ -118,7 +132,8 @@ impl Steps {
         };
         let workers = vec![Vec::new(); job.workers.len()];
         let servers = vec![Vec::new(); job.servers.len()];
-        let mut steps = Self { workers, servers, timed_by_workers, trips, notes, is_async: job.is_async };
+        let mut steps =
+            Self { workers, servers, timed_by_workers, trips, notes, is_async: job.is_async, origin };
 
         for (&number, (workers, servers)) in &cells {
             let Some((earlier, _)) = number.checked_sub(1).and_then(|before| cells.get(&before)) else {
@@ -135,11 +150,13 @@ impl Steps {
                 let unseen = (earlier[at].delivered.min(now.first_push) - before.done).max(0.0);
                 (whole && before.pushes > 0).then_some(WorkerStep {
                     number,
+                    done: now.done,
                     period: now.done - before.done,
+                    bytes: cell.served.bytes,
+                    pulls: [now.has_pull, before.has_pull],
                     to_first_push: now.first_push - before.done - unseen,
                     to_last_push: now.last_push - before.done - unseen,
                     pushed: cell.served.pushed,
-                    early_wait: if cell.longest_wait.1 <= now.last_push { cell.longest_wait.0 } else { 0.0 },
                     receiving: cell.receiving,
                     unseen,
                     server_work,
@@ -161,13 +178,35 @@ impl Steps {
             }
             steps.workers.iter_mut().zip(measured).for_each(|(all, step)| all.extend(step));
         }
-        if steps.count() < LEAST_STEPS {
-            steps.notes.push(format!(
-                "the capture holds only {} complete steps; a verdict needs at least {LEAST_STEPS}",
-                steps.count()
-            ));
-        }
         steps
+    }
+
+    /// A moment on the timeline's clock.
+    pub fn time(&self, ms: f64) -> i64 {
+        self.origin.saturating_add((ms * 1e6).round() as i64).clamp(0, i64::MAX / 2)
+    }
+
+    /// A worker's steps. If it pushes several times for each pull, as to accumulate gradients, those are one step.
+    pub fn spans(&self, worker: usize) -> Vec<Span> {
+        let steps = &self.workers[worker];
+        let never_pulls = steps.iter().all(|step| !step.pulls[0]);
+        let mut start = None;
+        let mut spans = Vec::new();
+        for (at, step) in steps.iter().enumerate() {
+            let [pulls, has_pulled] = step.pulls.map(|pulls| pulls || never_pulls);
+            let follows = at > 0 && steps[at - 1].number + 1 == step.number;
+            start =
+                if has_pulled { Some(self.time(step.done - step.period)) } else { start.filter(|_| follows) };
+            let span = |start| Span { start, end: self.time(step.done), number: step.number };
+            spans.extend(start.filter(|_| pulls).map(span));
+        }
+        spans
+    }
+
+    /// How many rounds a step of this length has: one, unless a program pushes several times in each.
+    pub fn rounds_in(&self, step_ms: f64) -> f64 {
+        let round_ms = mean(self.workers.iter().flatten().map(|step| step.period));
+        if round_ms > 0.0 && step_ms > 0.0 { step_ms / round_ms } else { 1.0 }
     }
 
     /// The most steps that any worker has.
@@ -199,19 +238,7 @@ impl Steps {
     }
 }
 
-/// For each value, the median of the others. A lone value is its own.
-pub fn of_the_others(values: &[f64]) -> Vec<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_unstable_by(f64::total_cmp);
-    let middles = [values.len().saturating_sub(2) / 2, values.len().saturating_sub(1) / 2];
-    let without = |&value: &f64| {
-        let other = |at: usize| sorted.get(at + usize::from(value <= sorted[at])).copied().unwrap_or(value);
-        other(middles[0]).midpoint(other(middles[1]))
-    };
-    values.iter().map(without).collect()
-}
-
-fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> Cells {
+fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> (Cells, i64) {
     // A key that is not pushed in every step counts its rounds differently, and is left out.
     let mut last_rounds = vec![0; job.keys.len()];
     let mut origin = i64::MAX;
@@ -237,13 +264,8 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> Cells {
             && request.round > 0
             && (request.round.saturating_sub(first_round) / BLOCK).is_multiple_of(stride)
     };
-    let empty = WorkerCell {
-        served: StepTimes::EMPTY,
-        own: StepTimes::EMPTY,
-        receiving: 0.0,
-        longest_wait: (0.0, 0.0),
-        delivered: f64::MIN,
-    };
+    let empty =
+        WorkerCell { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
     let recorded: BTreeSet<usize> = job.at_workers().map(|record| record.worker).collect();
     let arrivals = (job.has_server_traces() && recorded.len() < job.workers.len())
         .then(|| ReplyArrivals::estimate(job, wanted));
@@ -272,13 +294,10 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> Cells {
         }
         if !is_own && request.is_push() && job.has_server_traces() {
             cell.receiving += long(request.ready);
-            if long(request.wait) > cell.longest_wait.0 {
-                cell.longest_wait = (long(request.wait), ms(request.reply));
-            }
             server.sum += long(request.sum);
             // Every push of a round carries that round's one update.
             server.update += if job.is_async || worker == 0 { long(request.update) } else { 0.0 };
         }
     }
-    cells
+    (cells, origin)
 }

@@ -8,6 +8,7 @@ mod console;
 mod launch;
 mod limits;
 mod observe;
+mod record;
 mod text;
 mod traces;
 
@@ -32,6 +33,11 @@ enum Cli {
     /// Run one node for a launcher on another host.
     #[command(hide = true)]
     Agent,
+    /// Run any PyTorch job unmodified, record its steps, and say why they are slow.
+    ///
+    /// The job needs no kvscope store, and its interpreter no kvscope package. On several hosts, run it on each,
+    /// and give all their folders to `kvscope report`. The exit status is the job's.
+    Record(record::Options),
     /// Record every node of a running job for a while, and write one timeline.
     Profile(observe::ProfileOptions),
     /// Show a running job's nodes, their load, and who each open round is waiting for.
@@ -52,6 +58,7 @@ fn main() -> ExitCode {
     let outcome = match cli {
         Cli::Serve => kvscope::serve(),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
+        Cli::Record(options) => return record::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),
         Cli::Profile(options) => observe::profile(&options),
         Cli::Status(options) => observe::status(&options),

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::Args;
-use kvscope::internal::{Input, JobStatus, NodeStatus, Observer, Table, human_bytes};
+use kvscope::internal::{Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes};
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -135,12 +135,8 @@ fn node_row(NodeStatus { node, address, stock, error, activity }: &NodeStatus) -
 }
 
 fn status_text(status: &JobStatus) -> String {
-    let header = vec!["node", "address", "kind", "keys", "holds", "requests/s", "in", "out"];
-    let mut text = table(&Table {
-        title: "Nodes".to_owned(),
-        header,
-        rows: status.nodes.iter().map(node_row).collect(),
-    });
+    let header = ["node", "address", "kind", "keys", "holds", "requests/s", "in", "out"];
+    let mut text = table(&Table::new(TableKind::Other, "Nodes", &header, status.nodes.iter().map(node_row)));
     let rounds = status.nodes.iter().flat_map(|node| {
         let open = node.activity.iter().flat_map(|activity| &activity.open_rounds);
         open.map(|open| {
@@ -148,7 +144,7 @@ fn status_text(status: &JobStatus) -> String {
         })
     });
     let count = rounds.clone().count();
-    let rows = rounds.take(SHOWN_ROUNDS).collect();
+    let rows = rounds.take(SHOWN_ROUNDS);
     text += &match count {
         0 => "\nNo round is open.\n".to_owned(),
         _ => {
@@ -157,7 +153,7 @@ fn status_text(status: &JobStatus) -> String {
             } else {
                 "Open rounds".to_owned()
             };
-            table(&Table { title, header: vec!["key", "on", "round", "waiting for"], rows })
+            table(&Table::new(TableKind::Other, title, &["key", "on", "round", "waiting for"], rows))
         }
     };
     if status.unregistered > 0 {

@@ -35,9 +35,9 @@ pub fn wrap(lead: &str, paragraph: &str) -> String {
 }
 
 /// A table under its title, with all but the first column aligned to the right.
-pub fn table(Table { title, header, rows }: &Table) -> String {
+pub fn table(Table { title, header, rows, .. }: &Table) -> String {
     let mut table = comfy_table::Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
+    table.load_style(presets::NOTHING).set_header(header.iter().map(|name| printable(name)));
     table.add_rows(rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
     table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     let lines: String = table.lines().map(|line| format!(" {}\n", line.trim_end())).collect();

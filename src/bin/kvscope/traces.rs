@@ -92,7 +92,16 @@ pub fn finish_capture(inputs: &[Input], keep: impl FnOnce() -> PathBuf, output: 
         }
         written => written?,
     };
-    announce_timeline(&recording, output)?;
+    announce_and_report(&recording, output)
+}
+
+/// The same for traces that stay where they are.
+pub fn merge_and_report(inputs: &[Input], output: &Path) -> Result<()> {
+    announce_and_report(&write_timeline(inputs, output)?, output)
+}
+
+fn announce_and_report(recording: &Recording, output: &Path) -> Result<()> {
+    announce_timeline(recording, output)?;
     match recording.report() {
         Ok(report) => print(&format!("\n{}", report_text(&report))),
         Err(error) => print(&format!("No report: {error}.\n")),
@@ -138,7 +147,7 @@ fn report_text(report: &Report) -> String {
         text += &wrap(&format!("{place}. "), &printable(&finding.message));
     }
     if report.findings.is_empty() {
-        text += &wrap("", report.all_clear());
+        text += &wrap("", &report.all_clear());
     }
     text.extend(report.notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))));
     if report.workers.is_empty() {

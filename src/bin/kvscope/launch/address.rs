@@ -11,10 +11,6 @@ use socket2::{SockRef, TcpKeepalive};
 pub const ADVICE: &str =
     "set DMLC_PS_ROOT_URI to an address of the launcher's machine that every host can reach";
 
-pub fn host_name() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim_end().to_owned()
-}
-
 /// The address that the user's settings name, if they name one.
 pub fn chosen() -> Result<Option<IpAddr>> {
     let setting = |name| std::env::var(name).ok().filter(|value| !value.is_empty());

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
+use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 use parking_lot::Mutex;
 use signal_hook::consts::{SIGCHLD, SIGKILL, SIGUSR1, SIGUSR2};
@@ -48,7 +49,7 @@ pub fn run_agent() -> Result<()> {
         .transpose()?;
     let hello = AgentHello {
         claim: bootstrap.as_ref().map(|bootstrap| bootstrap.key.clone()).zip(task),
-        host: address::host_name(),
+        host: host_name(),
         client: std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').next()?.parse().ok()),
     };
     let (reader, writer) = connect(bootstrap.as_ref())?;
@@ -98,7 +99,7 @@ fn listen(mut reader: impl Read, queue: &Sender<i32>, launcher: &LauncherConnect
 fn read_bootstrap(text: &str) -> Result<AgentBootstrap> {
     let bootstrap =
         serde_json::from_str(text).ok().filter(|bootstrap: &AgentBootstrap| bootstrap.version == VERSION);
-    let host = address::host_name();
+    let host = host_name();
     bootstrap.ok_or_else(|| {
         Error::new(format!("{host} has kvscope {VERSION}, and the launcher is another version"))
     })
@@ -121,7 +122,7 @@ fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
     let stream = stream.map_err(|cause| {
         Error::new(format!(
             "{} cannot reach the launcher at {launcher}: {cause}; {}",
-            address::host_name(),
+            host_name(),
             address::ADVICE
         ))
     })?;
@@ -148,7 +149,7 @@ fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &Launch
     }
     process::end_all([process], LAST_LINES);
     if let Some(Err(cause)) = traces.map(|traces| send_trace(traces.path(), launcher)) {
-        warn(format!("cannot read the trace on {}: {cause}", address::host_name()));
+        warn(format!("cannot read the trace on {}: {cause}", host_name()));
     }
     Ok(())
 }

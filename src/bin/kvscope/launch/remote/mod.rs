@@ -12,6 +12,7 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 
 use self::rendezvous::{AgentListener, AgentRendezvous};
@@ -54,9 +55,8 @@ impl RemoteLauncher {
             chosen: address::chosen()?,
             supervisor: Supervisor::new(signals),
         };
-        let names = |hosts: &[HostEntry]| {
-            hosts.iter().map(|host| host.name.clone()).chain([address::host_name()]).collect()
-        };
+        let names =
+            |hosts: &[HostEntry]| hosts.iter().map(|host| host.name.clone()).chain([host_name()]).collect();
         match self {
             Self::Ssh { file, destination } => attempt.over_ssh(file, destination.as_deref()),
             Self::Mpi(file @ HostFile { hosts, .. }) => {

@@ -1,0 +1,179 @@
+"""Records every collective, and when the training thread is blocked on one.
+
+DistributedDataParallel launches its collectives from C++, where no Python function can be replaced. But every
+collective passes through PyTorch's dispatcher, so a kernel of ours there sees it and hands it on unchanged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .patching import Function, is_compiling, leave_uncompiled, patch, uncompiled
+from .watcher import BLOCKED, COLLECTIVE, LAUNCH, Watcher
+
+# The operators of the `c10d` library, by their names in a trace.
+_OPERATORS = {
+    "all_reduce": ["allreduce_", "allreduce_coalesced_"],
+    "all_gather": [
+        "allgather_",
+        "_allgather_base_",
+        "allgather_coalesced_",
+        "allgather_into_tensor_coalesced_",
+    ],
+    "reduce_scatter": ["reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"],
+    "all_to_all": ["alltoall_", "alltoall_base_"],
+    "broadcast": ["broadcast_"],
+    "reduce": ["reduce_"],
+    "gather": ["gather_"],
+    "scatter": ["scatter_"],
+    "barrier": ["barrier", "monitored_barrier_"],
+    "send": ["send"],
+    "recv": ["recv_"],
+}
+# A program that never waits for its sends must not make us keep them all.
+_MOST_UNWAITED = 256
+
+
+def watch(watcher: Watcher) -> None:
+    collectives = _Collectives(watcher)
+    # A library's kernels last as long as it does.
+    torch._kvscope_libraries = c10d, functional = [
+        torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional")
+    ]
+    for kind, names in _OPERATORS.items():
+        for name in filter(lambda name: hasattr(torch.ops.c10d, name), names):
+            operator = getattr(torch.ops.c10d, name).default
+            group_at = [argument.name for argument in operator._schema.arguments].index("process_group")
+            _intercept(c10d, operator, collectives.timed(kind, group_at, _redispatch(operator)))
+    wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+    _intercept(functional, wait_tensor, collectives.blocking(_redispatch(wait_tensor)))
+    patch(dist.Work, "wait", collectives.blocking)
+    patch(torch._C.Future, "wait", collectives.blocking)
+    # DistributedDataParallel waits inside these for its buffers, and once for the order of its buckets.
+    patch(dist, "_broadcast_coalesced", collectives.blocking)
+    patch(dist.Reducer, "_rebuild_buckets", collectives.blocking_if_it_launches)
+
+
+def _redispatch(operator: Any) -> Function:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return uncompiled(lambda keys, *arguments: operator.redispatch(keys & below, *arguments))
+
+
+def _intercept(library: Any, operator: Any, kernel: Function) -> None:
+    # Every call passes this key just before its device's kernel, and these operators have none of their own for it.
+    library.impl(operator, uncompiled(kernel), "BackendSelect", with_keyset=True)
+
+
+def _tensors(value: Any) -> list[Any]:
+    return [tensor for item in value for tensor in _tensors(item)] if isinstance(value, list) else [value]
+
+
+def _name(kind: str, group: Any, peer: object) -> str:
+    """A name that all the members of a collective share, and no other group's collectives do."""
+    if kind in ("send", "recv"):
+        ends = (group.rank(), peer) if kind == "send" else (peer, group.rank())
+        kind = "send {} to {}".format(*ends)
+    if group is dist.group.WORLD:
+        return kind
+    try:
+        return f"{kind} in group {group.group_name} of rank {min(dist.get_process_group_ranks(group))}"
+    except (KeyError, RuntimeError, ValueError):
+        return f"{kind} in a group of {group.size()}"
+
+
+def _is_queued_on_device(group: Any, tensor: Any) -> bool:
+    return not tensor.is_cpu and group._get_backend(tensor.device).name() != "gloo"
+
+
+class _Collectives:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._launches = 0
+        # The works that have no future, and end when they have been waited for: each one's name, start and size.
+        self._unwaited: dict[int, tuple[object, str, int, int]] = {}
+
+    def timed(self, kind: str, group_at: int, launch: Function) -> Function:
+        def kernel(keys: object, *arguments: Any) -> Any:
+            self._watcher.sink.activate()
+            start = self._watcher.sink.now()
+            outcome = launch(keys, *arguments)
+            if start:
+                # A collective that we cannot describe must still succeed.
+                with contextlib.suppress(Exception):
+                    work = outcome[-1] if isinstance(outcome, tuple) else outcome
+                    self._launched(kind, arguments[:group_at], arguments[group_at:], work, start)
+            return outcome
+
+        return kernel
+
+    def _launched(
+        self, kind: str, data: tuple[Any, ...], rest: tuple[Any, ...], work: Any, start: int
+    ) -> None:
+        watcher, tensors = self._watcher, _tensors(list(data))
+        if tensors[0].is_meta or type(tensors[0]).__name__ == "FakeTensor":
+            return
+        self._launches += 1
+        group = dist.ProcessGroup.unbox(rest[0])
+        name = _name(kind, group, rest[1] if kind in ("send", "recv") else None)
+        size = sum(tensor.nbytes for tensor in _tensors(data[0]) if not tensor.is_sparse)
+        if _is_queued_on_device(group, tensors[0]):
+            watcher.record(LAUNCH, name, start, size)
+            return
+        if work is None:
+            watcher.record(COLLECTIVE, name, start)
+            watcher.record(BLOCKED, name, start)
+            return
+        work = dist.Work.unbox(work)
+        try:
+            future = work.get_future()
+        except RuntimeError:
+            self._unwaited[id(work)] = work, name, start, size
+            if len(self._unwaited) > _MOST_UNWAITED:
+                del self._unwaited[next(iter(self._unwaited))]
+            return
+        watcher.begin_collective(future, name, start, size)
+        future.add_done_callback(lambda _: watcher.end_collective(future))
+        if watcher.is_in_backward and watcher.gradients_done is None:
+            # This runs after the last gradient, and before the callback in which the reducer waits.
+            watcher.gradients_done = 0
+            torch.autograd.Variable._execution_engine.queue_callback(self._note_last_gradient)
+
+    def _note_last_gradient(self) -> None:
+        self._watcher.gradients_done = self._watcher.sink.now()
+
+    def blocking(self, wait: Function) -> Function:
+        def timed_wait(*arguments: Any, **options: object) -> Any:
+            if is_compiling():
+                return wait(*arguments, **options)
+            start = self._watcher.sink.now()
+            try:
+                return wait(*arguments, **options)
+            finally:
+                unwaited = self._unwaited.pop(id(arguments[0]), None) if arguments else None
+                if unwaited:
+                    self._watcher.record(COLLECTIVE, *unwaited[1:])
+                if self._watcher.is_training_thread():
+                    self._watcher.end_wait("collective", start)
+
+        return timed_wait
+
+    def blocking_if_it_launches(self, function: Function) -> Function:
+        def timed_function(*arguments: object) -> Any:
+            if is_compiling():
+                return function(*arguments)
+            launches, start = self._launches, self._watcher.sink.now()
+            outcome = function(*arguments)
+            if self._launches > launches:
+                self._watcher.end_wait("collective", start)
+            return outcome
+
+        return timed_function
+
+
+leave_uncompiled(_Collectives)
+for _function in (_tensors, _name, _is_queued_on_device):
+    uncompiled(_function)

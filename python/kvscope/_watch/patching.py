@@ -1,0 +1,44 @@
+"""Puts our functions into PyTorch so that `torch.compile` and TorchScript see no difference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from typing import Any, Callable
+
+import torch
+
+from .watcher import Watcher
+
+Function = Callable[..., Any]
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+
+def uncompiled(function: Function) -> Function:
+    """Tells `torch.compile` to leave a function alone when it meets it running."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        if hasattr(frames, "skip_code"):
+            frames.skip_code(function.__code__)
+        else:
+            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+            frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def leave_uncompiled(owner: type) -> None:
+    """The same for every method of a class."""
+    for member in vars(owner).values():
+        if isinstance(member, types.FunctionType):
+            uncompiled(member)
+
+
+def patch(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Replaces a function with `wrap` of it, if this release of PyTorch has it."""
+    original = getattr(owner, name, None)
+    if original is not None:
+        setattr(owner, name, functools.wraps(original)(uncompiled(wrap(original))))
+
+
+leave_uncompiled(Watcher)

@@ -1,0 +1,51 @@
+//! Names what makes a step slow. Only a worker's own time is ever blamed on it.
+//!
+//! The own time is taken apart in turn: `pauses` are what is rare and long, `slow_workers` what is left that one
+//! worker does habitually, and `shared` the costs that all have in common. The `store` examines the exchange.
+
+mod advice;
+mod pauses;
+mod shared;
+mod slow_workers;
+
+use self::pauses::Pauses;
+use super::diagnosis::Diagnosis;
+use super::replay::Replay;
+use super::report::{Finding, Report};
+use super::run::Run;
+use super::store::{self, RecordedStore};
+
+/// A job in which workers are blocked for this share of the step always has a finding, or a note of why not.
+pub const MUCH_WAITING: f64 = 0.3;
+
+/// The findings, costliest first. `report` has the figures.
+pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, report: &Report) -> Vec<Finding> {
+    let pauses = Pauses::find(run, &replay.own, report.median_step_ms);
+    let mut usual = replay.own.clone();
+    pauses.remove_all(&mut usual);
+    let diagnosis = Diagnosis::new(run, replay, &usual);
+
+    let mut findings = pauses.findings(&diagnosis);
+    findings.extend(slow_workers::examine(&diagnosis, &mut usual));
+    let of_store =
+        store.map(|store| store::findings::examine(store, &diagnosis, report, &findings)).unwrap_or_default();
+    let stalls = pauses::stalls(&diagnosis, report.median_step_ms);
+    let stalled_ms = stalls.as_ref().map_or(0.0, |stalls| stalls.ms_per_step);
+    findings.extend(stalls.filter(|stalls| stalls.ms_per_step >= diagnosis.threshold));
+    findings.extend(shared::input_bound(&diagnosis, &usual));
+
+    let imbalance = shared::imbalance(&diagnosis, &usual).map(|finding| (finding, diagnosis.threshold));
+    let network =
+        of_store.is_empty().then(|| shared::network_bound(&diagnosis, report, stalled_ms)).flatten();
+    let candidates =
+        imbalance.into_iter().chain(network.map(|finding| (finding, diagnosis.shared_threshold())));
+    let (costly, slight): (Vec<_>, Vec<_>) =
+        candidates.partition(|(finding, least)| finding.ms_per_step >= *least);
+    findings.extend(of_store.into_iter().chain(costly.into_iter().map(|(finding, _)| finding)));
+    if findings.is_empty() && report.split.blocked_ms() >= MUCH_WAITING * report.step_ms {
+        let slight = slight.into_iter().map(|(finding, _)| finding);
+        findings.extend(slight.filter(|finding| finding.ms_per_step >= diagnosis.threshold));
+    }
+    findings.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
+    findings
+}

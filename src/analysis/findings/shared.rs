@@ -1,0 +1,118 @@
+//! The costs that no one node is to blame for: waiting for data, for whoever is late, and for the exchange.
+
+use super::advice;
+use crate::analysis::diagnosis::Diagnosis;
+use crate::analysis::own_time::OwnTime;
+use crate::analysis::report::{Evidence, Finding, Report};
+use crate::analysis::statistics::{largest, mean, median};
+use crate::analysis::text::{human_bytes, human_ms};
+
+/// An exchange smaller than this takes its time in round trips, and not in bytes.
+const SMALL_EXCHANGE_BYTES: f64 = 100e3;
+
+/// `usual` is the own time without the pauses and the slow workers' excess.
+pub fn input_bound(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
+    let data = diagnosis.run.phase("data")?;
+    let waiting = median(usual.workers().map(|worker| mean(usual.series(worker, data))))?;
+    if waiting < diagnosis.shared_threshold() {
+        return None;
+    }
+    let saving = diagnosis.change_after(usual, |own| {
+        for worker in usual.workers() {
+            usual
+                .steps(worker)
+                .for_each(|step| own.step_mut(worker, step)[data] -= usual.step(worker, step)[data]);
+        }
+    });
+    let message = format!(
+        "The workers wait {} ms per step for their data. Give the loaders more workers, prefetch more, or make reading \
+         and decoding cheaper.",
+        human_ms(waiting)
+    );
+    let rest = mean(usual.workers().flat_map(|worker| usual.totals(worker))) - waiting;
+    let evidence = Evidence::pair("waiting for data", waiting, "all other own time", rest);
+    let finding = Finding {
+        kind: "input_bound",
+        phase: Some("data".to_owned()),
+        message,
+        evidence,
+        ..Finding::default()
+    };
+    (saving.ms >= diagnosis.threshold).then(|| saving.explain(finding))
+}
+
+/// What spreading each step's work evenly would bring, however little.
+pub fn imbalance(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
+    let run = diagnosis.run;
+    if run.is_async || run.workers.len() < 2 {
+        return None;
+    }
+    let workers: Vec<usize> = usual.workers().collect();
+    let even: Vec<Vec<f64>> = (0..run.steps()).map(|step| usual.average(&workers, step)).collect();
+    let saving = diagnosis.change_after(usual, |own| {
+        for (worker, (step, even)) in
+            usual.workers().flat_map(|worker| even.iter().enumerate().map(move |step| (worker, step)))
+        {
+            let cells = own.step_mut(worker, step).iter_mut().zip(usual.step(worker, step));
+            cells.zip(even).for_each(|((ms, usual), &even)| *ms = (*ms - usual + even as f32).max(0.0));
+        }
+    });
+    if run.workers.iter().any(|worker| worker.doubt_ms >= saving.ms) {
+        return None;
+    }
+    let latest: Vec<usize> = (0..even.len())
+        .map(|step| largest(usual.workers().map(|worker| usual.total(worker, step))))
+        .collect();
+    let of_latest =
+        |phase: usize| mean((0..even.len()).map(|step| f64::from(usual.step(latest[step], step)[phase])));
+    let of_all = |phase: usize| mean(even.iter().map(|even| even[phase]));
+    let phase =
+        advice::phase_name(run, largest(usual.phases().map(|phase| of_latest(phase) - of_all(phase))));
+    let [longest, average] = [usual.phases().map(of_latest).sum(), usual.phases().map(of_all).sum()];
+    let message = format!(
+        "A different worker is late from step to step{}: the slowest takes {} ms where the average takes {} ms, and the \
+         rest wait for it. {}",
+        phase.as_deref().map(|phase| format!(", mostly {}", advice::place(phase))).unwrap_or_default(),
+        human_ms(longest),
+        human_ms(average),
+        advice::for_imbalance(phase.as_deref())
+    );
+    let evidence = Evidence::pair("each step's slowest worker", longest, "the average worker", average);
+    Some(saving.explain(Finding { kind: "imbalance", phase, message, evidence, ..Finding::default() }))
+}
+
+/// What the step would gain if transfers took no time, however little. `stalled_ms` of them are rare stalls.
+pub fn network_bound(diagnosis: &Diagnosis, report: &Report, stalled_ms: f64) -> Option<Finding> {
+    let run = diagnosis.run;
+    if run.lacks_workers {
+        return None;
+    }
+    let exposed = diagnosis.shorten_transfers(f64::MAX).ms;
+    let saving = diagnosis.subtract(exposed - stalled_ms - run.doubt_ms);
+    let transfer_ms = mean(diagnosis.replay.transfer_ms.iter().copied()) - stalled_ms;
+    let bytes = run.collective_bytes + report.servers.iter().map(|server| server.bytes as f64).sum::<f64>();
+    let count = mean(run.workers.iter().map(|worker| worker.transfers.len() as f64)) / report.steps as f64;
+
+    let mut message = format!(
+        "The exchange holds every worker up for {} ms per step, with none of them late.",
+        human_ms(saving.ms)
+    );
+    if bytes > 0.0 {
+        let rate = human_bytes(1000.0 * bytes / transfer_ms.max(1e-6));
+        message += &format!(" Each exchanges {} per step, at {rate}/s.", human_bytes(bytes));
+    }
+    message += if report.split.server_ms > report.split.transfer_ms {
+        " Most of that time is the servers' work: add servers, or give them more cores."
+    } else if bytes > 0.0 && bytes < count * SMALL_EXCHANGE_BYTES {
+        " That is little, so round trips take the time: make fewer and larger exchanges, or use nearer hosts."
+    } else {
+        " Use faster links, send 16-bit or compressed gradients, or exchange less often by accumulating them."
+    };
+    let evidence = Evidence::pair(
+        "the exchange, with nothing to compute",
+        saving.ms,
+        "compute",
+        report.split.compute_ms,
+    );
+    Some(saving.explain(Finding { kind: "network_bound", message, evidence, ..Finding::default() }))
+}

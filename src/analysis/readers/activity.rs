@@ -1,0 +1,223 @@
+//! A run as its workers recorded it, with a store or without.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
+use crate::analysis::statistics::mean;
+use crate::analysis::store::RecordedStore;
+use crate::timeline::activity::{Activity, GC_PHASE, Span, union};
+use crate::timeline::{ProcessTrace, Recording, number_collectives};
+use crate::trace::Operation;
+
+/// The phases that come first in a report, if a job has them.
+const USUAL_PHASES: [&str; 4] = ["data", "forward", "backward", "optimizer"];
+/// Those with less time than these count as [`OTHER_PHASE`].
+const MOST_PHASES: usize = 12;
+
+pub fn read<'a>(
+    recording: &Recording,
+    processes: &[&'a ProcessTrace],
+    store: Option<&RecordedStore>,
+) -> Run<'a> {
+    let activities: Vec<&Activity> = processes.iter().map(|process| &process.activity).collect();
+    let (phases, places) = choose_phases(&activities, &recording.span_names);
+    let mut run = Run {
+        phases,
+        is_async: store.is_some_and(|store| store.job.is_async)
+            && activities.iter().all(|activity| {
+                activity
+                    .collectives
+                    .iter()
+                    .all(|collective| recording.span_names[collective.span.number as usize] == "barrier")
+            }),
+        has_exact_waits: true,
+        ..Run::default()
+    };
+    let steps = find_steps(&activities, &recording.span_names, store);
+    for (&process, steps) in processes.iter().zip(steps) {
+        let activity = &process.activity;
+        let renumber = |span: &Span| Some(Span { number: *places.get(&span.number)?, ..*span });
+        run.workers.push(Worker {
+            node: process.origin.node.clone(),
+            steps: in_order(steps),
+            phases: activity.phases.iter().filter_map(renumber).collect(),
+            blocked: union(activity.blocked.clone(), 2),
+            process: Some(process),
+            ..Worker::default()
+        });
+    }
+    add_transfers(&mut run, processes, &activities);
+    if !run.is_async {
+        keep_common_steps(&mut run.workers);
+    }
+    run.collective_bytes =
+        mean(run.workers.iter().zip(&activities).map(|(worker, activity)| bytes_per_step(worker, activity)));
+    note_limits(&mut run, processes, recording);
+    run
+}
+
+/// The run's phases, and the place among them of each name's number.
+fn choose_phases(activities: &[&Activity], names: &[String]) -> (Vec<String>, FxHashMap<u32, u32>) {
+    let mut totals = BTreeMap::<u32, f64>::new();
+    for span in activities.iter().flat_map(|activity| &activity.phases) {
+        *totals.entry(span.number).or_default() += span.length() as f64;
+    }
+    let name = |number: u32| &*names[number as usize];
+    let mut chosen: Vec<u32> = totals.keys().copied().filter(|&number| name(number) != OTHER_PHASE).collect();
+    chosen.sort_by(|a, b| totals[b].total_cmp(&totals[a]));
+    chosen.truncate(MOST_PHASES);
+    chosen.sort_by_key(|&number| {
+        let usual = USUAL_PHASES.iter().position(|&phase| phase == name(number));
+        (usual.unwrap_or(usize::MAX), name(number) == GC_PHASE, name(number))
+    });
+    let phases = chosen.iter().map(|&number| name(number)).chain([OTHER_PHASE]).map(str::to_owned).collect();
+    (phases, chosen.into_iter().zip(0..).collect())
+}
+
+/// Each worker's steps, from the best source that all of them have.
+fn find_steps(activities: &[&Activity], names: &[String], store: Option<&RecordedStore>) -> Vec<Vec<Span>> {
+    let ends_of = |activity: &Activity, phase: &str| {
+        let spans = activity.phases.iter().filter(|span| names[span.number as usize] == phase);
+        between(spans.map(|span| span.end))
+    };
+    let sources: [&dyn Fn(usize) -> Vec<Span>; 6] = [
+        &|at| activities[at].marked_steps.clone(),
+        &|at| activities[at].optimizer_steps.clone(),
+        &|at| store.map(|store| store.steps.spans(at)).unwrap_or_default(),
+        &|at| ends_of(activities[at], "optimizer"),
+        &|at| ends_of(activities[at], "backward"),
+        &|at| between_recurrences(activities[at]),
+    ];
+    let from = |source: &&dyn Fn(usize) -> Vec<Span>| (0..activities.len()).map(source).collect::<Vec<_>>();
+    let complete = sources.iter().map(from).find(|steps| steps.iter().all(|steps| !steps.is_empty()));
+    complete.unwrap_or_else(|| vec![Vec::new(); activities.len()])
+}
+
+/// The steps between some moments. That before the first moment would be step 0.
+fn between(moments: impl Iterator<Item = i64>) -> Vec<Span> {
+    let moments: Vec<i64> = moments.collect();
+    (1..)
+        .zip(moments.windows(2))
+        .map(|(number, pair)| Span { start: pair[0], end: pair[1], number })
+        .collect()
+}
+
+/// A loop with no backward pass is taken to make a step for each of its commonest collective.
+fn between_recurrences(activity: &Activity) -> Vec<Span> {
+    let mut counts = BTreeMap::<u32, usize>::new();
+    activity
+        .collectives
+        .iter()
+        .for_each(|collective| *counts.entry(collective.span.number).or_default() += 1);
+    let commonest = counts.into_iter().max_by_key(|&(_, count)| count).map(|(name, _)| name);
+    let spans = activity.collectives.iter().map(|collective| collective.span);
+    between(spans.filter(|span| Some(span.number) == commonest).map(|span| span.end))
+}
+
+/// Those steps that follow each other in time and in number. Rounding may make neighbours overlap a little.
+fn in_order(mut steps: Vec<Span>) -> Vec<Span> {
+    steps.retain(|step| step.length() > 0);
+    steps.dedup_by(|next, kept| {
+        next.start = next.start.max(kept.end);
+        next.number <= kept.number || next.length() <= 0
+    });
+    steps
+}
+
+fn add_transfers(run: &mut Run, processes: &[&ProcessTrace], activities: &[&Activity]) {
+    let numbers = number_collectives(activities);
+    let mut next = numbers.iter().flatten().max().map_or(0, |last| last + 1);
+    let mut rounds = FxHashMap::default();
+    for (at, (worker, process)) in run.workers.iter_mut().zip(processes).enumerate() {
+        for (collective, &exchange) in process.activity.collectives.iter().zip(&numbers[at]) {
+            let Span { start: launch, end, .. } = collective.span;
+            worker.transfers.push(Transfer { exchange, contributes: true, launch, end });
+        }
+        for request in process.requests.iter().filter(|request| request.operation != Operation::Init) {
+            // Without rounds, a request waits for no other worker's.
+            let round = (request.key, request.round, request.is_async.then_some(at as u32));
+            let exchange = *rounds.entry(round).or_insert(next);
+            next += u32::from(exchange == next);
+            let (launch, end) = (request.start, request.at(request.end));
+            worker.transfers.push(Transfer { exchange, contributes: request.is_push(), launch, end });
+        }
+    }
+}
+
+/// The number of the step that holds a time.
+fn step_at(steps: &[Span], time: i64) -> Option<u32> {
+    steps
+        .get(steps.partition_point(|step| step.end < time))
+        .filter(|step| step.start <= time)
+        .map(|step| step.number)
+}
+
+/// Gives the steps of one exchange one number, as workers may have begun to count at different ones. Then keeps the
+/// steps that every worker has.
+fn keep_common_steps(workers: &mut [Worker]) {
+    let launches = |worker: &Worker| -> Vec<(u32, i64)> {
+        let contributions = worker.transfers.iter().filter(|transfer| transfer.contributes);
+        contributions
+            .filter_map(|transfer| Some((transfer.exchange, step_at(&worker.steps, transfer.launch)?.into())))
+            .collect()
+    };
+    let reference: FxHashMap<u32, i64> = workers.first().map(launches).into_iter().flatten().collect();
+    let mut counts = FxHashMap::<u32, usize>::default();
+    for worker in workers.iter_mut() {
+        let mut shifts: Vec<i64> = launches(worker)
+            .into_iter()
+            .filter_map(|(exchange, step)| Some(reference.get(&exchange)? - step))
+            .collect();
+        shifts.sort_unstable();
+        let shift = shifts.get(shifts.len() / 2).copied().unwrap_or(0);
+        worker.steps.retain_mut(|step| {
+            u32::try_from(i64::from(step.number) + shift).map(|number| step.number = number).is_ok()
+        });
+        worker.steps.iter().for_each(|step| *counts.entry(step.number).or_default() += 1);
+    }
+    let all = workers.len();
+    workers.iter_mut().for_each(|worker| worker.steps.retain(|step| counts[&step.number] == all));
+}
+
+fn bytes_per_step(worker: &Worker, activity: &Activity) -> f64 {
+    let inside = activity
+        .collectives
+        .iter()
+        .filter(|collective| step_at(&worker.steps, collective.span.start).is_some());
+    inside.map(|collective| f64::from(collective.bytes)).sum::<f64>() / worker.steps.len().max(1) as f64
+}
+
+fn note_limits(run: &mut Run, processes: &[&ProcessTrace], recording: &Recording) {
+    let present = processes.len();
+    let expected = processes.iter().filter_map(|process| process.origin.workers).max().unwrap_or(0) as usize;
+    run.lacks_workers = present < expected;
+    if run.lacks_workers {
+        run.notes.push(format!(
+            "only {present} of the job's {expected} workers {} a trace here, so waiting for the rest counts as transfer; \
+             give the report every rank's trace",
+            if present == 1 { "has" } else { "have" }
+        ));
+    }
+    run.lacks_waits = processes.iter().any(|process| process.activity.has_unseen_collectives);
+    if run.lacks_waits {
+        run.notes.push(
+            "the collectives ran on GPUs and the trace has only the hosts' times, so waiting for other workers counts as \
+             compute; torch.profiler with CUDA activity shows it".to_owned(),
+        );
+    }
+    let recorded = recording.processes.iter().filter(|process| !process.activity.phases.is_empty()).count();
+    if recorded > present {
+        run.notes.push(format!(
+            "the files hold more than one job or attempt; {} of their workers were left out",
+            recorded - present
+        ));
+    }
+    if run.steps() == 0 {
+        run.notes.push(
+            "no step is complete on every worker. A step ends at an optimizer's update, at torch.profiler's step(), at \
+             kvscope.profiler.step() or KVScopeMarkStep, or with a round of pushes, and the first is not measured".to_owned(),
+        );
+    }
+}

@@ -1,0 +1,171 @@
+//! What a worker did: its steps, phases and collectives, and when it was blocked. `scan` fills it from the spans
+//! that kvscope records, and `pytorch` from those of PyTorch's profiler.
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+
+use super::event::{RawEvent, unquote};
+use super::names::Numbering;
+
+/// The phase that a garbage collection counts as.
+pub const GC_PHASE: &str = "gc";
+/// A program may name every span anew, so only this many names are counted.
+const MAX_ANNOTATIONS: usize = 1024;
+
+/// A stretch of time in nanoseconds, with the number of its name or of its step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub start: i64,
+    pub end: i64,
+    pub number: u32,
+}
+
+impl Span {
+    pub fn unnamed(start: i64, end: i64) -> Self {
+        Self { start, end, number: 0 }
+    }
+
+    pub fn length(&self) -> i64 {
+        self.end.saturating_sub(self.start)
+    }
+
+    pub fn convert(&mut self, convert: impl Fn(i64) -> i64) {
+        self.start = convert(self.start);
+        self.end = convert(self.end).max(self.start);
+    }
+}
+
+/// A collective, from its launch to its end on one worker.
+#[derive(Clone, Copy)]
+pub struct Collective {
+    pub span: Span,
+    /// Zero if the trace does not say.
+    pub bytes: f32,
+}
+
+/// All of a program's own spans of one name.
+#[derive(Clone, Copy)]
+pub struct Annotation {
+    pub count: u64,
+    pub total_ns: f64,
+    pub longest: Span,
+}
+
+#[derive(Default)]
+pub struct Activity {
+    /// The steps that the program marked, and those that its optimizer's updates show.
+    pub marked_steps: Vec<Span>,
+    pub optimizer_steps: Vec<Span>,
+    /// They may nest, and then the innermost counts.
+    pub phases: Vec<Span>,
+    pub blocked: Vec<Span>,
+    pub collectives: Vec<Collective>,
+    /// By name, as JSON.
+    pub annotations: FxHashMap<Box<str>, Annotation>,
+    /// Whether it queued collectives on a GPU, whose ends the trace does not have.
+    pub has_unseen_collectives: bool,
+}
+
+#[derive(Deserialize)]
+struct SizeArguments {
+    bytes: f32,
+}
+
+/// The number at the end of a name such as `step 7` or `ProfilerStep#7`.
+pub fn step_number(name: &str) -> Option<u32> {
+    let name = name.trim_end_matches('"');
+    name[name.trim_end_matches(|letter: char| letter.is_ascii_digit()).len()..].parse().ok()
+}
+
+impl Activity {
+    /// Whether it says anything of a worker's steps.
+    pub fn is_empty(&self) -> bool {
+        [&self.marked_steps, &self.optimizer_steps, &self.phases, &self.blocked]
+            .iter()
+            .all(|spans| spans.is_empty())
+            && self.collectives.is_empty()
+    }
+
+    /// Takes in a span that is no request, and none of PyTorch's profiler.
+    pub fn take(&mut self, event: &RawEvent, span: Span, names: &mut Numbering) {
+        let mut named = |name: &str| Span { number: names.number(name), ..span };
+        let step = || step_number(event.name).map(|number| Span { number, ..span });
+        match event.cat.trim_matches('"') {
+            "kvscope.step" => self.marked_steps.extend(step()),
+            "kvscope.optimizer_step" => self.optimizer_steps.extend(step()),
+            "kvscope.phase" => self.phases.push(named(&unquote(event.name))),
+            "kvscope.gc" => self.phases.push(named(GC_PHASE)),
+            "kvscope.blocked" => self.blocked.push(span),
+            "kvscope.collective" => self.collectives.push(Collective {
+                span: named(&unquote(event.name)),
+                bytes: event.arguments().map_or(0.0, |SizeArguments { bytes }| bytes),
+            }),
+            "kvscope.launch" => self.has_unseen_collectives = true,
+            crate::trace::API_CATEGORY => {}
+            _ => self
+                .annotate(event.name, Annotation { count: 1, total_ns: span.length() as f64, longest: span }),
+        }
+    }
+
+    fn annotate(&mut self, name: &str, more: Annotation) {
+        if let Some(known) = self.annotations.get_mut(name) {
+            known.count += more.count;
+            known.total_ns += more.total_ns;
+            known.longest = std::cmp::max_by_key(known.longest, more.longest, Span::length);
+        } else if self.annotations.len() < MAX_ANNOTATIONS {
+            self.annotations.insert(name.into(), more);
+        }
+    }
+
+    /// Adds what another capture of the same process holds.
+    pub fn absorb(&mut self, other: Self) {
+        append(&mut self.marked_steps, other.marked_steps);
+        append(&mut self.optimizer_steps, other.optimizer_steps);
+        append(&mut self.phases, other.phases);
+        append(&mut self.blocked, other.blocked);
+        append(&mut self.collectives, other.collectives);
+        other.annotations.iter().for_each(|(name, &annotation)| self.annotate(name, annotation));
+        self.has_unseen_collectives |= other.has_unseen_collectives;
+    }
+
+    /// Moves it to another clock.
+    pub fn convert(&mut self, convert: impl Fn(i64) -> i64) {
+        let lists = [&mut self.marked_steps, &mut self.optimizer_steps, &mut self.phases, &mut self.blocked];
+        let collectives = self.collectives.iter_mut().map(|collective| &mut collective.span);
+        let longest = self.annotations.values_mut().map(|annotation| &mut annotation.longest);
+        lists.into_iter().flatten().chain(collectives).chain(longest).for_each(|span| span.convert(&convert));
+    }
+
+    /// Orders every list by start, with a span before those inside it. Two captures of one process may hold the
+    /// same span, and then one is dropped.
+    pub fn put_in_order(&mut self) {
+        const SAME_NS: u64 = 2_000;
+        let order = |span: &Span| (span.start, std::cmp::Reverse(span.end));
+        let is_same = |a: &Span, b: &Span| {
+            a.number == b.number && a.start.abs_diff(b.start) < SAME_NS && a.end.abs_diff(b.end) < SAME_NS
+        };
+        for spans in [&mut self.marked_steps, &mut self.optimizer_steps, &mut self.phases, &mut self.blocked]
+        {
+            spans.sort_by_key(order);
+            spans.dedup_by(|a, b| is_same(a, b));
+        }
+        self.collectives.sort_by_key(|collective| order(&collective.span));
+        self.collectives.dedup_by(|a, b| is_same(&a.span, &b.span));
+    }
+}
+
+/// Copies nothing if `list` is empty, as it mostly is.
+pub fn append<T>(list: &mut Vec<T>, more: Vec<T>) {
+    if list.is_empty() { *list = more } else { list.extend(more) }
+}
+
+/// The time that some spans cover, as spans that lie apart and in order. Those closer than `least_gap` become one.
+pub fn union(mut spans: Vec<Span>, least_gap: i64) -> Vec<Span> {
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.dedup_by(|next, kept| {
+        let meets = next.start.saturating_sub(kept.end) < least_gap;
+        kept.end = if meets { kept.end.max(next.end) } else { kept.end };
+        meets
+    });
+    spans
+}
