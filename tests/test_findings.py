@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -132,7 +133,7 @@ def test_the_advice_fits_the_phase(tmp_path):
         return report(Ranks(Job(extra={phase: on(1, 30)})).write(tmp_path / phase))["findings"][0]["message"]
 
     assert "loader" in advice("data")
-    assert not any(word in advice("backward") for word in ("loader", "input", "data"))
+    assert re.search("loader|input|data", advice("backward")) is None
 
 
 def test_missing_ranks_are_not_taken_for_a_slow_network(verdict):
