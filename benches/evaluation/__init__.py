@@ -1,1 +1,1 @@
-"""Plants one cause of slowness in each of many real jobs, and scores the report on them."""
+"""Plants causes of slowness in many real jobs, and scores the report on them."""

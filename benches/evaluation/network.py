@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +38,17 @@ def become_router() -> None:
         raise SystemExit("this needs a new network namespace; run scripts/evaluate")
     _run("ip link set lo up")
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+
+
+@contextlib.contextmanager
+def narrow_loopback(mbit: float) -> Iterator[None]:
+    """Makes all traffic on the router's own loopback share this rate."""
+    # The burst must hold a packet of loopback's 64 kB.
+    _run(f"tc qdisc add dev lo root tbf rate {mbit:.0f}mbit burst 72kb limit 16mb")
+    try:
+        yield
+    finally:
+        _run("tc qdisc delete dev lo root")
 
 
 def _relay(ends: list[int], seconds: float, stop: threading.Event) -> None:

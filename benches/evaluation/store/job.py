@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.cluster import OURS, STOCK, Cluster
 
-from .network import Network
+from ..network import Network
 from .scenarios import Plan
 from .trainer import train
 
@@ -38,7 +38,7 @@ def run(plan: Plan, traces: Path) -> float:
             node_env[name] = {"PREFIX": shlex.join(host.enter), "DMLC_NODE_HOST": host.address}
             env.setdefault("DMLC_PS_ROOT_URI", host.address)
         if plan.costly_server:
-            server = [sys.executable, "-m", "evaluation.costly_server", str(plan.update_ms)]
+            server = [sys.executable, "-m", "evaluation.store.costly_server", str(plan.update_ms)]
             node_env[plan.costly_server]["PREFIX"] += " " + shlex.join(server)
         job = cluster.run(
             functools.partial(train, plan),
