@@ -9,6 +9,8 @@ from .plan import Delay, Place, Plan
 
 # The backward pass may hide this share of a step of the transfer.
 HIDDEN_TRANSFER = 0.3
+# torch.profiler makes a step up to this many times as long.
+PROFILER_SLOWDOWN = 1.25
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,18 @@ class Site:
     def node(self) -> str:
         return f"worker{self.rank}"
 
+    @property
+    def step_ms(self) -> float:
+        """Roughly the healthy step."""
+        return self.trainer.step_ms * (PROFILER_SLOWDOWN if self.plan.way == "profiler" else 1)
+
     def delayed(self, place: Place, steps: Iterable[int], *, everyone: bool = False) -> Plan:
         """The plan with the whole cost spread over these steps."""
         steps, timed = sorted(steps), self.plan.timed_steps
-        ms = self.size * self.trainer.step_ms * len(timed) / sum(step in timed for step in steps)
+        ms = self.size * self.step_ms * len(timed) / sum(step in timed for step in steps)
         if place == "data" and self.trainer.loader_workers:
             # They load side by side, and during the step.
-            ms = (ms + self.trainer.step_ms) * self.trainer.loader_workers
+            ms = (ms + self.step_ms) * self.trainer.loader_workers
         ranks = list(range(self.plan.ranks)) if everyone else [self.rank]
         return replace(self.plan, delays=(*self.plan.delays, Delay(place, ms, ranks, steps)))
 
@@ -100,7 +107,7 @@ def _slow_input(site: Site) -> tuple[Plan, Answer]:
 def _narrow_network(site: Site) -> tuple[Plan, Answer]:
     # The hook sends the gradients to a server and back. A ring sends one rank's less.
     copies = 2 * (site.plan.ranks if site.plan.way == "hook" else site.plan.ranks - 1)
-    seconds = (site.size + HIDDEN_TRANSFER) * site.trainer.step_ms / 1000
+    seconds = (site.size + HIDDEN_TRANSFER) * site.step_ms / 1000
     mbit = 8 * copies * site.trainer.gradient_mb / seconds
     return replace(site.plan, network_mbit=mbit), Answer("network_bound")
 

@@ -39,7 +39,7 @@ class Plan:
     steps: int
     # Whether time is lost in computing, rather than in sleep.
     computes: bool
-    # Whether the real torchrun starts the ranks, rather than `launcher`.
+    # Whether the real torchrun starts the ranks, rather than `launcher`. Only under `record`.
     torchrun: bool
     # Whether the store may use shared memory, which a narrow network would not slow.
     shared_memory: bool = True
@@ -48,6 +48,10 @@ class Plan:
     # In each step one rank has this share more work than the mean, and the others have that much less.
     imbalance: float = 0.0
     network_mbit: float | None = None
+
+    @property
+    def uses_store(self) -> bool:
+        return self.way in ("hook", "table")
 
     @property
     def timed_steps(self) -> range:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import report
 from ..report import LEAST_RIGHT, Finding, NoReport
-from . import job
+from .job import Jobs
 from .outcome import Outcome
 from .plan import TRACES_FOLDER
 from .scenarios import Scenario
@@ -26,7 +26,8 @@ SCORE_ROW = "{:<13}{:>10}{:>10}{:>19}{:>19}{:>20}"
 class Runner:
     """Runs each job at most once, however many others it is the twin of."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, jobs: Jobs, directory: Path) -> None:
+        self._jobs = jobs
         self._directory = directory
         self._steps_ms: dict[str, float | None] = {}
         self._failures: dict[str, str] = {}
@@ -37,7 +38,7 @@ class Runner:
     def _step_ms(self, scenario: Scenario) -> float | None:
         if scenario.name not in self._steps_ms:
             try:
-                self._steps_ms[scenario.name] = job.true_step_ms(scenario.plan, self._folder(scenario))
+                self._steps_ms[scenario.name] = self._jobs.true_step_ms(scenario.plan, self._folder(scenario))
             except NoReport as error:
                 self._steps_ms[scenario.name] = None
                 self._failures[scenario.name] = str(error)
@@ -164,10 +165,12 @@ def evaluate(scenarios: list[Scenario], directory: Path, seed: int) -> bool:
     print(
         JOB_ROW.format("job", "ranks", "true ms", "twin ms", "headline", "fixed step", "verdict", "findings")
     )
-    runner, outcomes = Runner(directory / f"seed{seed}-pytorch"), []
-    for scenario in scenarios:
-        outcomes.append(runner.observe(scenario))
-        print(_job_row(outcomes[-1]), flush=True)
+    outcomes = []
+    with Jobs() as jobs:
+        runner = Runner(jobs, directory / f"seed{seed}-pytorch")
+        for scenario in scenarios:
+            outcomes.append(runner.observe(scenario))
+            print(_job_row(outcomes[-1]), flush=True)
     print()
     _print_scores(outcomes)
     print()

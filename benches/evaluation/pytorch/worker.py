@@ -30,7 +30,7 @@ class Worker(contextlib.ExitStack):
         self._store: Any = None
         self._profile: Any = None
         self._start = self._end = 0.0
-        if plan.way in ("hook", "table"):
+        if plan.uses_store:
             import kvscope
 
             self._store = self.enter_context(kvscope.kv.create("dist_sync"))
@@ -77,17 +77,19 @@ class Worker(contextlib.ExitStack):
 Train = Callable[[Worker], None]
 
 
-def load(directory: Path) -> tuple[Plan, Train]:
-    """Reads the plan, and makes the slow imports."""
-    plan = Plan.from_json((directory / PLAN_FILE).read_text())
+def finish_imports() -> None:
+    """Makes the slow import that the first optimizer would, so that forked ranks share it."""
     gc.disable()
-    # The first optimizer would import this.
     importlib.import_module("torch._dynamo")
-    trainer = importlib.import_module(f"evaluation.pytorch.trainers.{plan.trainer}")
     # A full collection of PyTorch's own objects would be a long pause that nobody planted.
     gc.freeze()
     gc.enable()
-    return plan, trainer.train
+
+
+def load(directory: Path) -> tuple[Plan, Train]:
+    finish_imports()
+    plan = Plan.from_json((directory / PLAN_FILE).read_text())
+    return plan, importlib.import_module(f"evaluation.pytorch.trainers.{plan.trainer}").train
 
 
 def run(plan: Plan, train: Train, directory: Path) -> None:
