@@ -29,12 +29,12 @@ TRAINERS = (
         "transformer",
         ("record", "record", "hook", "profiler"),
         most_ranks=2,
-        step_ms=46,
+        step_ms=52,
         gradient_mb=0.49,
         torchrun=True,
     ),
     Trainer(
-        "convnet", ("record", "hook", "profiler"), most_ranks=2, step_ms=44, gradient_mb=0.25, computes=True
+        "convnet", ("record", "hook", "profiler"), most_ranks=2, step_ms=50, gradient_mb=0.25, computes=True
     ),
     Trainer(
         "recommender",

@@ -96,7 +96,7 @@ def _pauses_for(place: Place, counts: list[int]) -> Cause:
 
 def _imbalance(site: Site) -> tuple[Plan, Answer]:
     # Not all of a step grows with the batch, and the other ranks must keep some work.
-    share = min(1.2 * site.size, 0.8 * (site.plan.ranks - 1))
+    share = min(1.4 * site.size, 0.8 * (site.plan.ranks - 1))
     return replace(site.plan, imbalance=share), Answer("imbalance")
 
 

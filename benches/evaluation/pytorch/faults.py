@@ -15,7 +15,7 @@ from .plan import Place, Plan
 # Work that is a sleep varies by this share.
 JITTER = 0.05
 # Real work is counted out, not timed. Each of these takes a core about a millisecond.
-MATRIX_SIDE = 300
+MATRIX_SIDE = 320
 OBJECTS_PER_MS = 10_000
 
 
