@@ -70,6 +70,9 @@ TEST(every_backend_is_profiled) {
   for (int step = 0; step < 3; step++) OK(push_pull(ONE(key, value), ONE(key, value)));
   OK(MXSetProfilerState(0));
   EQUAL(count_events_in(file, MATCHING(.cat = "request", .name = name)), 3);
+  /* A backend's calls block. Those of kvscope's own distributed store return at once. */
+  int blocked = count_events_in(file, MATCHING(.cat = "kvscope.blocked", .name = "store"));
+  if (strncmp(store_type(), "dist", 4) != 0) EQUAL(blocked, workers() > 1 ? 3 : 0);
 }
 
 /* An optimizer stays set, so this comes last. */

@@ -74,6 +74,10 @@ void a_span_ends_with_its_scope_even_by_an_exception() {
   kvscope::Task inside("inside"), outside("outside");
   {
     kvscope::Capture capture(kvscope::Settings{{"filename", "trace.json"}});
+    kvscope::mark_step();
+    kvscope::mark_phase("forward");
+    kvscope::mark_phase();
+    kvscope::mark_step();
     refusal([&] {
       kvscope::Span span(inside);
       throw kvscope::Error("leaving early");
@@ -84,6 +88,7 @@ void a_span_ends_with_its_scope_even_by_an_exception() {
   std::stringstream trace;
   trace << std::ifstream("trace.json").rdbuf();
   CHECK(holds(trace.str(), "\"inside\"") && !holds(trace.str(), "\"outside\""));
+  CHECK(holds(trace.str(), "\"step 1\"") && holds(trace.str(), "\"forward\""));
 }
 
 }  // namespace

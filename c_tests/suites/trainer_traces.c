@@ -5,16 +5,18 @@ enum { STEPS = 22, KEYS = 4 };
 
 TEST(each_worker_has_its_spans) {
   for (const char **path = TEXTS("rank0_w.json", "rank1_w.json", NULL); *path; path++) {
-    for (const char **name = TEXTS("step", "load", "forward", "backward", "exchange", NULL); *name; name++) {
-      EQUAL(count_events_in(*path, MATCHING(.cat = "trainer", .name = *name)), STEPS);
+    for (const char **name = TEXTS("data", "forward", "backward", "exchange", NULL); *name; name++) {
+      EQUAL(count_events_in(*path, MATCHING(.cat = "kvscope.phase", .name = *name)), STEPS);
     }
+    EQUAL(count_events_in(*path, MATCHING(.cat = "kvscope.step")), STEPS);
   }
+  EQUAL(count_events_in("rank0_w.json", MATCHING(.cat = "trainer", .name = "evaluate")), 1);
 }
 
 TEST(the_slow_rank_sleeps_in_each_step) {
   json_t *trace = load_trace("rank1_w.json");
   for (int step = 0; step < STEPS; step++) {
-    CHECK(number_in(nth_event(trace, step, MATCHING(.name = "load")), "dur") > 2900);
+    CHECK(number_in(nth_event(trace, step, MATCHING(.name = "data")), "dur") > 2900);
   }
   json_decref(trace);
 }

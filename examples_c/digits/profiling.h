@@ -1,4 +1,4 @@
-/* Profiles the workers and the servers, and names the parts of a training step. */
+/* Profiles the workers and the servers, and times the trainer's own work. */
 #ifndef DIGITS_PROFILING_H
 #define DIGITS_PROFILING_H
 
@@ -6,15 +6,14 @@
 
 #include "options.h"
 
-/* They cost next to nothing while the profiler is off, so the trainer always uses them. */
-typedef struct {
-  ProfileHandle step, load, forward, backward, exchange, evaluate;
-} Spans;
-
 /* Starts the profilers that the options ask for. */
-Spans start_profiling(const Options *options, KVStoreHandle store, int rank);
+void start_profiling(const Options *options, KVStoreHandle store, int rank);
 
 /* When this returns, the files are complete. */
-void stop_profiling(const Options *options, KVStoreHandle store, int rank, const Spans *spans);
+void stop_profiling(const Options *options, KVStoreHandle store, int rank);
+
+/* A span for work that is no part of a step. */
+ProfileHandle begin_span(const char *name);
+void end_span(ProfileHandle span);
 
 #endif

@@ -29,7 +29,6 @@ typedef struct {
   int rank, workers, batch_size;
   const char *keys[TENSORS];
   Tensors weights, gradients;
-  Spans spans;
   Images training, held_out;
 } Trainer;
 
@@ -102,31 +101,26 @@ static int resume(Trainer *trainer) {
   return (int)(strstr(trainer->options.store, "async") ? updates / (uint64_t)trainer->workers : updates);
 }
 
-/* Returns the loss of this worker's images. */
+/* Returns the loss of this worker's images. The marks cost next to nothing while nothing records. */
 static double train_step(Trainer *trainer, int step) {
-  const Spans *spans = &trainer->spans;
   const Image *batch[IMAGES_PER_STEP];
   Activations activations[IMAGES_PER_STEP];
   int size = trainer->batch_size;
-  MUST(MXProfileDurationStart(spans->step));
 
-  MUST(MXProfileDurationStart(spans->load));
+  MUST(KVScopeMarkPhase("data"));
   pick_batch(&trainer->training, step, trainer->rank, trainer->workers, size, batch);
   if (trainer->rank == trainer->options.slow_rank) {
     int ms = trainer->options.slow_ms;
     nanosleep(&(struct timespec){ms / 1000, ms % 1000 * 1000000L}, NULL);
   }
-  MUST(MXProfileDurationStop(spans->load));
 
-  MUST(MXProfileDurationStart(spans->forward));
+  MUST(KVScopeMarkPhase("forward"));
   double loss = forward(&trainer->weights.values, batch, size, activations);
-  MUST(MXProfileDurationStop(spans->forward));
 
-  MUST(MXProfileDurationStart(spans->backward));
+  MUST(KVScopeMarkPhase("backward"));
   backward(&trainer->weights.values, batch, size, activations, &trainer->gradients.values);
-  MUST(MXProfileDurationStop(spans->backward));
 
-  MUST(MXProfileDurationStart(spans->exchange));
+  MUST(KVScopeMarkPhase("exchange"));
   if (trainer->updater != trainer->store) {
     MUST(MXKVStorePushPullEx(trainer->store, TENSORS, trainer->keys, TENSORS, trainer->keys,
                              trainer->gradients.arrays, trainer->gradients.arrays, 0));
@@ -135,9 +129,8 @@ static double train_step(Trainer *trainer, int step) {
                            trainer->gradients.arrays, trainer->weights.arrays, 0));
   wait_for(&trainer->weights);
   wait_for(&trainer->gradients);
-  MUST(MXProfileDurationStop(spans->exchange));
 
-  MUST(MXProfileDurationStop(spans->step));
+  MUST(KVScopeMarkStep());
   return loss;
 }
 
@@ -145,6 +138,7 @@ static void train(Trainer *trainer) {
   int steps_per_epoch = trainer->training.count / (trainer->workers * trainer->batch_size);
   int first_epoch = resume(trainer) / steps_per_epoch;
   if (trainer->rank == 0 && first_epoch > 0) printf("resuming after epoch %d\n", first_epoch);
+  MUST(KVScopeMarkStep()); /* The first step begins here. */
   for (int epoch = first_epoch; epoch < trainer->options.epochs; epoch++) {
     double loss = 0;
     for (int i = 0; i < steps_per_epoch; i++) loss += train_step(trainer, epoch * steps_per_epoch + i);
@@ -156,9 +150,9 @@ static void train(Trainer *trainer) {
 
 /* Reports the held-out accuracy, and returns whether it is high enough. */
 static bool evaluate(const Trainer *trainer) {
-  MUST(MXProfileDurationStart(trainer->spans.evaluate));
+  ProfileHandle span = begin_span("evaluate");
   double reached = accuracy(&trainer->weights.values, &trainer->held_out);
-  MUST(MXProfileDurationStop(trainer->spans.evaluate));
+  end_span(span);
   printf("held-out accuracy: %.2f%% of %d images\n", 100 * reached, trainer->held_out.count);
   if (reached >= trainer->options.min_accuracy) return true;
   fprintf(stderr, "that is below --min-accuracy %g\n", trainer->options.min_accuracy);
@@ -172,11 +166,11 @@ int main(int argc, char **argv) {
   if (!load_digits(trainer.options.data, &trainer.training, &trainer.held_out)) return EXIT_FAILURE;
   if (!join_job(&trainer)) return EXIT_FAILURE;
 
-  trainer.spans = start_profiling(&trainer.options, trainer.store, trainer.rank);
+  start_profiling(&trainer.options, trainer.store, trainer.rank);
   share_model(&trainer);
   train(&trainer);
   bool good_enough = trainer.rank != 0 || evaluate(&trainer);
-  stop_profiling(&trainer.options, trainer.store, trainer.rank, &trainer.spans);
+  stop_profiling(&trainer.options, trainer.store, trainer.rank);
 
   for (int t = 0; t < TENSORS; t++) {
     MUST(MXNDArrayFree(trainer.weights.arrays[t]));

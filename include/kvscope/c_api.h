@@ -416,6 +416,32 @@ int KVScopeSetInterruptCheck(int (*check)(void));
 int MXInitPSEnv(uint32_t num_vars, const char **keys, const char **vals);
 
 /**
+ * Ends a training step, and the calling thread's phase. The step is recorded as a span from the
+ * process's previous mark, named `step N`. N counts the marks from 0, whether or not anything records,
+ * so mark once before the first step to make that `step 1`.
+ */
+int KVScopeMarkStep(void);
+
+/**
+ * Ends the calling thread's phase, and begins one with this name, such as `data`, `forward`, `backward`
+ * or `optimizer`. A null `name` only ends it.
+ */
+int KVScopeMarkPhase(const char *name);
+
+/**
+ * Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only
+ * for `KVScopeRecordSpan`.
+ */
+int KVScopeGetProfilerTime(uint64_t *out);
+
+/**
+ * Records a span on the calling thread, between two times that `KVScopeGetProfilerTime` gave any
+ * threads. It succeeds and records nothing if either time is 0, if recording has stopped since
+ * `start`, or if `end` is before `start` or in the future.
+ */
+int KVScopeRecordSpan(const char *category, const char *name, uint64_t start, uint64_t end);
+
+/**
  * Makes the store update its values with the optimizer `name`, such as `sgd` or `adam`, and
  * discards any earlier optimizer's state. With the name `none`, a round's sum replaces the value again.
  * Keys that have optimizers of their own keep them.

@@ -205,6 +205,12 @@ class Capture {
   bool running_ = true;
 };
 
+/// Ends a training step, and this thread's phase.
+inline void mark_step() { check(KVScopeMarkStep()); }
+
+/// Ends this thread's phase, and begins one with this name. With no name it only ends it.
+inline void mark_phase(const char *name = nullptr) { check(KVScopeMarkPhase(name)); }
+
 /// A name for spans. Make it once, and use it on one thread at a time.
 class Task {
  public:

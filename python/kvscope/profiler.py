@@ -1,8 +1,9 @@
-"""The profiler, with the interface of `mx.profiler`, and context managers for a capture and a span."""
+"""The profiler, with the interface of `mx.profiler`, context managers for captures and spans, and marks."""
 
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int64
 from typing import Literal, Self
@@ -21,10 +22,12 @@ __all__ = [
     "dump",
     "dumps",
     "pause",
+    "phase",
     "resume",
     "set_config",
     "set_state",
     "span",
+    "step",
 ]
 
 _Process = Literal["worker", "server"]
@@ -103,6 +106,40 @@ def span(name: str, domain: str = "python") -> Iterator[None]:
     """Times a block, or as a decorator each call of a function."""
     with Task(_domain(domain), name):
         yield
+
+
+class _Phases(threading.local):
+    """The names of this thread's open `phase` blocks, outermost first. The library knows only the last."""
+
+    def __init__(self) -> None:
+        self.open: dict[object, bytes] = {}
+
+    def mark(self) -> None:
+        call("KVScopeMarkPhase", next(reversed(self.open.values()), None))
+
+
+_phases = _Phases()
+
+
+def step() -> None:
+    """Ends a training step. Call it once before the first step too, which then is `step 1`."""
+    call("KVScopeMarkStep")
+    if _phases.open:
+        _phases.mark()
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Names a part of a step: a block, or as a decorator a function. An inner phase interrupts an outer."""
+    # Generators may leave their blocks in any order, and on any thread.
+    block, blocks = object(), _phases.open
+    blocks[block] = c_string(name)
+    try:
+        _phases.mark()
+        yield
+    finally:
+        del blocks[block]
+        _phases.mark()
 
 
 class _Object:

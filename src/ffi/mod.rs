@@ -16,6 +16,7 @@ mod dlpack;
 mod guard;
 mod handles;
 mod library;
+mod marks;
 mod optimizer;
 mod plugin;
 mod pointer;

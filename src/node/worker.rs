@@ -14,7 +14,7 @@ use crate::net::{Descriptors, Poller};
 use crate::profiler::Profiler;
 use crate::protocol::{Machine, Outbox, StoreId};
 use crate::routing::heartbeat_period;
-use crate::trace::Recorded;
+use crate::trace::{Recorded, marks, recorder};
 use crate::worker::Worker;
 
 /// While requests are in flight, further ones gather until they fill a write of this size.
@@ -203,13 +203,20 @@ impl Shared {
             inner.worker.operations.stop_holding(&inner.worker.member, &mut inner.event_loop.router.out);
             inner.advance();
         };
-        self.handoff.wait(waiting, begin, |inner| {
+        let start = recorder::now();
+        let mut has_blocked = false;
+        let outcome = self.handoff.wait(waiting, begin, |inner| {
             let outcome = ready(&mut inner.worker);
+            has_blocked |= outcome.is_none();
             inner.waiting_callers =
                 inner.waiting_callers.saturating_sub(is_unlimited * usize::from(outcome.is_some()));
             inner.review_callers();
             outcome
-        })
+        });
+        if has_blocked {
+            marks::record_blocked(start);
+        }
+        outcome
     }
 
     /// Waits for the operations of one store or of all. With `patience`, gives up once none has finished for that long.

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use crate::base::clock::Scale;
 use crate::base::{Result, bail};
 use crate::trace::recorder::Collected;
-use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, phases};
+use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, STEP_CATEGORY, phases};
 
 /// The category of requests and their phases.
 const STORE_CATEGORY: &str = "KVStore";
@@ -105,7 +105,12 @@ impl Stats {
             }
         }
         for (name, aggregate) in by_name {
-            aggregate.add_to(&mut self.0, name.label());
+            let mut label = name.label();
+            // Each step has a name of its own, and would get a row.
+            if *label.category == *STEP_CATEGORY {
+                label.text = "step".into();
+            }
+            aggregate.add_to(&mut self.0, label);
         }
         for (phase, aggregate) in by_phase {
             aggregate.add_to(&mut self.0, Label { category: STORE_CATEGORY.into(), text: phase.into() });

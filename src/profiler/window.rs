@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::base::clock::Ticks;
 use crate::trace::recorder::{Batch, Collected};
-use crate::trace::{Event, Request};
+use crate::trace::{Event, Request, STEP_CATEGORY};
 
 /// A range of steps, and what has been seen of its edges.
 pub struct StepWindow {
@@ -40,7 +40,13 @@ impl StepWindow {
             self.closed = self.closed.min(if push.round > last { push.start } else { Ticks::MAX });
         }
         let inside = |at: Ticks| (self.opened..self.closed).contains(&at);
-        let event_inside = |event: &&Event| inside(event.start());
+        let event_inside = |event: &&Event| match **event {
+            // A marked step that runs past the window would lack its requests and its waits.
+            Event::Span { name, start, end } if inside(start) && !inside(end) => {
+                *name.label().category != *STEP_CATEGORY
+            }
+            _ => inside(event.start()),
+        };
         // A key that is not pushed in every step has fallen behind, so only its time can place it.
         let request_inside = |request: &&Request| match request.round {
             round if round + 1 < first => inside(request.start),

@@ -22,6 +22,7 @@ use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep};
 use crate::protocol::compression::TwoBit;
 use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreId};
 use crate::server::{RuleChange, Updater};
+use crate::trace::{marks, recorder};
 use crate::worker::KeyLocation;
 
 /// Rank 0 stores and publishes keys in batches of at most this many, with about this many bytes of names.
@@ -383,7 +384,10 @@ impl Checkpoints for Dist {
 
 impl Coordination for Dist {
     fn barrier(&self) -> Result<()> {
-        self.meet(BarrierKind::Barrier)
+        let start = recorder::now();
+        let met = self.meet(BarrierKind::Barrier);
+        marks::record_barrier(start);
+        met
     }
 
     fn command(&self, head: i32, body: &[u8]) -> Result<()> {

@@ -10,6 +10,7 @@ mod event;
 pub mod flight;
 mod fused;
 pub mod lanes;
+pub mod marks;
 mod names;
 pub mod phases;
 pub mod recorder;
@@ -72,3 +73,11 @@ pub const ROUND_TRIP_GAUGE: &str = "round trip (us) to worker";
 pub const MEMORY_CATEGORY: &str = "Device Storage";
 /// The category of spans around calls of the C API.
 pub const API_CATEGORY: &str = "MXNET_C_API";
+/// The category of a program's steps, which are named `step N`.
+pub const STEP_CATEGORY: &str = "kvscope.step";
+/// The category of the parts of a step, such as `data` and `forward`.
+pub const PHASE_CATEGORY: &str = "kvscope.phase";
+/// The category of the spans in which a thread waits for other nodes.
+pub const BLOCKED_CATEGORY: &str = "kvscope.blocked";
+/// The category of the operations that every worker takes part in, from call to return.
+pub const COLLECTIVE_CATEGORY: &str = "kvscope.collective";

@@ -13,7 +13,7 @@ use crate::protocol::compression::TwoBit;
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
 use crate::store::transfer_list::{Entries, TransferList};
 use crate::tensor::{Elements, Sum, View};
-use crate::trace::{Name, Operation, Request, Side, recorder};
+use crate::trace::{Name, Operation, Request, Side, marks, recorder};
 use crate::worker::Transfer;
 
 struct Inner {
@@ -90,11 +90,16 @@ impl BackendStore {
 
         let (name, round) = self.call(|Inner { backend, keys }| {
             let value = &mut Tensor { layout, bytes: &mut bytes };
-            match operation {
+            let called = recorder::now();
+            let exchanged = match operation {
                 Operation::Init => backend.broadcast(&text, value),
                 _ => backend.pushpull(&text, value, priority),
+            };
+            // A lone worker has nobody to wait for.
+            if self.workers > 1 {
+                marks::record_blocked(called);
             }
-            .context(|| key)?;
+            exchanged.context(|| key)?;
             let (name, pushes) = keys.entry(text).or_insert_with_key(|text| (Name::of_key(text), 0));
             *pushes += u64::from(operation != Operation::Init);
             Ok((*name, *pushes))
