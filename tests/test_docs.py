@@ -36,7 +36,7 @@ TINY = {
     r"target/bench.json": '"$READER/bench.json"',
     r"scripts/chaos[^#\n]*": r"\g<0> --runs 1 --only faults ",
     # On a busy machine a healthy job may be blamed, so only the verdict's presence counts.
-    r"scripts/evaluate[^#\n]*": r'grep "blame a node" <(\g<0> --only healthy --seed 1 '
+    r"scripts/evaluate[^#\n]*": r'grep "blame a node" <(\g<0> --suite store --only healthy --seed 1 '
     r'--keep "$READER/evaluated") ',
     r"scripts/scale[^#\n]*": r"\g<0> --events 1 ",
     r"(?m)^scripts/demo(?= *#|$)": r"\g<0> --epochs 1 --min-accuracy 0",

@@ -53,22 +53,28 @@ def test_a_planted_cause_is_the_only_finding_and_has_its_cost(tmp_path, cause, s
 @VIEWS
 @pytest.mark.parametrize(
     "model",
-    [
-        HEALTHY,
-        SPLIT,
-        NARROW,
-        PACKED,
-        Model(workers=1),
-        Model(workers=8, jitter_ms=3),
-        Model(is_async=True, jitter_ms=3),
-        Model(slow={"worker1": (500, 30)}),
-        Model(delays={"server0": 5, "server1": 5}),
-    ],
-    ids=["plain", "split", "narrow", "packed", "alone", "noisy", "async", "one hiccup", "all far apart"],
+    [HEALTHY, PACKED, Model(workers=1), Model(is_async=True, jitter_ms=3), Model(slow={"worker1": (90, 30)})],
+    ids=["plain", "packed", "alone", "async", "one hiccup"],
 )
-def test_a_healthy_job_blames_nobody(verdict, model, role):
+def test_a_healthy_job_is_clear(verdict, model, role):
     found = verdict(model, role)
-    assert (found["findings"], found["steps"]) == ([], model.steps - 1)
+    assert (found["verdict"], found["findings"], found["steps"]) == ("clear", [], model.steps - 1)
+
+
+@VIEWS
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (SPLIT, ("network_bound", None)),
+        (NARROW, ("network_bound", None)),
+        (Model(delays={"server0": 5, "server1": 5}), ("network_bound", None)),
+        (Model(workers=8, jitter_ms=3), ("imbalance", None)),
+        (Model(slow={"worker1": (500, 30)}), ("pauses", "worker1")),
+    ],
+    ids=["large", "narrow", "all far apart", "noisy", "one long pause"],
+)
+def test_a_job_that_waits_a_lot_says_for_what(verdict, model, expected, role):
+    assert blamed(verdict(model, role)) == [expected]
 
 
 @VIEWS
@@ -126,7 +132,7 @@ def test_too_few_steps_give_no_verdict(tmp_path):
 def test_the_text_leads_with_the_finding_and_spells_out_control_characters(tmp_path):
     model = Model(keys=[("a\x1b[2J", 0, 1000)], servers=1, slow={"worker1": (50, 5)}, jitter_ms=0)
     printed = kvscope("report", Simulation(model).write(tmp_path / "traces")).stdout
-    assert printed.splitlines()[2].startswith("1. worker1 computes 10.0 ms a step longer")
+    assert printed.splitlines()[2].startswith("1. worker1 takes 10.0 ms per step longer")
     assert "slow in 8 of 40 steps" in " ".join(printed.split())
     assert "\x1b" not in printed
     assert r"a\u{1b}[2J" in printed
@@ -142,6 +148,8 @@ def test_a_failure_alone_has_no_tables(tmp_path):
         assert " ms" not in text
 
 
-def test_a_trace_without_pushes_is_refused(tmp_path):
+def test_a_trace_without_steps_is_refused_with_how_to_record_them(tmp_path):
     (tmp_path / "other.json").write_text(json.dumps([{"ph": "X", "ts": 1, "dur": 1, "pid": 1, "tid": 1}]))
-    assert "no push of a distributed job" in kvscope("report", tmp_path / "other.json", status=1).stderr
+    refusal = kvscope("report", tmp_path / "other.json", status=1).stderr
+    assert "no step, collective or push" in refusal
+    assert "kvscope record -o DIR" in refusal

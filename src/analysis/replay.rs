@@ -193,10 +193,11 @@ impl Replay {
     fn measure(&mut self, timed: Vec<Timed>, origin: i64) {
         let workers = self.splits.len();
         let mut clocks = Clocks::new(workers, &self.transfers);
-        // For each worker: how many steps it has begun, whether it is in one, and its transfers since it last worked.
+        // For each worker: how many steps it has begun, whether it is in one, and the last launch that it has
+        // waited for since it last worked.
         let mut begun = vec![0; workers];
         let mut is_in_step = vec![false; workers];
-        let mut exposed = vec![0.0; workers];
+        let mut awaited: Vec<Option<f64>> = vec![None; workers];
         self.actions.reserve_exact(timed.len());
         for Timed { time, worker, mut action } in timed {
             let at = worker as usize;
@@ -207,25 +208,22 @@ impl Replay {
                 Action::Work { .. } => {
                     split.compute_ms += time - clocks.now[at];
                     clocks.now[at] = time;
-                    exposed[at] = 0.0;
+                    awaited[at] = None;
                 }
                 Action::Launch { transfer } => clocks.launch(at, *transfer, &self.transfers),
                 Action::End { transfer, ms } => {
                     let begin = clocks.begin(at, *transfer, &self.transfers);
                     *ms = (time - begin) as f32;
                     self.transfer_ms[at] += if is_in_step[at] { time - begin } else { 0.0 };
-                    exposed[at] += time - begin.max(clocks.now[at]);
+                    let ready = clocks.ready[self.transfers[*transfer as usize].0 as usize];
+                    awaited[at] = (time > clocks.now[at]).then(|| ready.max(awaited[at].unwrap_or(0.0)));
                     clocks.link_free[at] = time;
                 }
                 Action::Resume { ms } => {
-                    let rest = time - clocks.now[at].max(clocks.link_free[at]);
-                    *ms = rest as f32;
-                    // Waking up after a transfer is part of it.
-                    let has_transferred = clocks.link_free[at] > clocks.now[at];
-                    let transfer =
-                        std::mem::take(&mut exposed[at]) + if has_transferred { rest } else { 0.0 };
-                    split.transfer_ms += transfer;
-                    split.wait_ms += (time - clocks.now[at] - transfer).max(0.0);
+                    *ms = (time - clocks.now[at].max(clocks.link_free[at])) as f32;
+                    let all_launched = awaited[at].take().unwrap_or(time).max(clocks.now[at]);
+                    split.wait_ms += all_launched - clocks.now[at];
+                    split.transfer_ms += time - all_launched;
                     clocks.now[at] = time;
                 }
                 Action::BeginStep => {

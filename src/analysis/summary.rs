@@ -80,7 +80,7 @@ fn worker_row(
         step_ms: mean(series.step_ms.iter().copied()),
         split: mean_split(&series.splits),
         late_ms: mean(lateness.iter().copied()),
-        round_trip_ms: store.and_then(|store| store.job.longest_round_trip(at)),
+        round_trip_ms: store.and_then(|store| Some(store.job.round_trip_range(at)?.1)),
         phases: phases.iter().zip(&series.phase_ms).map(phase).collect(),
         series,
     }

@@ -8,8 +8,13 @@ use crate::timeline::activity::Span;
 
 pub fn read<'a>(store: &RecordedStore<'a>) -> Run<'a> {
     let RecordedStore { job, steps, links } = store;
-    // To a server, a reply that is still crossing the link looks like the worker computing.
-    let on_the_link = |worker: usize| if steps.timed_by_workers { 0.0 } else { links[worker].extra_ms() };
+    // To a server, the last reply and the first push look like the worker computing while they cross their links.
+    let on_the_link = |worker: usize| {
+        let crossing =
+            job.round_trip_range(worker).map_or(0.0, |(nearest, farthest)| nearest.midpoint(farthest));
+        if steps.timed_by_workers { 0.0 } else { crossing + links[worker].slower_by() }
+    };
+    let on_the_link: Vec<f64> = (0..job.workers.len()).map(on_the_link).collect();
     let [to_first, to_last] =
         [steps.excess(|step| step.to_first_push), steps.excess(|step| step.to_last_push)];
     // A slow backward pass delays the later pushes more. So does a busy socket, but not the first.
@@ -17,7 +22,7 @@ pub fn read<'a>(store: &RecordedStore<'a>) -> Run<'a> {
         let [first, last] = [&to_first, &to_last].map(|excess| steady_mean(excess[worker].iter().copied()));
         let period = median(steps.workers[worker].iter().map(|step| step.period)).unwrap_or(0.0);
         last > (1.25 * first).max(period / 10.0)
-            && first - on_the_link(worker) >= 0.2 * last
+            && first - on_the_link[worker] >= 0.2 * last
             && !links[worker].is_throttled
     });
     let computing =
@@ -40,7 +45,7 @@ pub fn read<'a>(store: &RecordedStore<'a>) -> Run<'a> {
             ..Worker::default()
         };
         let launch = |step: &WorkerStep| step.done - step.period + step.unseen + computing(step);
-        let start = |step: &WorkerStep| launch(step) - (computing(step) - on_the_link(at)).max(0.0);
+        let start = |step: &WorkerStep| launch(step) - (computing(step) - on_the_link[at]).max(0.0);
         for (place, step) in measured.iter().enumerate() {
             let next = measured.get(place + 1).filter(|next| next.number == step.number + 1);
             let earliest = worker.steps.last().map_or(0, |last| last.end);

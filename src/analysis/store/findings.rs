@@ -63,7 +63,9 @@ impl Examination<'_> {
 
     fn examine_links(&mut self, links: &[WorkerLink], earlier: &[Finding]) {
         for (worker, (link, lateness)) in links.iter().zip(self.steps.lateness()).enumerate() {
-            if link.extra_ms() == 0.0 || persistent(&lateness, self.diagnosis.threshold).is_none() {
+            if (link.delay_ms == 0.0 && !link.is_throttled)
+                || persistent(&lateness, self.diagnosis.threshold).is_none()
+            {
                 continue;
             }
             let name = self.job.worker_name(worker);
@@ -85,7 +87,7 @@ impl Examination<'_> {
                     "its round trip is {} ms longer than the other workers'",
                     human_ms(link.delay_ms)
                 );
-                let trip = self.job.longest_round_trip(worker).unwrap_or(link.delay_ms);
+                let trip = self.job.round_trip_range(worker).map_or(link.delay_ms, |(_, farthest)| farthest);
                 self.blame_link(
                     name,
                     cost,

@@ -130,9 +130,10 @@ impl<'a> RecordedJob<'a> {
         share(&self.servers[server]) / self.servers.iter().map(share).sum::<f64>()
     }
 
-    /// A worker's shortest round trip to its farthest server.
-    pub fn longest_round_trip(&self, worker: usize) -> Option<f64> {
-        self.round_trips.range((worker, 0)..(worker + 1, 0)).map(|(_, &ms)| ms).reduce(f64::max)
+    /// A worker's shortest round trips to its nearest server and to its farthest.
+    pub fn round_trip_range(&self, worker: usize) -> Option<(f64, f64)> {
+        let trips = self.round_trips.range((worker, 0)..(worker + 1, 0)).map(|(_, &ms)| ms);
+        trips.clone().reduce(f64::min).zip(trips.reduce(f64::max))
     }
 
     pub fn has_server_traces(&self) -> bool {

@@ -24,11 +24,6 @@ impl WorkerLink {
     pub fn slower_by(&self) -> f64 {
         if self.is_throttled { self.receiving_ms - self.usual_receiving_ms } else { 0.0 }
     }
-
-    /// How much longer than the others' its messages of a step are on their way.
-    pub fn extra_ms(&self) -> f64 {
-        self.delay_ms + self.slower_by()
-    }
 }
 
 /// Whether moving `bytes` in `ms` is slow, given what the others take for as many.
