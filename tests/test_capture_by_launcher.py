@@ -48,7 +48,7 @@ def launch(tmp_path):
 
 def test_an_unchanged_trainer_gets_a_timeline_and_a_verdict(launch, tmp_path, perfetto):
     printed = launch(steps=20, slow_seconds=0.08).stdout
-    assert "1. worker1 computes" in printed
+    assert "1. worker1 takes" in printed
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")] == ["out", "out/timeline.json"]
 
     timeline = Timeline(tmp_path / "out/timeline.json")
@@ -75,7 +75,7 @@ def test_a_window_holds_only_its_steps(launch, tmp_path):
 
 
 def test_a_window_after_the_last_step_is_empty(launch):
-    assert "No report: there is no push" in launch("--profile-steps", "50:60", steps=2).stdout
+    assert "No report: these traces have no step" in launch("--profile-steps", "50:60", steps=2).stdout
 
 
 def test_a_job_that_fails_keeps_its_status_and_its_timeline(launch, tmp_path):

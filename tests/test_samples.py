@@ -15,6 +15,8 @@ pytestmark = pytest.mark.quick
 V1 = Path(__file__).parent / "samples" / "v1"
 # The same kind of job, in version 1 of the binary format. Each step has a task, a counter and a marker.
 BINARY_V1 = V1.with_name("binary_v1")
+# What `kvscope record` wrote for two ranks on gloo. Rank 1's loader sleeps 80 ms in each step.
+RECORDED_V1 = V1.with_name("recorded_v1")
 
 
 def census(trace):
@@ -69,3 +71,14 @@ def test_version_1_binary_captures_keep_their_events_and_their_verdict(tmp_path)
     found = report(BINARY_V1)
     assert (found["steps"], blamed(found)) == (6, [("slow_worker", "worker1")])
     assert found["findings"][0]["ms_per_step"] == pytest.approx(20, rel=0.1)
+
+
+def test_a_version_1_recording_keeps_its_events_and_its_verdict(tmp_path):
+    assert kvscope("merge", RECORDED_V1, cwd=tmp_path).stderr == ""
+    assert census(tmp_path / "timeline.json") == sum(map(census, RECORDED_V1.iterdir()), Counter())
+    found = report(RECORDED_V1)
+    assert (found["steps"], blamed(found)[0], found["findings"][0]["phase"]) == (
+        11,
+        ("slow_worker", "worker1"),
+        "data",
+    )

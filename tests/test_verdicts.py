@@ -84,13 +84,13 @@ def test_a_worker_that_becomes_slow_has_the_step_at_which_it_did(runs):
     found = report(runs / "hook later")
     # The process has counted the earlier runs' steps too, and a capture's first step is not measured.
     step_zero = found["history"][0]["first_step"] - 1
-    assert finding_of(found, "slow_worker", "worker1")["from_step"] - step_zero == pytest.approx(8, abs=1)
+    assert finding_of(found, "slow_worker", "worker1")["from_step"] - step_zero == pytest.approx(7, abs=1)
 
 
 def test_a_pause_counts_in_the_mean_and_names_the_programs_span(runs):
     found = report(runs / "hook saves")
-    assert found["p99_step_ms"] > 840
-    assert found["step_ms"] > 840 / 16 + 20
+    assert found["p99_step_ms"] > 1200
+    assert found["step_ms"] > 1200 / 14 + 20
     assert 'its span "save"' in finding_of(found, "pauses", "worker0")["message"]
 
 

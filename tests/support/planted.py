@@ -25,7 +25,7 @@ import kvscope.torch
 from kvscope import _watch
 from kvscope._watch.trace_file import TraceFile
 
-RANKS, STEPS, LATER, DELAY = 3, 17, 8, 0.07
+RANKS, STEPS, LATER, DELAY = 3, 15, 7, 0.1
 
 
 class Sleep(torch.autograd.Function):  # type: ignore[misc]

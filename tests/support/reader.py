@@ -17,6 +17,8 @@ ROOT = shlex.quote(str(build.ROOT))
 PROGRAMS = {
     "train": BRIEFLY,
     "bin/train_digits": BRIEFLY,
+    # tests/test_record.py runs the real one. This leaves what such a job recorded.
+    "bin/torchrun": f'cp {shlex.quote(str(SAMPLES))}/recorded_v1/* "$KVSCOPE_RECORD_DIR"',
     # Cargo would build everything again for a checkout at another path.
     "bin/cargo": f"""
         cd {ROOT}
@@ -33,6 +35,8 @@ TRACES = {
     "a.json": "v1/worker1.json",
     "b.json": "v1/server0.json",
     "timeline.json": "v1/timeline.json",
+    "host0/worker0.json": "recorded_v1/worker0.json",
+    "host1/worker1.json": "recorded_v1/worker1.json",
 }
 
 
@@ -41,7 +45,7 @@ def furnish(directory: Path) -> None:
     for entry in directory.iterdir():
         if entry.name != "target":
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
-    for name in ("bin", "traces", "evaluated/job", "target/release"):
+    for name in ("bin", "traces", "host0", "host1", "evaluated/job", "target/release"):
         (directory / name).mkdir(parents=True, exist_ok=True)
     shutil.copytree(build.ROOT / "scripts", directory / "scripts")
     for source in build.ROOT.glob("[!.]*"):
