@@ -1,10 +1,12 @@
 """Records, merges and reports a million events and then ten million, and prints time and peak memory.
 
 `spans` are a thread's that does nothing else, beside a short job. `requests` are those of a job with
-1000 small keys. The larger runs need 5 GB in the temporary directory.
+1000 small keys. The larger runs need 5 GB in the temporary directory. Last it reports on a simulated PyTorch job of
+256 workers and 1,000 steps.
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -15,11 +17,13 @@ from pathlib import Path
 
 from support import build
 from support.cluster import Cluster
+from support.synthetic_ranks import Job, Ranks
 
 PROGRAMS = build.RELEASE.parent / "cmake" / "benches"
 # A step is 2000 requests. Each makes about ten events, at its two ends together.
 EVENTS_PER_STEP = 20_000
 LIMIT_MIB = 256
+LARGE_JOB_LIMIT_MIB = 1024
 
 
 @dataclass
@@ -76,6 +80,17 @@ def measure(kind: str, events: int) -> tuple[int, list[Cost]]:
         return counted, [recorded, merged, run(build.COMMAND, "report", timeline)]
 
 
+def report_on_a_large_job(steps: int) -> Cost:
+    job = Job(workers=256, steps=steps, extra={"data": lambda rank, _: 20.0 * (rank == 77)})
+    with tempfile.TemporaryDirectory() as scratch:
+        traces = Path(scratch, "traces")
+        # The simulation's memory must not count as the report's.
+        simulation = multiprocessing.get_context("fork").Process(target=lambda: Ranks(job).write(traces))
+        simulation.start()
+        simulation.join()
+        return run(build.COMMAND, "report", traces)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/scale", description=__doc__)
     parser.add_argument("--events", type=int, default=1_000_000, help="the size of the smaller run")
@@ -91,6 +106,11 @@ def main() -> None:
         (few, small), (many, large) = runs
         ratios = " | ".join(f"{b.seconds / a.seconds:.1f}x" for a, b in zip(small, large, strict=True))
         print(f"| | {many / few:.1f}x | {ratios} |", flush=True)
+    steps = min(max(events // 1000, 3), 1000)
+    report = report_on_a_large_job(steps)
+    print(f"\nA report on 256 workers and {steps:,} steps: {report.seconds:.2f} s, {report.mib:.0f} MiB")
+    if report.mib >= LARGE_JOB_LIMIT_MIB:
+        sys.exit(f"that is over the limit of {LARGE_JOB_LIMIT_MIB} MiB")
     if peak >= LIMIT_MIB:
         sys.exit(f"a process reached {peak:.0f} MiB; the limit is {LIMIT_MIB}")
 

@@ -15,7 +15,7 @@ const LEAST_IDLE_NS: i64 = 50_000;
 /// Gloo wakes the waiting thread before it ends its span, and on a busy host that may be this much before.
 const LATEST_END_NS: i64 = 5_000_000;
 
-/// By the part of an annotation's name before any `#`.
+/// By the part of an annotation's name before any `#`. A program may also use a phase's own name.
 const PHASES: [(&str, &str); 3] = [
     ("enumerate(DataLoader)", "data"),
     ("DistributedDataParallel.forward", "forward"),
@@ -89,7 +89,9 @@ impl ProfilerEvents {
         let kind = name.split('#').next().unwrap_or_default();
         if kind == "ProfilerStep" {
             self.activity.marked_steps.extend(step_number(&name).map(|number| Span { number, ..span }));
-        } else if let Some((_, phase)) = PHASES.iter().find(|(annotation, _)| *annotation == kind) {
+        } else if let Some((_, phase)) =
+            PHASES.iter().find(|(annotation, phase)| [*annotation, *phase].contains(&kind))
+        {
             self.activity.phases.push(Span { number: names.number(phase), ..span });
         } else if let Some(operation) = name.strip_prefix("gloo:") {
             let span = Span { number: names.number(operation), ..span };

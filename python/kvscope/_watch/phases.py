@@ -16,11 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .patching import Function, is_compiling, patch, uncompiled
 from .watcher import ANNOTATION, GC, Watcher
 
-# By the part of a `record_function`'s name before any `#`.
+# By the part of a `record_function`'s name before any `#`. A program may also use a phase's own name.
 _PHASES = {
     "enumerate(DataLoader)": "data",
     "DistributedDataParallel.forward": "forward",
     "Optimizer.step": "optimizer",
+    **{phase: phase for phase in ("data", "forward", "optimizer")},
 }
 # The youngest objects are collected many times in a step, and that is worth no span.
 _LEAST_GC_SECONDS = 2e-4

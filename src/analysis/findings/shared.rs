@@ -69,9 +69,15 @@ pub fn imbalance(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
     let phase =
         advice::phase_name(run, largest(usual.phases().map(|phase| of_latest(phase) - of_all(phase))));
     let [longest, average] = [usual.phases().map(of_latest).sum(), usual.phases().map(of_all).sum()];
+    let is_same_one = 4 * latest.windows(2).filter(|pair| pair[0] == pair[1]).count() >= 3 * latest.len();
     let message = format!(
-        "A different worker is late from step to step{}: the slowest takes {} ms where the average takes {} ms, and the \
+        "{}{}: the slowest takes {} ms where the average takes {} ms, and the \
          rest wait for it. {}",
+        if is_same_one {
+            "The workers take unequal times"
+        } else {
+            "A different worker is late from step to step"
+        },
         phase.as_deref().map(|phase| format!(", mostly {}", advice::place(phase))).unwrap_or_default(),
         human_ms(longest),
         human_ms(average),
