@@ -1,8 +1,8 @@
 """Records, merges and reports a million events and then ten million, and prints time and peak memory.
 
 `spans` are a thread's that does nothing else, beside a short job. `requests` are those of a job with
-1000 small keys. The larger runs need 5 GB in the temporary directory. Last it reports on a simulated PyTorch job of
-256 workers and 1,000 steps.
+1000 small keys. The larger runs need 5 GB in the temporary directory. Last it reports on a simulated
+PyTorch job of 256 workers and 1,000 steps.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Measures what `kvscope.torch.watch` adds to a 50 ms step of DistributedDataParallel on two ranks.
 
-The step sleeps, so that the recorder's work shows in the processor time. Watched and unwatched jobs take turns.
+The step sleeps, so that the recorder's work shows in the processor time. The two kinds of job take turns.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""`kvscope report` on traces in the form that torch.profiler gives an NCCL job, where the host runs ahead of its GPU."""
+"""`kvscope report` on torch.profiler's form of an NCCL job's traces, where a host runs ahead of its GPU."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ STEPS, ALL_REDUCE_MS = 8, 2
 
 
 def write_traces(folder, backward_ms, data_ms=0):
-    """Each host launches a whole step in 3 ms, and then waits for its GPU. `backward_ms` is each rank's kernel."""
+    """Each host launches a step in 3 ms, and then waits for its GPU. `backward_ms` is each rank's kernel."""
     step_ms = data_ms + 1 + 10 + max(backward_ms) + ALL_REDUCE_MS + 1
     for rank, backward in enumerate(backward_ms):
         events, correlations = [], itertools.count()

@@ -1,6 +1,6 @@
 """The report on a real PyTorch trainer with planted causes, under each way of recording it.
 
-A busy machine adds costs of its own, so these tests look only at what was planted. `scripts/evaluate` scores the rest.
+A busy machine adds costs of its own, so these tests look only at what was planted.
 """
 
 import json

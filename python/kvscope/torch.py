@@ -1,4 +1,4 @@
-"""PyTorch on kvscope: a hook for DistributedDataParallel, an embedding table on the servers, and recording."""
+"""PyTorch on kvscope: a DistributedDataParallel hook, an embedding table on the servers, and recording."""
 
 import os
 import zlib

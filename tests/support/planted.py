@@ -1,7 +1,7 @@
-"""An ordinary DistributedDataParallel trainer on three ranks, run once for each planted cause and way of recording.
+"""An ordinary DDP trainer on three ranks, run once for each planted cause and way of recording.
 
-Each run leaves its traces in a folder named `WAY CAUSE`. Sleeps stand for work. It is one program because importing
-PyTorch takes seconds.
+Each run leaves its traces in a folder named `WAY CAUSE`. Sleeps stand for work. It is one program because
+importing PyTorch takes seconds.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
-"""Simulates a data-parallel PyTorch job and writes its traces, so that a report can be checked against exact costs.
+"""Simulates a PyTorch job and writes its traces, so that a report can be checked against exact costs.
 
-Times are in milliseconds. Each worker launches a bucket after each quarter of its backward pass, and waits for all
-of them at its end. Buckets cross the network one at a time.
+Times are in milliseconds. Each worker launches a bucket after each quarter of its backward pass, and waits
+for all of them at its end. Buckets cross the network one at a time.
 """
 
 import json
@@ -34,7 +34,7 @@ class Job:
     spans: Mapping[str, str] = field(default_factory=dict)
     # Whether the forward pass begins with a broadcast that everybody waits for.
     broadcasts: bool = False
-    # For a rank: its host, and how far that host's wall clock is ahead and how fast it gains, in parts per million.
+    # For a rank: its host, how far that host's clock is ahead, and how many parts per million it gains.
     hosts: Mapping[int, tuple[str, float, float]] = field(default_factory=dict)
 
 

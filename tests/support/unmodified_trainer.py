@@ -1,4 +1,4 @@
-"""A two-rank job that knows nothing of kvscope, with habits that a recorder could break. Rank 1's loader is slow."""
+"""A two-rank job that knows nothing of kvscope, and does what a recorder could break. Rank 1 loads slowly."""
 
 import copy
 import importlib.util

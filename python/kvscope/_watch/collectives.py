@@ -64,7 +64,7 @@ def _redispatch(operator: Any) -> Function:
 
 
 def _intercept(library: Any, operator: Any, kernel: Function) -> None:
-    # Every call passes this key just before its device's kernel, and these operators have none of their own for it.
+    # Every call passes this key just before its device's kernel, and these operators leave it free.
     library.impl(operator, uncompiled(kernel), "BackendSelect", with_keyset=True)
 
 
@@ -93,7 +93,7 @@ class _Collectives:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._launches = 0
-        # The works that have no future, and end when they have been waited for: each one's name, start and size.
+        # The works that have no future, and end with their wait: each with its name, start and size.
         self._unwaited: dict[int, tuple[object, str, int, int]] = {}
 
     def timed(self, kind: str, group_at: int, launch: Function) -> Function:

@@ -1,7 +1,7 @@
 """Finds the phases of a step, the program's own spans, and garbage collections.
 
-PyTorch already puts a `record_function` around a data loader's fetch, DistributedDataParallel's forward pass and
-an optimizer's update. So modules need no hooks, which would slow every layer and be pickled with the model.
+PyTorch already puts a `record_function` around a data loader's fetch, DistributedDataParallel's forward
+pass and an optimizer's update. So modules need no hooks, which would slow every layer and be pickled.
 """
 
 from __future__ import annotations

@@ -68,9 +68,8 @@ class TraceFile:
         rank, size = _rank_and_size()
         node, host, pid = f"worker{rank}", socket.gethostname(), os.getpid()
         clock = [{"monotonic_us": time.monotonic_ns() // 1000, "unix_us": time.time_ns() // 1000}]
-        description = dict(
-            version=1, node=node, role="worker", rank=rank, workers=size, host=host, clock=clock
-        )
+        description = {"version": 1, "node": node, "role": "worker", "rank": rank, "workers": size}
+        description.update(host=host, clock=clock)
         name = {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": node}}
         try:
             os.makedirs(self._directory, exist_ok=True)

@@ -74,7 +74,7 @@ class Watcher:
             self.record(COLLECTIVE, *collective)
 
     def end_wait(self, name: str, start: int) -> None:
-        """A future wakes its waiters before it runs its callbacks, and a collective must end before its wait."""
+        """A future wakes its waiters before its callbacks run, but a collective must end before its wait."""
         for future in list(self._running):
             if future.done():
                 self.end_collective(future)
@@ -106,7 +106,7 @@ class Watcher:
         self.end_phase("backward", start)
 
     def note_update(self, optimizer: int) -> None:
-        """A loop with several optimizers makes one step for each update of the one that updates most often."""
+        """Of several optimizers, the one that updates most often ends the steps."""
         if self._leader is None or optimizer in self._followers:
             self._leader = optimizer
         if optimizer == self._leader:
