@@ -94,7 +94,8 @@ class TraceFile:
             return
         try:
             self._next_flush = time.monotonic_ns() + _FLUSH_PERIOD_NS
-            count, lines = len(self._spans), []
+            count = len(self._spans)
+            lines: list[str] = []
             for category, name, start, end, size, thread in self._spans[:count]:
                 key = self._lane(start, end) if category == COLLECTIVE else _TRACKS.get(category, thread)
                 place = self._tracks.get(key) or self._add_track(key, lines)
