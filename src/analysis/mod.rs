@@ -25,9 +25,9 @@ impl Recording {
     pub fn report(&self) -> Result<Report> {
         let failure = failure::explain(self);
         let job = match RecordedJob::choose(self) {
-            Err(_) if failure.is_some() => {
+            Err(_) if !failure.is_empty() => {
                 return Ok(Report {
-                    findings: Vec::from_iter(failure),
+                    findings: failure,
                     version: VERSION,
                     notes: self.warnings.clone(),
                     ..Report::default()

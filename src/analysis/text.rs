@@ -16,7 +16,12 @@ impl Report {
     /// The job and its speed, in one line.
     pub fn headline(&self) -> String {
         if self.workers.is_empty() {
-            return "The flight recorders of a job that failed".to_owned();
+            let has = |kind| self.findings.iter().any(|finding| finding.kind == kind);
+            let headline = match () {
+                () if has("failure") => "The flight recorders of a job that failed",
+                () => "A job whose values stopped being finite",
+            };
+            return headline.to_owned();
         }
         let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let workers = count(self.workers.len(), "worker");

@@ -38,6 +38,15 @@ impl fmt::Display for Role {
     }
 }
 
+/// What a node does about a push that holds NaN or infinity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnNonFinite {
+    /// Logs the first, and goes on.
+    Warn,
+    /// Holds it back, and fails the job.
+    Abort,
+}
+
 /// The process's environment variables, under values given by the program itself.
 #[derive(Clone, Debug, Default)]
 pub struct Environment {
@@ -211,6 +220,8 @@ pub struct Settings {
     pub capture_steps: Option<RangeInclusive<u64>>,
     /// `KVSCOPE_DETERMINISTIC`
     pub deterministic: bool,
+    /// `KVSCOPE_CHECK_FINITE`
+    pub check_finite: Option<OnNonFinite>,
     /// `KVSCOPE_HOST_SUMS`
     pub host_sums: bool,
     /// `KVSCOPE_UNEVEN_SHARDS`
@@ -273,6 +284,12 @@ impl Settings {
                 .transpose()
                 .context(|| "KVSCOPE_CAPTURE_STEPS")?,
             deterministic: env.flag("KVSCOPE_DETERMINISTIC")?,
+            check_finite: match env.text("KVSCOPE_CHECK_FINITE").as_deref() {
+                None | Some("off" | "0") => None,
+                Some("warn") => Some(OnNonFinite::Warn),
+                Some("abort") => Some(OnNonFinite::Abort),
+                Some(other) => bail!("KVSCOPE_CHECK_FINITE is {other:?}; expected warn, abort or off"),
+            },
             host_sums: env.switch("KVSCOPE_HOST_SUMS", true)?,
             uneven_shards: env.switch("KVSCOPE_UNEVEN_SHARDS", true)?,
             zero_copy: env.switch("KVSCOPE_ZERO_COPY", true)?,
@@ -326,6 +343,7 @@ mod tests {
             ("DMLC_LOCAL", "maybe"),
             ("DMLC_PS_VAN_TYPE", "rdma"),
             ("KVSCOPE_CONNECT_TIMEOUT", "NaN"),
+            ("KVSCOPE_CHECK_FINITE", "1"),
         ] {
             let mut env = complete();
             env.set(name, value);

@@ -7,6 +7,7 @@ use mio::Waker;
 
 use super::clock_sync::ClockSync;
 use super::listen::listen;
+use super::non_finite::NonFiniteLog;
 use super::profiler_thread::ProfilerThread;
 use super::stalls::Stalls;
 use crate::base::settings::Settings;
@@ -31,6 +32,7 @@ pub struct EventLoop {
     stalls: Stalls,
     /// When either of those two next has something to do.
     deadline: Option<Duration>,
+    non_finite: Option<NonFiniteLog>,
     is_closed: bool,
 }
 
@@ -59,6 +61,7 @@ impl EventLoop {
             clock_sync: ClockSync::default(),
             stalls: Stalls::new(settings.stall_warning),
             deadline: None,
+            non_finite: settings.check_finite.map(NonFiniteLog::new),
             is_closed: false,
         };
         Ok((event_loop, poller, address))
@@ -111,6 +114,14 @@ impl EventLoop {
         }
         let deadlines = [self.clock_sync.advance(now, &mut self.router), self.stalls.advance(now, machine)];
         self.router.advance(now, machine);
+        if let Some(log) = &mut self.non_finite {
+            for found in machine.take_non_finite() {
+                if let Some(reason) = log.report(found, &self.profiler) {
+                    machine.abort(&reason, &mut self.router.out);
+                    self.router.advance(now, machine);
+                }
+            }
+        }
         if let Some(outcome) = machine.outcome().filter(|_| !self.is_closed) {
             self.close(outcome, machine);
         }

@@ -10,6 +10,7 @@ mod handoff;
 mod host;
 mod inspector;
 mod listen;
+mod non_finite;
 pub mod observer;
 mod profiler_thread;
 mod serve;

@@ -12,7 +12,7 @@ use crate::base::clock::{Anchor, Scale};
 use crate::trace::binary::{CaptureFormat, Encoder};
 use crate::trace::chrome::ChromeWriter;
 use crate::trace::recorder::{self, Batch, Collected};
-use crate::trace::{Description, FORMAT_VERSION, Name, Origin, RoundTrips};
+use crate::trace::{Description, FORMAT_VERSION, Name, NonFinite, Origin, RoundTrips};
 
 /// How much text may gather before it is written.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -39,6 +39,8 @@ pub struct Capture {
     writer: Writer,
     /// When the first event began, in monotonic nanoseconds.
     first_event: Option<u64>,
+    /// Whether the next flush must write the description, even if there are no events.
+    has_news: bool,
 }
 
 enum Writer {
@@ -74,7 +76,7 @@ impl Capture {
                 (TraceFile::create(path, &opening, &[])?.extended_in_place(), Writer::Binary(encoder))
             }
         };
-        Ok(Self { output: Output { file, description }, writer, first_event: None })
+        Ok(Self { output: Output { file, description }, writer, first_event: None, has_news: false })
     }
 
     pub fn live_trace(&self) -> Option<LiveTrace> {
@@ -87,6 +89,11 @@ impl Capture {
             Writer::Json(chrome) => chrome.forget(names),
             Writer::Binary(encoder) => encoder.forget(names),
         }
+    }
+
+    pub fn note_non_finite(&mut self, found: &NonFinite) {
+        self.output.description.origin.non_finite.push(found.clone());
+        self.has_news = true;
     }
 
     /// Renames the file and its process.
@@ -109,9 +116,10 @@ impl Capture {
             description.clock[1] = clocks.now.into();
             description.alignment = clocks.round_trips.lock().fit(start, clocks.now.monotonic_ns);
         }
+        let has_news = std::mem::take(&mut self.has_news) || collected.dropped > 0;
         match &mut self.writer {
             Writer::Json(chrome) => self.output.write_json(chrome, &collected.batches, &clocks.scale()),
-            Writer::Binary(_) if collected.batches.is_empty() && collected.dropped == 0 => Ok(()),
+            Writer::Binary(_) if collected.batches.is_empty() && !has_news => Ok(()),
             Writer::Binary(encoder) => {
                 let block = encoder.block(description, [clocks.first, clocks.now], &collected.batches);
                 self.output.file.append(block, &[])

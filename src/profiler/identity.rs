@@ -1,7 +1,7 @@
 //! Which node a trace comes from.
 
 use crate::base::settings::Role;
-use crate::trace::Origin;
+use crate::trace::{NonFinite, Origin};
 
 pub const DEFAULT_FILE: &str = "profile.json";
 
@@ -24,6 +24,7 @@ pub struct Identity {
     pub assignment: Option<Assignment>,
     /// As in [`Origin`].
     pub shares: Vec<f64>,
+    pub non_finite: Vec<NonFinite>,
 }
 
 impl Identity {
@@ -50,6 +51,7 @@ impl Identity {
             servers: self.assignment.map(|assignment| assignment.servers),
             shares: self.shares.clone(),
             host: host_name(),
+            non_finite: self.non_finite.clone(),
             ..Origin::default()
         }
     }

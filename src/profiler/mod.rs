@@ -35,7 +35,7 @@ use crate::base::Result;
 use crate::base::settings::Environment;
 use crate::protocol::ProfilerCommand;
 use crate::trace::binary::CaptureFormat;
-use crate::trace::{RoundTrip, RoundTrips};
+use crate::trace::{NonFinite, RoundTrip, RoundTrips};
 
 /// The profiler. A process needs only one, because the recorder is shared.
 pub struct Profiler {
@@ -82,6 +82,7 @@ impl Profiler {
         state.identity.role = Some(assignment.role);
         state.identity.assignment = Some(assignment);
         state.identity.shares = shares;
+        state.identity.non_finite.clear();
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
@@ -93,6 +94,14 @@ impl Profiler {
     /// Notes a round trip to the scheduler.
     pub fn add_round_trip(&self, trip: RoundTrip) {
         self.round_trips.lock().add(trip);
+    }
+
+    /// Adds to the description of every capture of this job, whether it is running or yet to begin.
+    pub fn note_non_finite(&self, found: &NonFinite) {
+        let state = &mut *self.state.lock();
+        state.identity.non_finite.push(found.clone());
+        let external = state.external.iter_mut().map(|each| &mut each.capture);
+        state.capture.iter_mut().chain(external).for_each(|capture| capture.note_non_finite(found));
     }
 
     /// Replaces every setting, and begins a new file.

@@ -7,6 +7,7 @@ use super::node_id::NodeId;
 use super::outbox::{LinkId, Outbox};
 use super::status::Status;
 use crate::base::{Error, Pool, Result};
+use crate::trace::NonFinite;
 use crate::trace::flight::{Flight, OpenRound};
 
 /// The far end of a link.
@@ -64,6 +65,12 @@ pub trait Machine {
 
     /// What an observer may know, apart from the traffic.
     fn status(&self) -> Status;
+
+    /// What `KVSCOPE_CHECK_FINITE` has found since the last call. Under `abort` such a push has been held
+    /// back for good, so the caller must [`abort`](Self::abort).
+    fn take_non_finite(&mut self) -> Vec<NonFinite> {
+        Vec::new()
+    }
 
     /// The node's latest requests, and its rounds that were open when the job failed.
     fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {

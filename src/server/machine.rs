@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::commands::{Commands, needs_keys};
 use super::compute::{ComputeQueue, ComputeTask};
+use super::finite::StockFiniteCheck;
 use super::host::Host;
 use super::policy::{Policy, QueuedBytes, Reservation};
 use super::relay::Relay;
@@ -21,7 +22,7 @@ use crate::protocol::{
     ProfilerCommand, Refused, Request, Status, StoreId,
 };
 use crate::trace::flight::{Flight, OpenRound};
-use crate::trace::{Name, Probe};
+use crate::trace::{Name, NonFinite, Probe};
 use crate::transfer::{Chunk, Sink, Source};
 
 /// Something for the profiler, which may take long over its files. Tasks must be run in order.
@@ -56,6 +57,7 @@ pub struct Server<H> {
     /// What each worker has sent since then, until the profiler has started.
     awaiting_profiler: BTreeMap<NodeId, Vec<Message>>,
     flight: Flight<(StoreId, usize)>,
+    finite: Option<StockFiniteCheck>,
 }
 
 impl<H: Host> Server<H> {
@@ -93,6 +95,7 @@ impl<H: Host> Server<H> {
             captures: vec![0; settings.workers as usize],
             awaiting_profiler: BTreeMap::new(),
             flight: Flight::default(),
+            finite: settings.check_finite.map(StockFiniteCheck::new),
         }
     }
 
@@ -216,6 +219,8 @@ impl<H: Host> Server<H> {
             }
             return;
         }
+        let check = self.finite.as_mut().filter(|_| self.member.is_extended(from) != Some(true));
+        let non_finite = check.and_then(|check| Some((check.inspect(from, &request)?, check)));
         let mut request = KeyRequest::new(from, request, out);
         let (store, _) = match found {
             Ok(found) => found,
@@ -233,7 +238,13 @@ impl<H: Host> Server<H> {
             );
         };
         if let Some(rank) = from.worker_rank() {
-            self.flight.record(store.count(slot, rank, &mut request));
+            let entry = store.count(slot, rank, &mut request);
+            self.flight.record(entry);
+            if let Some((value, check)) = non_finite
+                && !check.admits(from, store.label(slot), entry.round, value)
+            {
+                return;
+            }
         }
         store.dispatch(slot, Work::Request(request), &mut self.compute, out);
     }
@@ -414,6 +425,10 @@ impl<H: Host> Machine for Server<H> {
             lost: self.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }
+    }
+
+    fn take_non_finite(&mut self) -> Vec<NonFinite> {
+        self.finite.as_mut().map(|check| std::mem::take(&mut check.found)).unwrap_or_default()
     }
 
     fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {

@@ -8,6 +8,7 @@ mod checkpoint;
 mod commands;
 mod compute;
 mod dedup;
+mod finite;
 mod host;
 mod key;
 mod machine;

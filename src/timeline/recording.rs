@@ -168,6 +168,7 @@ impl Recording {
         let known = &mut self.processes[at].origin;
         known.dropped = known.dropped.saturating_add(origin.dropped);
         known.clock_error_us = known.clock_error_us.zip(origin.clock_error_us).map(|(a, b)| a.max(b));
+        known.add_faults(origin);
         at
     }
 

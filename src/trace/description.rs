@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Alignment;
 use super::flight::Failure;
+use super::{Alignment, NonFinite};
 use crate::base::clock::Anchor;
 
 /// The version of the trace files that this build writes.
@@ -56,6 +56,20 @@ pub struct Origin {
     /// In a flight recorder's file: what the node knew of the failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    /// What `KVSCOPE_CHECK_FINITE` has found on this node, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub non_finite: Vec<NonFinite>,
+}
+
+impl Origin {
+    /// Adds what another file of the same node says has gone wrong.
+    pub fn add_faults(&mut self, other: Origin) {
+        self.failure = self.failure.take().or(other.failure);
+        // The list only grows.
+        if other.non_finite.len() > self.non_finite.len() {
+            self.non_finite = other.non_finite;
+        }
+    }
 }
 
 /// One moment, on the clock of the file's timestamps and as time since 1970.

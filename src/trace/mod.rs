@@ -12,6 +12,7 @@ mod fused;
 pub mod lanes;
 pub mod marks;
 mod names;
+mod non_finite;
 pub mod phases;
 pub mod recorder;
 pub mod text;
@@ -20,6 +21,7 @@ pub use alignment::{Alignment, RoundTrip, RoundTrips};
 pub use description::{ClockSample, Description, FORMAT_VERSION, Origin};
 pub use event::{Event, MarkerScope, Operation, Request, Side};
 pub use names::{Epoch, Label, LazyName, Name, NameRef};
+pub use non_finite::NonFinite;
 
 use crate::base::clock::Ticks;
 

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::calls::{CallId, Calls};
 use super::deadlock::DeadlockWatch;
 use super::directory::Directory;
+use super::finite::FiniteCheck;
 use super::operations::Operations;
 use super::shard_request::Answer;
 use super::transfer::Transfer;
@@ -19,8 +20,8 @@ use crate::engine::{Array, Engine};
 use crate::protocol::{
     Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
 };
-use crate::trace::Probe;
 use crate::trace::flight::{Flight, OpenRound};
+use crate::trace::{NonFinite, Probe};
 
 /// A worker.
 pub struct Worker {
@@ -43,6 +44,7 @@ impl Worker {
         out: &mut Outbox,
     ) -> Self {
         let mut operations = Operations::new(engine, probe);
+        operations.finite = settings.check_finite.map(FiniteCheck::new);
         // Rank 0 may publish keys of the first store before this worker knows that the job has begun.
         operations.add_store(0, Directory::default());
         Self {
@@ -249,6 +251,10 @@ impl Machine for Worker {
             lost: self.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }
+    }
+
+    fn take_non_finite(&mut self) -> Vec<NonFinite> {
+        self.operations.finite.as_mut().map(|check| std::mem::take(&mut check.found)).unwrap_or_default()
     }
 
     fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {

@@ -9,6 +9,7 @@ mod calls;
 mod completions;
 mod deadlock;
 mod directory;
+mod finite;
 mod fusion;
 mod held;
 mod ids;

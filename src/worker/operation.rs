@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::directory::{Entry, Route};
+use super::finite::{FiniteCheck, KeyRound};
 use super::payload::Payload;
 use super::shard_request::{Answer, ShardRequest, Way, split_for_relay};
 use super::transfer::Transfer;
@@ -40,6 +41,7 @@ pub struct Launch<'a> {
     pub route: Route,
     pub member: &'a Member,
     pub pool: &'a Pool,
+    pub finite: Option<&'a mut FiniteCheck>,
 }
 
 /// Pulled values that cannot go straight into a target, and their rows if they are not all.
@@ -147,7 +149,7 @@ impl Op {
 
     #[inline]
     fn send_requests(&mut self, launch: Launch, out: &mut Outbox) -> Result<()> {
-        let Launch { id, capture, key, entry, route, member, pool } = launch;
+        let Launch { id, capture, key, entry, route, member, pool, finite } = launch;
         let operation = self.operation;
         let placement = entry.placement(&route.home, member);
         self.id = id;
@@ -157,8 +159,17 @@ impl Op {
             _ => {
                 let sum = Payload::sum(&self.inputs, &self.targets, pool)?;
                 sum.check(&entry.layout, &placement.0, member.is_native())?;
+                let is_held_back = |check: &mut FiniteCheck| {
+                    let store = self.position.store;
+                    let round = KeyRound { rank: member.rank(), store, key, round: entry.pushes + 1 };
+                    !check.admits(round, entry.layout.dtype, &sum)
+                };
                 if operation == Operation::Init {
                     sum.into_first_value(&entry.layout)?
+                } else if finite.is_some_and(is_held_back) {
+                    // It fails with the job, so its caller cannot exit before the others have been told why.
+                    entry.pushes += 1;
+                    return Ok(());
                 } else {
                     sum.into_gradient(entry, pool)?
                 }

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::blocked::Blocked;
 use super::directory::{Directory, Entry};
+use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
 use super::ids::Ids;
 use super::operation::{Launch, Op, Position};
@@ -41,6 +42,7 @@ pub struct Operations {
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
     pub(super) flight: Flight<(StoreId, u32)>,
+    pub(super) finite: Option<FiniteCheck>,
 }
 
 fn freed() -> Error {
@@ -71,6 +73,7 @@ impl Operations {
             ids: Ids::default(),
             capture: 0,
             flight: Flight::default(),
+            finite: None,
         }
     }
 
@@ -241,7 +244,7 @@ impl Operations {
     /// Starts a key's first operation. Those that fail without a request make way for the next.
     pub(super) fn start(&mut self, mut slot: usize, member: &Member, out: &mut Outbox) {
         while self.try_launch(slot, member, out) == Attempt::Ended {
-            let Some(next) = self.complete(slot) else { return };
+            let Some(next) = self.complete(slot, member) else { return };
             slot = next;
         }
     }
@@ -268,8 +271,9 @@ impl Operations {
         let may_relay = route.as_ref().is_ok_and(|route| route.is_host_summed);
         let id =
             self.ids.take(1 + if may_relay { member.settings().servers as i32 } else { op.is_fused.into() });
-        if let Err(error) =
-            route.and_then(|route| op.launch(Launch { id, capture, key, entry, route, member, pool }, out))
+        let finite = self.finite.as_mut();
+        if let Err(error) = route
+            .and_then(|route| op.launch(Launch { id, capture, key, entry, route, member, pool, finite }, out))
         {
             op.fail(error);
             return Attempt::Ended;
@@ -297,13 +301,19 @@ impl Operations {
 
     /// Ends a key's first operation and frees its arrays. Returns the slot of the next.
     #[inline]
-    fn complete(&mut self, slot: usize) -> Option<usize> {
+    fn complete(&mut self, slot: usize, member: &Member) -> Option<usize> {
         let op = &mut self.slots[slot];
         let directory = self.stores.get_mut(&op.position.store).expect("a store is drained before it goes");
         directory.completions.close(op.position.in_store);
-        let (_, entry) = directory.keys.get_mut(op.position.key as usize);
-        if let Some(fault) = op.conclude(&self.engine).filter(|_| !op.operation.pulls()) {
-            entry.fault = Some(fault);
+        let (key, entry) = directory.keys.get_mut(op.position.key as usize);
+        match (op.conclude(&self.engine), &mut self.finite, op.targets.first()) {
+            (Some(fault), ..) if !op.operation.pulls() => entry.fault = Some(fault),
+            (None, Some(check), Some(output)) => {
+                let round =
+                    KeyRound { rank: member.rank(), store: op.position.store, key, round: entry.pushes };
+                check.check_pull(round, output);
+            }
+            _ => {}
         }
         let next = op.next;
         entry.last_operation = entry.last_operation.filter(|_| next.is_some());
@@ -347,7 +357,7 @@ impl Operations {
         }
         if is_last {
             self.in_flight.remove(&op.id);
-            self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
+            self.complete(slot, member).into_iter().for_each(|next| self.start(next, member, out));
         }
         Ok(())
     }
@@ -393,7 +403,7 @@ impl Operations {
         self.in_flight.clear();
         for slot in slots {
             self.slots[slot].fail(error.clone());
-            self.complete(slot).into_iter().for_each(|next| self.start(next, member, out));
+            self.complete(slot, member).into_iter().for_each(|next| self.start(next, member, out));
         }
         self.stop_holding(member, out);
         self.advance(member, out);

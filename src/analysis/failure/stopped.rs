@@ -1,7 +1,6 @@
-//! What the flight recorders of a failed job say: who stopped, and at which key and round. This finding
-//! needs no steps, and comes before those of `findings`.
+//! What the flight recorders of a failed job say: who stopped, and at which key and round.
 
-use super::report::Finding;
+use crate::analysis::report::Finding;
 use crate::timeline::Recording;
 use crate::trace::flight::Failure;
 
@@ -20,6 +19,11 @@ pub fn explain(recording: &Recording) -> Option<Finding> {
         failures.iter().filter(|other| other.lost.is_some() && other.lost == failure.lost).count()
     };
     let Failure { error, lost, .. } = failures.iter().rev().max_by_key(support)?;
+    // The finding for such a push says more, and a server that has stopped the job for it is not to blame.
+    let mut non_finite = recording.processes.iter().flat_map(|process| &process.origin.non_finite);
+    if non_finite.any(|found| error.contains(&found.to_string())) {
+        return None;
+    }
     let concerns = |node: &String| lost.as_ref().is_none_or(|lost| lost == node);
 
     let last_push = failures
