@@ -16,10 +16,10 @@ impl Report {
     /// The job and its speed, in one line.
     pub fn headline(&self) -> String {
         if self.workers.is_empty() {
-            let has = |kind| self.findings.iter().any(|finding| finding.kind == kind);
-            let headline = match () {
-                () if has("failure") => "The flight recorders of a job that failed",
-                () => "A job whose values stopped being finite",
+            let headline = match self.findings.last().map(|finding| finding.kind) {
+                Some("hang") => "A job that hangs",
+                Some("non_finite") => "A job whose values stopped being finite",
+                _ => "The flight recorders of a job that failed",
             };
             return headline.to_owned();
         }

@@ -56,7 +56,7 @@ pub struct Status {
 }
 
 /// What a node has sent and received since it started. Only keys' values count as bytes.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Traffic {
     pub requests: u64,
     pub bytes_in: u64,

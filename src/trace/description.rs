@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::flight::Failure;
-use super::{Alignment, NonFinite};
+use super::{Alignment, Hang, NonFinite};
 use crate::base::clock::Anchor;
 
 /// The version of the trace files that this build writes.
@@ -59,6 +59,9 @@ pub struct Origin {
     /// What `KVSCOPE_CHECK_FINITE` has found on this node, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub non_finite: Vec<NonFinite>,
+    /// In the file that `kvscope profile` adds to the capture of a job that hangs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hang: Option<Hang>,
 }
 
 impl Origin {

@@ -104,7 +104,7 @@ pub struct LastPush {
 }
 
 /// A round of a key that has begun and not ended.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct OpenRound {
     pub key: String,
     pub round: u64,

@@ -9,6 +9,7 @@ mod description;
 mod event;
 pub mod flight;
 mod fused;
+mod hang;
 pub mod lanes;
 pub mod marks;
 mod names;
@@ -20,6 +21,7 @@ pub mod text;
 pub use alignment::{Alignment, RoundTrip, RoundTrips};
 pub use description::{ClockSample, Description, FORMAT_VERSION, Origin};
 pub use event::{Event, MarkerScope, Operation, Request, Side};
+pub use hang::Hang;
 pub use names::{Epoch, Label, LazyName, Name, NameRef};
 pub use non_finite::NonFinite;
 

@@ -1,6 +1,7 @@
 //! The findings about a job that has gone wrong, and not merely slowly. They come from the traces'
 //! descriptions, so they need no steps, and they come before all others.
 
+mod hang;
 mod non_finite;
 mod stopped;
 
@@ -9,13 +10,17 @@ use crate::timeline::Recording;
 
 /// What the files say has gone wrong, causes before their effects.
 pub fn explain(recording: &Recording) -> Vec<Finding> {
-    [non_finite::explain(recording), stopped::explain(recording)].into_iter().flatten().collect()
+    [non_finite::explain(recording), hang::explain(recording), stopped::explain(recording)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Names for a sentence, of which only the first few are spelled out.
-fn list(nodes: &[&str]) -> String {
+fn list(nodes: &[impl AsRef<str>]) -> String {
     const SHOWN: usize = 4;
-    match nodes {
+    let nodes: Vec<&str> = nodes.iter().map(AsRef::as_ref).collect();
+    match &nodes[..] {
         _ if nodes.len() > SHOWN + 1 => {
             format!("{} and {} more", nodes[..SHOWN].join(", "), nodes.len() - SHOWN)
         }

@@ -1,6 +1,7 @@
 //! Looks at a running job from outside: its status, and its nodes' traces.
 
 mod client;
+mod hang;
 mod job;
 mod status;
 mod traces;

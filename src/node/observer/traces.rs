@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::client::NodeClient;
+use super::hang::{self, NodeWatch};
 use super::job::{Observer, at_once};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
@@ -81,7 +83,7 @@ fn gather(
     nodes: Vec<(String, Address)>,
     transport: &Transport,
     output: &Path,
-    work: impl Fn(&mut Download) -> Result<()> + Sync,
+    work: impl Fn(&str, &mut Download) -> Result<()> + Sync,
 ) -> Result<Gathered> {
     let beside = std::path::absolute(output)
         .ok()
@@ -94,7 +96,7 @@ fn gather(
         |at: usize, format: CaptureFormat| directory.path().join(format!("{at}.{}", format.extension()));
     let outcomes = at_once(nodes.iter().enumerate(), |(at, (name, address))| {
         let download = |client| {
-            work(&mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 })
+            work(name, &mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 })
         };
         NodeClient::open(address, transport)
             .and_then(|client| client.map_or(Ok(()), download))
@@ -109,14 +111,14 @@ fn gather(
 
 /// Fetches the captures that these nodes' own programs have made.
 pub fn collect(nodes: Vec<(String, Address)>, transport: &Transport, output: &Path) -> Result<Gathered> {
-    gather(nodes, transport, output, |download| {
+    gather(nodes, transport, output, |_, download| {
         download.client.ask(Inquiry::Attach).and_then(|_| download.fetch())
     })
 }
 
 impl Observer {
     /// Records every node for `duration`, or until `stop` is set or the job ends. The files are put
-    /// beside `output`.
+    /// beside `output`. If the job hangs, one more says who waits for whom.
     pub fn capture(&mut self, duration: Duration, stop: &AtomicBool, output: &Path) -> Result<Gathered> {
         let (status, nodes) = self.survey()?;
         ensure!(
@@ -124,18 +126,35 @@ impl Observer {
             "the job has not begun: it is waiting for {} more nodes",
             status.unregistered
         );
-        let ours = nodes
+        let ours: Vec<_> = nodes
             .into_iter()
             .filter(|node| !node.stock)
-            .map(|Registration { node, address, .. }| (node, address));
-        gather(ours.collect(), &self.transport, output, |download| {
+            .map(|Registration { node, address, .. }| (node, address))
+            .collect();
+        let names: Vec<String> = ours.iter().map(|(node, _)| node.clone()).collect();
+        let watches = Mutex::new(Vec::new());
+        let mut gathered = gather(ours, &self.transport, output, |node, download| {
+            let watch = NodeWatch::start(node, &mut download.client)?;
             download.start_capture()?;
             let started = Instant::now();
             while started.elapsed() < duration && !stop.load(Ordering::Relaxed) {
                 download.fetch()?;
                 std::thread::sleep(READ_PERIOD.min(duration.saturating_sub(started.elapsed())));
             }
-            download.client.ask(Inquiry::StopCapture).and_then(|_| download.fetch())
-        })
+            download.client.ask(Inquiry::StopCapture).and_then(|_| download.fetch())?;
+            // The trace is whole, even if the job ends now.
+            if let Ok(watch) = watch.finish(&mut download.client, stop) {
+                watches.lock().push(watch);
+            }
+            Ok(())
+        })?;
+        if let Some(hang) = hang::diagnose(&names, &watches.into_inner()) {
+            let path = gathered.directory.path().join("observer.json");
+            match hang::write_trace(hang, &path) {
+                Ok(()) => gathered.files.push(path),
+                Err(problem) => gathered.problems.push(problem),
+            }
+        }
+        Ok(gathered)
     }
 }
