@@ -169,6 +169,8 @@ def test_a_failed_job_is_restarted_and_then_gives_its_status_and_timeline(start,
     own_lines = [line for line in err.splitlines() if line.startswith("kvscope:")]
     assert own_lines == [failure, "kvscope: restarting the job (1 of 1)", failure]
     assert timeline.rounds("server0") == [1, 2, 3]
+    described = json.loads((launch.profile / "timeline.json").read_text())["kvscope"]["nodes"]
+    assert len({node["job"] for node in described if node["node"] == "server0"}) == 2
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

@@ -1,5 +1,6 @@
 //! What a server can reach of the process around it: the user's callbacks and the profiler.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -75,14 +76,13 @@ pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: 
     let binary = settings.binary_capture_dir.as_deref();
     // A launcher gives both variables one directory, because older libraries know only the first.
     let json = settings.capture_dir.as_deref().filter(|&directory| Some(directory) != binary);
-    for (variable, directory, format) in [
+    let start = |(variable, directory, format): (&str, Option<&Path>, CaptureFormat)| {
+        let started = profiler.start_external(Some(directory?), settings.capture_steps.clone(), format);
+        started.inspect_err(|error| log::warn!("{variable}: {error}")).ok()
+    };
+    let captures = [
         ("KVSCOPE_CAPTURE", json, CaptureFormat::Json),
         ("KVSCOPE_CAPTURE_BINARY", binary, CaptureFormat::Binary),
-    ] {
-        if directory.is_some()
-            && let Err(error) = profiler.start_external(directory, settings.capture_steps.clone(), format)
-        {
-            log::warn!("{variable}: {error}");
-        }
-    }
+    ];
+    profiler.replace_job_captures(|| captures.into_iter().filter_map(start).collect());
 }

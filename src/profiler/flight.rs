@@ -4,12 +4,13 @@ use serde_json::json;
 
 use super::Profiler;
 use super::file::TraceFile;
+use super::path::write_unused;
 use crate::base::Result;
 use crate::trace::flight::{Failure, Flight};
 use crate::trace::{Description, FORMAT_VERSION, Origin, recorder};
 
 impl Profiler {
-    /// Writes `flight_<node>.json`. `started` is the monotonic time that the entries count from.
+    /// Writes `flight_<node>.json`, with a number if that exists. `started` is the monotonic time that the entries count from.
     pub fn write_flight(&self, flight: Option<&Flight>, started: u64, failure: Failure) -> Result<()> {
         let (origin, directory) = {
             let state = self.state.lock();
@@ -34,7 +35,7 @@ impl Profiler {
                 )])
                 .map(|event| event.to_string())
                 .collect();
-        let path = directory.join(format!("flight_{}.json", origin.node));
+        let stem = format!("flight_{}", origin.node);
         let description = Description {
             version: FORMAT_VERSION,
             origin: Origin { failure: Some(failure), ..origin },
@@ -43,8 +44,10 @@ impl Profiler {
             nodes: Vec::new(),
         };
         let opening = format!("{{\"traceEvents\":[\n{}", events.join(",\n"));
-        TraceFile::create(Some(&path), opening.as_bytes(), &description.ending())?;
-        log::warn!("the job has failed; `kvscope report` can read {}", path.display());
-        Ok(())
+        write_unused(&directory, &stem, "json", |path| {
+            TraceFile::create(Some(path), opening.as_bytes(), &description.ending())?;
+            log::warn!("the job has failed; `kvscope report` can read {}", path.display());
+            Ok(())
+        })
     }
 }

@@ -112,14 +112,13 @@ impl Profiler {
 
     /// Begins a server's file for a capture that a worker's profiler leads. No earlier file is replaced.
     pub fn configure_follower(&self) -> Result<()> {
-        let path = {
+        let (directory, rank) = {
             let State { identity, default_directory, .. } = &*self.state.lock();
-            path::first_unused(
-                default_directory,
-                &format!("profile_ps_{}", identity.assignment.map_or(0, |assignment| assignment.rank)),
-            )
+            (default_directory.clone(), identity.assignment.map_or(0, |assignment| assignment.rank))
         };
-        self.begin_capture(Config::default(), Some(path))
+        path::write_unused(&directory, &format!("profile_ps_{rank}"), "json", |path| {
+            self.begin_capture(Config::default(), Some(path.to_owned()))
+        })
     }
 
     /// Carries out a command, and returns the text of its reply. A config is taken to have come over
@@ -184,8 +183,8 @@ impl Profiler {
         state.drain().map(|()| state.capture.as_ref().and_then(Capture::live_trace))
     }
 
-    /// Starts an external capture of these steps. Its file is named after the node in `directory`, or has
-    /// no name.
+    /// Starts an external capture of these steps. Its file is named after the node in `directory`, where it
+    /// replaces no other, or has no name.
     pub fn start_external(
         self: &Arc<Self>,
         directory: Option<&Path>,
@@ -193,15 +192,29 @@ impl Profiler {
         format: CaptureFormat,
     ) -> Result<LiveTrace> {
         let state = &mut *self.state.lock();
-        let path = directory
-            .map(|directory| directory.join(state.identity.name()).with_extension(format.extension()));
-        let capture = Capture::create(path.as_deref(), &state.identity, format)?;
+        let create = |path: Option<&Path>| Capture::create(path, &state.identity, format);
+        let capture = match directory {
+            Some(directory) => {
+                path::write_unused(directory, &state.identity.name(), format.extension(), |path| {
+                    create(Some(path))
+                })
+            }
+            None => create(None),
+        }?;
         let live_trace = capture.live_trace().unwrap_or_default();
         flusher::ensure_running(self, state)?;
         state.drain_or_warn();
         state.external.push(ExternalCapture { capture, window: steps.map(StepWindow::new) });
         state.sync_recorder();
         Ok(live_trace)
+    }
+
+    /// Ends the captures that were begun for this process's last job, and keeps those of its next in their place.
+    pub fn replace_job_captures(&self, start: impl FnOnce() -> Vec<LiveTrace>) {
+        let earlier = std::mem::take(&mut self.state.lock().job_captures);
+        earlier.iter().for_each(|live_trace| self.stop_external(live_trace));
+        let started = start();
+        self.state.lock().job_captures = started;
     }
 
     /// Flushes and ends an external capture. Its trace can still be read.

@@ -1,5 +1,7 @@
-//! Keeps a file name that came over the network inside the output directory.
+//! Where a trace file goes: inside the output directory, and not over an earlier job's.
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
 use crate::base::{Context, Result, ensure, error};
@@ -20,12 +22,26 @@ pub fn confine(directory: &Path, name: &str, prefix: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The first of `stem.json`, `stem.2.json`, `stem.3.json` and so on that `directory` does not have.
-pub fn first_unused(directory: &Path, stem: &str) -> PathBuf {
-    let numbered = |number: u64| {
-        directory.join(if number == 1 { format!("{stem}.json") } else { format!("{stem}.{number}.json") })
-    };
-    (1..).map(numbered).find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
+/// Has `write` make the first of `stem.json`, `stem.2.json`, `stem.3.json` and so on that `directory` does not
+/// have, whatever the extension. An empty file holds the name meanwhile, against a job that runs at the same time.
+pub fn write_unused<T>(
+    directory: &Path,
+    stem: &str,
+    extension: &str,
+    write: impl FnOnce(&Path) -> Result<T>,
+) -> Result<T> {
+    // If anything here fails, so does `write`, which says why.
+    std::fs::create_dir_all(directory).ok();
+    let mut path = directory.join(format!("{stem}.{extension}"));
+    for number in 2u64.. {
+        match File::create_new(&path) {
+            Ok(_) => return write(&path).inspect_err(|_| drop(std::fs::remove_file(&path))),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            Err(_) => break,
+        }
+        path.set_file_name(format!("{stem}.{number}.{extension}"));
+    }
+    write(&path)
 }
 
 /// An absolute path with no link or `..` in it. The last parts need not exist.

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::capture::{Capture, ClockState};
 use super::config::Config;
 use super::identity::{DEFAULT_FILE, Identity};
+use super::live::LiveTrace;
 use super::stats::{Stats, StatsFormat};
 use super::window::StepWindow;
 use crate::base::clock::Anchor;
@@ -38,6 +39,8 @@ pub struct State {
     pub running: bool,
     pub paused: bool,
     pub external: Vec<ExternalCapture>,
+    /// Those among them that were begun on joining a job, and must not run on into another.
+    pub job_captures: Vec<LiveTrace>,
     pub flusher: Option<Thread>,
     /// Why the flusher has lost events, for the program's next dump or stop to return.
     pub unreported: Option<Error>,
@@ -58,6 +61,7 @@ impl State {
             running: false,
             paused: false,
             external: Vec::new(),
+            job_captures: Vec::new(),
             flusher: None,
             unreported: None,
             stats: Stats::default(),

@@ -2,18 +2,25 @@
 
 use crate::analysis::report::Finding;
 use crate::timeline::Recording;
+use crate::trace::Origin;
 use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.
 pub fn explain(recording: &Recording) -> Option<Finding> {
     let failed = || {
         let origins = recording.processes.iter().map(|process| &process.origin);
-        origins.filter_map(|origin| Some((&origin.job, origin.failure.as_ref()?)))
+        origins.filter_map(|origin| Some((origin, origin.failure.as_ref()?)))
     };
-    // A directory may still hold some files of earlier jobs.
+    // A directory may also hold the files of earlier jobs. Under a stock scheduler those have no id to tell by.
     let (latest, _) = failed().max_by_key(|(_, failure)| failure.unix_ms)?;
-    let failures: Vec<&Failure> =
-        failed().filter(|(job, _)| *job == latest).map(|(_, failure)| failure).collect();
+    let is_superseded = |origin: &Origin, failure: &Failure| {
+        origin.job.is_none()
+            && failed().any(|(other, later)| other.node == origin.node && later.unix_ms > failure.unix_ms)
+    };
+    let failures: Vec<&Failure> = failed()
+        .filter(|(origin, failure)| origin.job == latest.job && !is_superseded(origin, failure))
+        .map(|(_, failure)| failure)
+        .collect();
     // A node that is cut off blames its peers, so the majority decides.
     let support = |failure: &&&Failure| {
         failures.iter().filter(|other| other.lost.is_some() && other.lost == failure.lost).count()

@@ -173,7 +173,12 @@ impl Attempt<'_> {
             self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?,
         )?;
         for (task, (node, agent)) in self.job.tasks().into_iter().zip(agents).enumerate() {
-            let trace = self.traces.map(|directory| directory.join(node.to_string()));
+            // Each attempt's traces are kept.
+            let name = match self.job.restart {
+                0 => node.to_string(),
+                restart => format!("{node}-restart{restart}"),
+            };
+            let trace = self.traces.map(|directory| directory.join(name));
             self.supervisor.add_remote(
                 node,
                 AgentConnection::start(node, agent, payload(task)?, trace, self.signals.sender())?,
