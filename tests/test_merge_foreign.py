@@ -105,3 +105,45 @@ def test_pytorchs_times_count_from_its_base_time(tmp_path):
     timeline = Timeline(tmp_path / "timeline.json")
     [step], [other] = timeline.of("pytorch", "user_annotation"), timeline.of("other")
     assert other["ts"] - step["ts"] == pytest.approx(5000, abs=1)
+
+
+@pytest.mark.parametrize("output", ["timeline.json", "timeline.pftrace"])
+@pytest.mark.parametrize("order", ["parents first", "children first"])
+def test_spans_that_partly_overlap_all_load_with_their_arrows(tmp_path, perfetto, order, output):
+    def event(kind, start, tid=1, **fields):
+        return {"ph": kind, "cat": "op", "name": "arrow", "pid": 1, "tid": tid, "ts": start, **fields}
+
+    times = {"step": (0, 100), "a": (10, 30), "b": (29, 50), "in b": (35, 40), "late": (90, 101)}
+    spans = [event("X", start, name=name, dur=end - start) for name, (start, end) in times.items()]
+    kernels = [event("X", start, tid=2, name=f"kernel {start}", dur=11) for start in (200, 210, 300, 310)]
+    arrows = [
+        *(event("s", start, id=number) for number, start in enumerate((10, 29, 36, 45))),
+        *(event("f", start, tid=2, id=number, bp="e") for number, start in enumerate((200, 210, 300))),
+        event("f", 305, tid=2, id=3),
+    ]
+    events = spans + kernels if order == "parents first" else (spans + kernels)[::-1]
+    (tmp_path / "torch.json").write_text(json.dumps(events + arrows))
+    kvscope("merge", "torch.json", "-o", output, cwd=tmp_path)
+    loaded = perfetto.load(tmp_path / output).query(
+        """select slice.name, ts / 1000 start, (ts + dur) / 1000 stop, thread.name thread
+           from slice join thread_track on track_id = thread_track.id join thread using (utid)"""
+    )
+    assert {row["name"]: (row["start"], row["stop"]) for row in loaded if row["name"] in times} == times
+    moved = {row["name"] for row in loaded if row["thread"].endswith("(2)")}
+    assert moved == {"b", "late", "kernel 210", "kernel 310"}
+    joined = perfetto.column(
+        """select a.name || ' > ' || b.name from flow
+           join slice a on a.id = slice_out join slice b on b.id = slice_in order by b.ts"""
+    )
+    assert joined == ["a > kernel 200", "b > kernel 210", "in b > kernel 300", "b > kernel 310"]
+
+
+def test_a_name_that_pytorch_did_not_escape_costs_no_span(tmp_path, perfetto):
+    text = PYTORCH.read_bytes()
+    assert text.count(b'"name": "step"') == 1
+    (tmp_path / "torch.json").write_bytes(text.replace(b'"name": "step"', b'"name": "the "best"\tstep\xff"'))
+    warning = kvscope("merge", "torch.json", cwd=tmp_path).stderr
+    assert "torch.json: some of its events are not valid JSON; repaired 1 and left out 0" in warning
+    expected = begun(PYTORCH) - Counter(["step"]) + Counter(['the "best"\tstep\ufffd'])
+    loaded = perfetto.load(tmp_path / "timeline.json").column("select name from slice where dur > 0")
+    assert Counter(loaded) == expected

@@ -7,6 +7,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Deserializer;
 
 use super::event::RawEvent;
+use super::repair::{self, MAX_EVENT_BYTES, Repairs};
 use crate::base::{Error, Result, bail, ensure, error};
 use crate::trace::{Description, FORMAT_VERSION};
 
@@ -21,11 +22,14 @@ pub struct FileMetadata {
     /// PyTorch counts its timestamps from this many nanoseconds after 1970.
     pub base_time: Option<i64>,
     pub cut_short: bool,
+    pub repairs: Repairs,
 }
 
 /// Why reading stopped early.
 enum ReadError {
     CutShort,
+    /// The next value is not what it should be.
+    BadValue(Error),
     Failed(Error),
 }
 
@@ -55,7 +59,7 @@ pub fn read(source: impl Read, mut visit: impl FnMut(&RawEvent) -> Result<()>) -
         Err(ReadError::CutShort) if reader.has_events => metadata.cut_short = true,
         Err(ReadError::CutShort) if reader.position() == 0 => bail!("the file is empty"),
         Err(ReadError::CutShort) => bail!("it ends before any event"),
-        Err(ReadError::Failed(error)) => return Err(error),
+        Err(ReadError::BadValue(error) | ReadError::Failed(error)) => return Err(error),
     }
     Ok(metadata)
 }
@@ -72,14 +76,16 @@ impl<R: Read> JsonReader<R> {
         }
         self.at = if self.buffer.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 };
         match self.peek()? {
-            b'[' => self.events(visit)?,
+            b'[' => self.events(&mut metadata.repairs, visit)?,
             b'{' => self.members(metadata, visit)?,
             _ => return Err(error!("it is not a Chrome trace: it does not begin with {{ or [").into()),
         }
         match self.peek() {
             Err(ReadError::CutShort) => Ok(()),
-            other => Err(other
-                .map_or_else(|stop| stop, |_| self.malformed("there is more after the end of the trace"))),
+            other => Err(other.map_or_else(
+                |stop| stop,
+                |_| self.malformed("there is more after the end of the trace").into(),
+            )),
         }
     }
 
@@ -92,11 +98,11 @@ impl<R: Read> JsonReader<R> {
         while self.next_item(b'}')? {
             let name: String = self.value()?;
             if self.peek()? != b':' {
-                return Err(self.malformed("expected a colon"));
+                return Err(self.malformed("expected a colon").into());
             }
             self.at += 1;
             match name.as_str() {
-                "traceEvents" if self.peek()? == b'[' => self.events(visit)?,
+                "traceEvents" if self.peek()? == b'[' => self.events(&mut metadata.repairs, visit)?,
                 "kvscope" => metadata.description = Some(describe(self.value()?)?),
                 "baseTimeNanoseconds" => metadata.base_time = self.value::<serde_json::Value>()?.as_i64(),
                 _ => drop(self.value::<IgnoredAny>()?),
@@ -105,17 +111,50 @@ impl<R: Read> JsonReader<R> {
         Ok(())
     }
 
-    fn events(&mut self, visit: &mut dyn FnMut(&RawEvent) -> Result<()>) -> Result<(), ReadError> {
+    fn events(
+        &mut self,
+        repairs: &mut Repairs,
+        visit: &mut dyn FnMut(&RawEvent) -> Result<()>,
+    ) -> Result<(), ReadError> {
         (self.at, self.has_events) = (self.at + 1, true);
         while self.next_item(b']')? {
-            self.parse(|text| {
+            let parsed = self.parse(|text| {
                 let mut events = Deserializer::from_slice(text).into_iter::<RawEvent>();
                 events
                     .next()
                     .transpose()
                     .map(|event| event.map(|event| (visit(&event), events.byte_offset())))
-            })??;
+            });
+            match parsed {
+                Err(ReadError::BadValue(error)) => self.recover(error, repairs, visit)?,
+                visited => visited??,
+            }
         }
+        Ok(())
+    }
+
+    /// Repairs the malformed event that comes next, or else moves on to the one after it.
+    fn recover(
+        &mut self,
+        error: Error,
+        repairs: &mut Repairs,
+        visit: &mut dyn FnMut(&RawEvent) -> Result<()>,
+    ) -> Result<(), ReadError> {
+        if self.buffer.len() - self.at < MAX_EVENT_BYTES
+            && let Err(failed @ ReadError::Failed(_)) = self.refill()
+        {
+            return Err(failed);
+        }
+        let text = &self.buffer[self.at..];
+        if let Some((escaped, used)) = repair::escape_strings(text)
+            && let Ok(event) = serde_json::from_str::<RawEvent>(&escaped)
+        {
+            self.at += used;
+            repairs.repaired += 1;
+            return Ok(visit(&event)?);
+        }
+        self.at += repair::next_event(text).ok_or(error)?;
+        repairs.skipped += 1;
         Ok(())
     }
 
@@ -155,9 +194,9 @@ impl<R: Read> JsonReader<R> {
                 }
                 // The parser does not always know a number that was cut from one that is wrong.
                 Err(error) if !error.is_eof() && !self.is_at_cut(&error) => {
-                    return Err(self.malformed(
-                        error.to_string().rsplit_once(" at line ").map_or("", |(cause, _)| cause),
-                    ));
+                    let error = error.to_string();
+                    let cause = error.rsplit_once(" at line ").map_or("", |(cause, _)| cause);
+                    return Err(ReadError::BadValue(self.malformed(cause)));
                 }
                 _ => self.refill()?,
             }
@@ -187,9 +226,9 @@ impl<R: Read> JsonReader<R> {
         self.passed += self.buffer.drain(..std::mem::take(&mut self.at)).len() as u64;
         let held = self.buffer.len();
         if held > MAX_VALUE_BYTES {
-            return Err(
-                self.malformed(&format!("a value is over the limit of {} MiB", MAX_VALUE_BYTES >> 20))
-            );
+            return Err(self
+                .malformed(&format!("a value is over the limit of {} MiB", MAX_VALUE_BYTES >> 20))
+                .into());
         }
         let wanted = if self.ended { 0 } else { READ_BYTES.max(held) };
         match self.source.by_ref().take(wanted as u64).read_to_end(&mut self.buffer) {
@@ -203,8 +242,8 @@ impl<R: Read> JsonReader<R> {
         self.passed + self.at as u64
     }
 
-    fn malformed(&self, cause: &str) -> ReadError {
-        error!("it is not a valid trace: at byte {}, {cause}", self.position()).into()
+    fn malformed(&self, cause: &str) -> Error {
+        error!("it is not a valid trace: at byte {}, {cause}", self.position())
     }
 }
 
@@ -250,6 +289,57 @@ mod tests {
     fn events_may_straddle_the_buffer() {
         let event = format!("{{\"name\":\"{}\",\"ts\":12.5}},", "x".repeat(READ_BYTES / 1000));
         assert_eq!(count(format!("[{}]", event.repeat(3000)).as_bytes()).unwrap().0, 3000);
+    }
+
+    /// The names of the events, when the one between two good ones is `event`.
+    fn names_around(event: &[u8], padding: usize) -> (Vec<String>, Repairs) {
+        let first = format!("{{\"traceEvents\": [{{\"name\": \"first\"}},{}", " ".repeat(padding));
+        let text =
+            [first.as_bytes(), event, b",\n{\"name\": \"last\"}], \"baseTimeNanoseconds\": 5}"].concat();
+        let mut names = Vec::new();
+        let metadata = read(&text[..], |event| {
+            names.push(super::super::event::unquote(event.name).into_owned());
+            Ok(())
+        });
+        let metadata = metadata.unwrap();
+        assert_eq!((metadata.base_time, metadata.cut_short), (Some(5), false));
+        (names, metadata.repairs)
+    }
+
+    #[test]
+    fn a_name_that_was_not_escaped_is_repaired_wherever_the_buffer_ends() {
+        let names: [&[u8]; 8] = [
+            b"say \"hi\"",
+            b"5\" disk",
+            b"\"",
+            b"f(\"a\", \"b\")",
+            b"d[\"k\"] {\"a\": 1}",
+            b"tab\tand\nline\x01",
+            b"C:\\Users\\user",
+            b"caf\xe9",
+        ];
+        for name in names {
+            let event =
+                [b"{\n  \"ph\": \"X\", \"name\": \"", name, b"\",\n  \"args\": {\"a\": [\"x\\\"\", {}]}\n}"]
+                    .concat();
+            for padding in [0, READ_BYTES - 70, READ_BYTES - 80] {
+                let (read, repairs) = names_around(&event, padding);
+                assert_eq!(read, ["first", &String::from_utf8_lossy(name), "last"]);
+                assert_eq!(repairs, Repairs { repaired: 1, skipped: 0 });
+            }
+        }
+    }
+
+    #[test]
+    fn an_event_that_cannot_be_repaired_is_skipped() {
+        for event in [
+            r#"{"name": "a", "args": {"group": , "b": {"name": 1}}}"#,
+            r#"{"name": "{"a": "b", "c": 1}", "ts": 1}"#,
+        ] {
+            let (names, repairs) = names_around(event.as_bytes(), 0);
+            assert_eq!(names, ["first", "last"]);
+            assert_eq!(repairs, Repairs { repaired: 0, skipped: 1 });
+        }
     }
 
     #[test]

@@ -1,5 +1,5 @@
 //! The second pass: copies the events of a `recording`'s files to one `writer`, with new times and small
-//! ids.
+//! ids. Another tool's file takes one more pass, for `overlaps`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -7,20 +7,19 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::event::{RawEvent, nanoseconds, unquote};
 use super::input::OnProgress;
 use super::json_writer::JsonWriter;
 use super::output::replace_file;
+use super::overlaps::{SpanMover, SpanSurvey};
 use super::perfetto::{PerfettoWriter, is_pftrace};
 use super::process::ProcessTrace;
 use super::recording::{Recording, TraceFile};
 use super::writer::{TimelineEvent, TimelineWriter, TrackId};
 use super::{derived, json};
 use crate::base::{Context, Error, Result, ensure};
-use crate::trace::lanes::Nested;
 use crate::trace::{ClockSample, Description, FORMAT_VERSION, Origin};
 
 impl Recording {
@@ -66,18 +65,16 @@ impl Recording {
             .max()
             .unwrap_or(1);
         for (number, file) in self.files.iter().enumerate() {
-            let mut copier = EventCopier {
-                file,
-                number,
-                processes: &self.processes,
-                out,
-                next_track: &mut next_track,
-                pending: None,
-                lanes: FxHashMap::default(),
-            };
-            let source = file.input.open(progress).context(|| file.input.path.display())?;
-            json::read(source, |event| copier.copy(event).map_err(Error::new))?;
-            copier.release().map_err(Error::new)?;
+            let mut survey = SpanSurvey::default();
+            // Our own files have their spans on tracks that suit them.
+            if !file.is_ours {
+                self.copy_file(number, &mut survey, &|_| {})?;
+            }
+            let tracks = file.tracks.all.iter().map(|track| {
+                (TrackId { process: file.processes[track.source], track: track.number }, &*track.name)
+            });
+            let mut mover = SpanMover::new(survey, tracks, &mut next_track, out).map_err(Error::new)?;
+            self.copy_file(number, &mut mover, progress)?;
         }
         self.write_derived(out).map_err(Error::new)?;
         let description = Description {
@@ -88,6 +85,14 @@ impl Recording {
             nodes: self.processes.iter().map(|process| process.origin.clone()).collect(),
         };
         out.finish(&description).map_err(Error::new)
+    }
+
+    fn copy_file(&self, number: usize, out: &mut dyn TimelineWriter, progress: OnProgress) -> Result<()> {
+        let file = &self.files[number];
+        let mut copier = EventCopier { file, number, processes: &self.processes, out, pending: None };
+        let source = file.input.open(progress).context(|| file.input.path.display())?;
+        json::read(source, |event| copier.copy(event).map_err(Error::new))?;
+        copier.release().map_err(Error::new)
     }
 
     fn write_names(&self, out: &mut dyn TimelineWriter) -> io::Result<()> {
@@ -166,10 +171,7 @@ struct EventCopier<'a> {
     number: usize,
     processes: &'a [ProcessTrace],
     out: &'a mut dyn TimelineWriter,
-    next_track: &'a mut u32,
     pending: Option<PendingBegin>,
-    /// For each track, its lanes and the further tracks that they took.
-    lanes: FxHashMap<usize, (Nested, Vec<u32>)>,
 }
 
 impl EventCopier<'_> {
@@ -255,18 +257,6 @@ impl EventCopier<'_> {
 
     /// MXNet writes each span as a begin and its end, and lets those of one thread overlap.
     fn write_pair(&mut self, begin: PendingBegin, end: i64) -> io::Result<()> {
-        let PendingBegin { track, time, .. } = begin;
-        let mut place = self.place(track);
-        let end = end.max(time);
-        let (lanes, tracks) =
-            self.lanes.entry(track).or_insert_with(|| (Nested::default(), vec![place.track]));
-        let lane = lanes.place(time as u64, end as u64);
-        if lane == tracks.len() {
-            tracks.push(std::mem::replace(self.next_track, *self.next_track + 1));
-            let name = format!("{} ({})", self.file.tracks.all[track].name, lane + 1);
-            self.out.name_track(TrackId { track: tracks[lane], ..place }, &name)?;
-        }
-        place.track = tracks[lane];
-        begin.write(b'X', place, Some((end - time) as u64), self.out)
+        begin.write(b'X', self.place(begin.track), Some((end - begin.time).max(0) as u64), self.out)
     }
 }

@@ -69,6 +69,9 @@ impl Recording {
                 scanned.damage.as_ref()?
             ))
         }));
+        warnings.extend(files.iter().filter_map(|(input, scanned)| {
+            Some(format!("{}: {}", input.path.display(), scanned.repairs.warning()?))
+        }));
         let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
         warnings.extend(untimed.map(|(input, scanned)| {
             format!(

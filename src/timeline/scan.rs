@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::event::{RawEvent, nanoseconds, unquote};
 use super::input::{Input, OnProgress};
 use super::json;
+use super::repair::Repairs;
 use super::request::RequestRecord;
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE};
@@ -91,6 +92,7 @@ pub struct FileScan {
     pub cut_short: bool,
     /// Why the rest of a binary capture was left out.
     pub damage: Option<Error>,
+    pub repairs: Repairs,
     /// How many events have no time that can be read.
     pub untimed: u64,
     pub sources: Vec<FileProcess>,
@@ -129,8 +131,8 @@ pub fn scan_text(source: impl std::io::Read, names: &mut KeyNumbers) -> Result<F
         objects == 0 || !scanned.sources.is_empty(),
         "it is JSON but not a trace: none of its objects has a \"ph\""
     );
-    let json::FileMetadata { description, base_time, cut_short } = metadata;
-    let mut scanned = FileScan { description, base_time, cut_short, ..scanned };
+    let json::FileMetadata { description, base_time, cut_short, repairs } = metadata;
+    let mut scanned = FileScan { description, base_time, cut_short, repairs, ..scanned };
     // Another tool's processes become one, so their names move to their threads.
     if !scanned.is_ours() && scanned.sources.len() > 1 {
         for track in &mut scanned.tracks.all {
