@@ -9,7 +9,7 @@ import numpy as np
 from support import api
 from support.cluster import wait_until
 from support.command import kvscope
-from support.package import run, torchrun
+from support.package import run, torch_python, torchrun
 from support.traces import events
 
 ONES = np.ones(4, "f")
@@ -87,6 +87,6 @@ def test_the_launchers_timeline_has_every_attempt(tmp_path):
 
 
 def test_torchrun_keeps_the_attempt_that_failed(tmp_path):
-    command = ["env", "KVSCOPE_CAPTURE_BINARY=out", sys.executable, "-c", TRAINER]
+    command = ["env", "KVSCOPE_CAPTURE_BINARY=out", torch_python(), "-c", TRAINER]
     torchrun(["--nproc-per-node=1", "--max-restarts=1", "--no-python", *command], tmp_path)
     assert pushed_keys(tmp_path / "out") == [["attempt0"], ["attempt1"]]

@@ -7,6 +7,9 @@ use crate::analysis::report::Finding;
 use crate::timeline::Recording;
 use crate::trace::NonFinite;
 
+/// How far the nodes' wall clocks may be apart.
+const CLOCK_ERROR_US: u64 = 1_000_000;
+
 pub fn explain(recording: &Recording) -> Option<Finding> {
     let origins = || recording.processes.iter().map(|process| &process.origin);
     // A directory may also hold the files of earlier jobs.
@@ -43,10 +46,12 @@ pub fn explain(recording: &Recording) -> Option<Finding> {
     Some(finding(first, (!is_everyone).then(|| first.node.clone()), format!("{first}. {advice}")))
 }
 
-/// The rounds of one key are in order whatever the clocks say. Those of different keys may not be in step.
+/// Keys need not be in the same round, so the clocks decide between them, unless that is too close to call.
 fn earliest<'a>(all: &[&'a NonFinite]) -> Option<&'a NonFinite> {
-    let key = &all.iter().min_by_key(|found| found.unix_us)?.key;
-    all.iter().copied().filter(|found| found.key == *key).min_by_key(|found| (found.round, found.unix_us))
+    let first = all.iter().min_by_key(|found| found.unix_us)?;
+    let is_rival =
+        |found: &&NonFinite| found.key == first.key || found.unix_us - first.unix_us < CLOCK_ERROR_US;
+    all.iter().copied().filter(is_rival).min_by_key(|found| (found.round, found.unix_us))
 }
 
 fn finding(found: &NonFinite, node: Option<String>, message: String) -> Finding {
