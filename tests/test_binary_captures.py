@@ -157,7 +157,7 @@ def test_an_observer_asks_an_older_node_for_json(tmp_path):
             kvscope("profile", "--scheduler", address, "--duration", "1ms", cwd=tmp_path)
         finally:
             node.shutdown()
-    assert node.asked[:3] == [0, 5, 1]
+    assert node.asked[:4] == [0, 0, 5, 1]
     assert "from an older node" in (tmp_path / "timeline.json").read_text()
 
 
