@@ -33,7 +33,7 @@ const FEW_STEPS: usize = 10;
 impl Recording {
     /// Analyses the job that the files record.
     pub fn report(&self) -> Result<Report> {
-        let faults = Vec::from_iter(failure::explain(self));
+        let faults = failure::explain(self);
         let mut report = match self.measure() {
             Err(_) if !faults.is_empty() => Report { version: VERSION, ..Report::default() },
             measured => measured?,

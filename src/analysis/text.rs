@@ -46,7 +46,12 @@ impl Report {
     /// The job and its speed, in one line.
     pub fn headline(&self) -> String {
         if self.workers.is_empty() {
-            return "The flight recorders of a job that failed".to_owned();
+            let headline = match self.findings.last().map(|finding| finding.kind) {
+                Some("hang") => "A job that hangs",
+                Some("non_finite") => "A job whose values stopped being finite",
+                _ => "The flight recorders of a job that failed",
+            };
+            return headline.to_owned();
         }
         let mut nodes = counted(self.workers.len(), "worker");
         if !self.servers.is_empty() {

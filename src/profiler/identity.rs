@@ -2,7 +2,7 @@
 
 use crate::base::host_name;
 use crate::base::settings::Role;
-use crate::trace::Origin;
+use crate::trace::{NonFinite, Origin};
 
 pub const DEFAULT_FILE: &str = "profile.json";
 
@@ -25,6 +25,7 @@ pub struct Identity {
     pub assignment: Option<Assignment>,
     /// As in [`Origin`].
     pub shares: Vec<f64>,
+    pub non_finite: Vec<NonFinite>,
 }
 
 impl Identity {
@@ -51,6 +52,7 @@ impl Identity {
             servers: self.assignment.map(|assignment| assignment.servers),
             shares: self.shares.clone(),
             host: host_name(),
+            non_finite: self.non_finite.clone(),
             ..Origin::default()
         }
     }

@@ -35,7 +35,7 @@ use crate::base::Result;
 use crate::base::settings::Environment;
 use crate::protocol::ProfilerCommand;
 use crate::trace::binary::CaptureFormat;
-use crate::trace::{RoundTrip, RoundTrips};
+use crate::trace::{NonFinite, RoundTrip, RoundTrips};
 
 /// The profiler. A process needs only one, because the recorder is shared.
 pub struct Profiler {
@@ -82,6 +82,7 @@ impl Profiler {
         state.identity.role = Some(assignment.role);
         state.identity.assignment = Some(assignment);
         state.identity.shares = shares;
+        state.identity.non_finite.clear();
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
@@ -95,6 +96,14 @@ impl Profiler {
         self.round_trips.lock().add(trip);
     }
 
+    /// Adds to the description of every capture of this job, whether it is running or yet to begin.
+    pub fn note_non_finite(&self, found: &NonFinite) {
+        let state = &mut *self.state.lock();
+        state.identity.non_finite.push(found.clone());
+        let external = state.external.iter_mut().map(|each| &mut each.capture);
+        state.capture.iter_mut().chain(external).for_each(|capture| capture.note_non_finite(found));
+    }
+
     /// Replaces every setting, and begins a new file.
     pub fn configure(&self, config: Config) -> Result<()> {
         let path = config.filename.clone().map(PathBuf::from);
@@ -103,14 +112,13 @@ impl Profiler {
 
     /// Begins a server's file for a capture that a worker's profiler leads. No earlier file is replaced.
     pub fn configure_follower(&self) -> Result<()> {
-        let path = {
+        let (directory, rank) = {
             let State { identity, default_directory, .. } = &*self.state.lock();
-            path::first_unused(
-                default_directory,
-                &format!("profile_ps_{}", identity.assignment.map_or(0, |assignment| assignment.rank)),
-            )
+            (default_directory.clone(), identity.assignment.map_or(0, |assignment| assignment.rank))
         };
-        self.begin_capture(Config::default(), Some(path))
+        path::write_unused(&directory, &format!("profile_ps_{rank}"), "json", |path| {
+            self.begin_capture(Config::default(), Some(path.to_owned()))
+        })
     }
 
     /// Carries out a command, and returns the text of its reply. A config is taken to have come over
@@ -175,8 +183,8 @@ impl Profiler {
         state.drain().map(|()| state.capture.as_ref().and_then(Capture::live_trace))
     }
 
-    /// Starts an external capture of these steps. Its file is named after the node in `directory`, or has
-    /// no name.
+    /// Starts an external capture of these steps. Its file is named after the node in `directory`, where it
+    /// replaces no other, or has no name.
     pub fn start_external(
         self: &Arc<Self>,
         directory: Option<&Path>,
@@ -184,15 +192,29 @@ impl Profiler {
         format: CaptureFormat,
     ) -> Result<LiveTrace> {
         let state = &mut *self.state.lock();
-        let path = directory
-            .map(|directory| directory.join(state.identity.name()).with_extension(format.extension()));
-        let capture = Capture::create(path.as_deref(), &state.identity, format)?;
+        let create = |path: Option<&Path>| Capture::create(path, &state.identity, format);
+        let capture = match directory {
+            Some(directory) => {
+                path::write_unused(directory, &state.identity.name(), format.extension(), |path| {
+                    create(Some(path))
+                })
+            }
+            None => create(None),
+        }?;
         let live_trace = capture.live_trace().unwrap_or_default();
         flusher::ensure_running(self, state)?;
         state.drain_or_warn();
         state.external.push(ExternalCapture { capture, window: steps.map(StepWindow::new) });
         state.sync_recorder();
         Ok(live_trace)
+    }
+
+    /// Ends the captures that were begun for this process's last job, and keeps those of its next in their place.
+    pub fn replace_job_captures(&self, start: impl FnOnce() -> Vec<LiveTrace>) {
+        let earlier = std::mem::take(&mut self.state.lock().job_captures);
+        earlier.iter().for_each(|live_trace| self.stop_external(live_trace));
+        let started = start();
+        self.state.lock().job_captures = started;
     }
 
     /// Flushes and ends an external capture. Its trace can still be read.

@@ -80,6 +80,9 @@ impl Recording {
                 input.path.display()
             )
         }));
+        warnings.extend(files.iter().filter_map(|(input, scanned)| {
+            Some(format!("{}: {}", input.path.display(), scanned.repairs.warning()?))
+        }));
         let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
         warnings.extend(untimed.map(|(input, scanned)| {
             format!(
@@ -241,6 +244,7 @@ impl Recording {
         let known = &mut self.processes[at].origin;
         known.dropped = known.dropped.saturating_add(origin.dropped);
         known.clock_error_us = known.clock_error_us.zip(origin.clock_error_us).map(|(a, b)| a.max(b));
+        known.add_faults(origin);
         at
     }
 

@@ -11,6 +11,7 @@ use super::input::{Input, OnProgress};
 use super::json;
 use super::names::Names;
 use super::pytorch::ProfilerEvents;
+use super::repair::Repairs;
 use super::request::RequestRecord;
 use crate::base::{Context, Error, Result, ensure};
 use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE};
@@ -80,6 +81,7 @@ pub struct FileScan {
     pub cut_short: bool,
     /// Why the rest of a binary capture was left out.
     pub damage: Option<Error>,
+    pub repairs: Repairs,
     /// How many events have no time that can be read.
     pub untimed: u64,
     pub sources: Vec<FileProcess>,
@@ -124,8 +126,8 @@ pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<FileSc
         objects == 0 || !scanned.sources.is_empty(),
         "it is JSON but not a trace: none of its objects has a \"ph\""
     );
-    let json::FileMetadata { description, base_time, pytorch, cut_short } = metadata;
-    let mut scanned = FileScan { description, base_time, pytorch, cut_short, ..scanned };
+    let json::FileMetadata { description, base_time, pytorch, cut_short, repairs } = metadata;
+    let mut scanned = FileScan { description, base_time, pytorch, cut_short, repairs, ..scanned };
     let is_as_merged =
         |(pid, source): (usize, &FileProcess)| source.pid.parse() == Ok(pid) && source.has_sort_index;
     scanned.is_bare_timeline = scanned.description.is_none()

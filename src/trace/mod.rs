@@ -9,9 +9,11 @@ mod description;
 mod event;
 pub mod flight;
 mod fused;
+mod hang;
 pub mod lanes;
 pub mod marks;
 mod names;
+mod non_finite;
 pub mod phases;
 pub mod recorder;
 pub mod text;
@@ -19,7 +21,9 @@ pub mod text;
 pub use alignment::{Alignment, RoundTrip, RoundTrips};
 pub use description::{ClockSample, Description, FORMAT_VERSION, Origin};
 pub use event::{Event, MarkerScope, Operation, Request, Side};
+pub use hang::Hang;
 pub use names::{Epoch, Label, LazyName, Name, NameRef};
+pub use non_finite::NonFinite;
 
 use crate::base::clock::Ticks;
 

@@ -44,6 +44,8 @@ def _watch_annotations(watcher: Watcher) -> None:
     def wrap_enter(enter: Function) -> Function:
         def timed_enter(self: Any) -> Any:
             self._kvscope_start = watcher.sink.now()
+            if self.name.partition("#")[0] in _PHASES and watcher.is_training_thread():
+                watcher.begin_phase(self._kvscope_start)
             return enter(self)
 
         return timed_enter

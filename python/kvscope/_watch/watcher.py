@@ -43,7 +43,7 @@ class Watcher:
         # The collectives under way, by their futures: each one's name, start and size.
         self._running: dict[Any, tuple[str, int, int]] = {}
         self._step_start = 0
-        self._last_phase_end = 0
+        self._last_phase_edge = 0
         self._has_forward = False
         # The optimizer whose updates end steps, and the others that have updated since its last.
         self._leader: int | None = None
@@ -53,7 +53,7 @@ class Watcher:
     def redirect(self, sink: Sink) -> None:
         self.sink.flush()
         self.sink = sink
-        self._step_start = self._last_phase_end = 0
+        self._step_start = self._last_phase_edge = 0
 
     def is_training_thread(self) -> bool:
         return threading.get_ident() == self._training_thread
@@ -80,8 +80,11 @@ class Watcher:
                 self.end_collective(future)
         self.record(BLOCKED, name, start)
 
+    def begin_phase(self, start: int) -> None:
+        self._last_phase_edge = start
+
     def end_phase(self, name: str, start: int) -> None:
-        end = self._last_phase_end = self.record(PHASE, name, start)
+        end = self._last_phase_edge = self.record(PHASE, name, start)
         self._has_forward |= name == "forward"
         if self._ends_step and name == "optimizer":
             if self._step_start and end:
@@ -93,12 +96,12 @@ class Watcher:
 
     def begin_backward(self) -> int:
         """A model that is not wrapped in DistributedDataParallel has no span for its forward pass. That is
-        taken to be all since the last phase."""
+        taken to be all since a phase last began or ended."""
         self._training_thread = threading.get_ident()
         self.sink.activate()
         self.is_in_backward = True
         self.gradients_done = None
-        return self.record(PHASE, "forward", 0 if self._has_forward else self._last_phase_end)
+        return self.record(PHASE, "forward", 0 if self._has_forward else self._last_phase_edge)
 
     def end_backward(self, start: int) -> None:
         self.is_in_backward = self._has_forward = False

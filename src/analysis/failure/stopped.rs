@@ -1,25 +1,36 @@
-//! What the flight recorders of a failed job say: who stopped, and at which key and round. This finding
-//! needs no steps, and comes before those of `findings`.
+//! What the flight recorders of a failed job say: who stopped, and at which key and round.
 
-use super::report::Finding;
+use crate::analysis::report::Finding;
 use crate::timeline::Recording;
+use crate::trace::Origin;
 use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.
 pub fn explain(recording: &Recording) -> Option<Finding> {
     let failed = || {
         let origins = recording.processes.iter().map(|process| &process.origin);
-        origins.filter_map(|origin| Some((&origin.job, origin.failure.as_ref()?)))
+        origins.filter_map(|origin| Some((origin, origin.failure.as_ref()?)))
     };
-    // A directory may still hold some files of earlier jobs.
+    // A directory may also hold the files of earlier jobs. Under a stock scheduler those have no id to tell by.
     let (latest, _) = failed().max_by_key(|(_, failure)| failure.unix_ms)?;
-    let failures: Vec<&Failure> =
-        failed().filter(|(job, _)| *job == latest).map(|(_, failure)| failure).collect();
+    let is_superseded = |origin: &Origin, failure: &Failure| {
+        origin.job.is_none()
+            && failed().any(|(other, later)| other.node == origin.node && later.unix_ms > failure.unix_ms)
+    };
+    let failures: Vec<&Failure> = failed()
+        .filter(|(origin, failure)| origin.job == latest.job && !is_superseded(origin, failure))
+        .map(|(_, failure)| failure)
+        .collect();
     // A node that is cut off blames its peers, so the majority decides.
     let support = |failure: &&&Failure| {
         failures.iter().filter(|other| other.lost.is_some() && other.lost == failure.lost).count()
     };
     let Failure { error, lost, .. } = failures.iter().rev().max_by_key(support)?;
+    // The finding for such a push says more, and a server that has stopped the job for it is not to blame.
+    let mut non_finite = recording.processes.iter().flat_map(|process| &process.origin.non_finite);
+    if non_finite.any(|found| error.contains(&found.to_string())) {
+        return None;
+    }
     let concerns = |node: &String| lost.as_ref().is_none_or(|lost| lost == node);
 
     let last_push = failures
