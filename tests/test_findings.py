@@ -46,6 +46,16 @@ CAUSES = {
         ("pauses", None, "gc"),
     ),
     "evaluation": ({"other": everyone(300, lambda step: step % 20 == 0)}, {}, ("pauses", None, "other")),
+    "frequent evaluation": (
+        {"other": everyone(500, lambda step: step % 6 == 0)},
+        {},
+        ("pauses", None, "other"),
+    ),
+    "long evaluation": (
+        {"other": everyone(300, lambda step: 20 <= step < 24)},
+        {},
+        ("pauses", None, "other"),
+    ),
     "lengths": ({"forward": in_turn(40)}, {"forward": everyone(10)}, ("imbalance", None, "forward")),
     "input": ({"data": everyone(40)}, {}, ("input_bound", None, "data")),
 }
@@ -176,3 +186,32 @@ def test_a_timeline_that_has_lost_its_description_gets_a_report_with_a_note(tmp_
     found = report(tmp_path / "damaged.json")
     assert blamed(found) == [("slow_worker", "worker1")]
     assert "damaged.json" in found["notes"][0]
+
+
+def test_one_burst_of_slow_steps_names_its_worker(verdict):
+    [finding] = verdict(Job(steps=200, extra={"forward": on(1, 400, lambda step: 100 <= step < 108)}))[
+        "findings"
+    ]
+    assert (finding["node"], finding["steps"]) == ("worker1", list(range(100, 108)))
+
+
+def test_a_capture_that_began_later_is_not_taken_for_another_clock(tmp_path):
+    traces = Ranks(Job(extra={"other": on(1, 900, lambda step: step == 20)})).write(tmp_path / "traces")
+    trace = json.loads((traces / "worker2.json").read_text())
+    start = next(event["ts"] for event in trace["traceEvents"] if event["name"] == "step 6")
+    trace["traceEvents"] = [event for event in trace["traceEvents"] if event["ts"] >= start]
+    (traces / "worker2.json").write_text(json.dumps(trace))
+    found = report(traces)
+    assert (found["steps"], blamed(found), found["findings"][0]["steps"]) == (
+        35,
+        [("pauses", "worker1")],
+        [20],
+    )
+
+
+def test_an_earlier_run_in_the_folder_is_not_mixed_in(tmp_path):
+    Ranks(Job(steps=60, extra={"data": on(3, 30)})).write(tmp_path / "old")
+    Ranks(Job(hosts=dict.fromkeys(range(4), ("new", 86_400e3, 0)))).write(tmp_path / "new", range(2))
+    found = report(tmp_path)
+    assert (found["steps"], len(found["workers"]), found["findings"]) == (40, 2, [])
+    assert "this is the latest" in found["notes"][-1]

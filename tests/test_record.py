@@ -93,6 +93,22 @@ def test_a_second_run_replaces_the_first_unless_it_records_nothing(tmp_path, tra
     assert (report(output)["steps"], len(list(output.iterdir()))) == (4, 2)
 
 
+def test_a_renamed_recording_is_kept_and_so_is_one_that_a_run_without_steps_follows(tmp_path, traces):
+    output = tmp_path / "out"
+    kvscope("record", "-o", output, "--", *COPY, traces)
+    [first] = output.glob("recorded-*")
+    kvscope("record", "-o", output, "--", "sh", "-c", 'echo { >"$KVSCOPE_RECORD_DIR/worker0.json"')
+    kept = first.rename(first.with_name(first.name[:-6] + "backup"))
+    kvscope("record", "-o", output, "--", *COPY, traces)
+    assert (kept / "worker0.json").exists()
+
+
+def test_under_nohup_a_hangup_ends_neither_the_command_nor_the_job(tmp_path, traces):
+    script = "kill -HUP $PPID $$; sleep 0.1; " + COPY[2]
+    command = ["nohup", build.COMMAND, "record", "-o", tmp_path / "out", "--", "sh", "-c", script, traces]
+    assert subprocess.run(command, env=environment(), capture_output=True).returncode == 0
+
+
 def test_another_hosts_recording_in_the_same_folder_is_kept_and_merged(tmp_path):
     job, output = Ranks(Job(steps=5)), tmp_path / "out"
     job.write(output / "recorded-elsewhere-abcdef", range(2, 4))

@@ -20,6 +20,7 @@ VERDICTS = {
     "logging": LOADER,
     "backward": BACKWARD,
     "last gradient": BACKWARD,
+    "checkpoints": BACKWARD,
     "later": ("slow_worker", "worker1", "forward"),
     "saves": ("pauses", "worker0", "other"),
     "garbage": ("pauses", "worker2", "gc"),
@@ -43,7 +44,7 @@ CAUSES = {
         "input",
     ],
     "table": ["loader"],
-    "watch": ["none", "batchnorm", "logging", "last gradient", "garbage"],
+    "watch": ["none", "batchnorm", "logging", "checkpoints", "garbage"],
 }
 RUNS = [f"{way} {cause}" for way, causes in CAUSES.items() for cause in causes]
 

@@ -56,12 +56,28 @@ impl Recording {
         }
         let of_store = store.iter().flat_map(|store| store.job.notes.iter().chain(&store.steps.notes));
         report.notes = of_store.chain(&run.notes).cloned().chain(note_on_few_steps(&report)).collect();
+        report.notes.extend(run.lacks_waits.then(|| note_on_data(&report)).flatten());
         let is_whole = report.steps >= LEAST_STEPS && !run.lacks_workers && !run.lacks_waits;
         if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
             report.verdict = Verdict::Clear;
         }
         Ok(report)
     }
+}
+
+/// A slow loader shows on the host even where waits do not, though a GPU's queue may hide it.
+fn note_on_data(report: &Report) -> Option<String> {
+    let data = report.phases.iter().position(|time| time.phase == "data")?;
+    let times = || report.workers.iter().map(|row| row.phases[data].ms);
+    let slowest = &report.workers[statistics::largest(times())];
+    let excess = slowest.phases[data].ms - statistics::median(times())?;
+    (excess >= report.step_ms / 10.0).then(|| {
+        format!(
+            "{} waits {} ms per step longer for its data than the median worker",
+            slowest.node,
+            human_ms(excess)
+        )
+    })
 }
 
 /// What a short capture can and cannot show.

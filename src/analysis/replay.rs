@@ -5,6 +5,8 @@
 //! over. It then takes the time that it took. A blocked worker resumes when its transfers are over. So with nothing
 //! changed the replay is the run itself, and no trace can make it wait for ever.
 
+use std::collections::BTreeSet;
+
 use super::own_time::OwnTime;
 use super::report::Split;
 use super::run::{Run, Worker, milliseconds};
@@ -150,7 +152,7 @@ impl Replay {
         let other = self.own.phases().end - 1;
         let mut steps = 0..;
         let mut step = None;
-        let mut open_phases: Vec<u32> = Vec::new();
+        let mut open_phases = BTreeSet::<u32>::new();
         let mut is_blocked = false;
         let mut since = origin;
         for (time, change) in changes {
@@ -173,10 +175,8 @@ impl Replay {
                 Change::Launch(transfer) => push(Action::Launch { transfer }),
                 Change::End(transfer) => push(Action::End { transfer, ms: 0.0 }),
                 Change::Block | Change::Unblock => is_blocked = change == Change::Block,
-                Change::BeginPhase(place) => open_phases.push(place),
-                Change::EndPhase(place) => {
-                    open_phases.iter().rposition(|&open| open == place).map(|at| open_phases.remove(at));
-                }
+                Change::BeginPhase(place) => drop(open_phases.insert(place)),
+                Change::EndPhase(place) => drop(open_phases.remove(&place)),
                 Change::BeginStep => {
                     step = steps.next();
                     push(Action::BeginStep);

@@ -86,6 +86,17 @@ impl Activity {
             && self.collectives.is_empty()
     }
 
+    /// From its first span to its last, once they are in order.
+    pub fn extent(&self) -> Span {
+        let lists = [&self.marked_steps, &self.optimizer_steps, &self.phases, &self.blocked];
+        let ends = lists.into_iter().flat_map(|spans| spans.first().into_iter().chain(spans.last()));
+        let collectives = self.collectives.first().into_iter().chain(self.collectives.last());
+        let spans = ends.chain(collectives.map(|collective| &collective.span)).copied();
+        spans
+            .reduce(|a, b| Span::unnamed(a.start.min(b.start), a.end.max(b.end)))
+            .unwrap_or(Span::unnamed(0, 0))
+    }
+
     /// Takes in a span that is no request, and none of PyTorch's profiler.
     pub fn take(&mut self, event: &RawEvent, span: Span, names: &mut Numbering) {
         let mut named = |name: &str| Span { number: names.number(name), ..span };

@@ -86,17 +86,34 @@ pub fn clock_correction(
         name.starts_with("all") || name.starts_with("barrier")
     };
     let theirs = by_name(&reference.activity);
-    let mut pairs: Vec<(Span, Span)> = Vec::new();
-    for (name, (_, spans)) in by_name(&worker.activity).into_iter().filter(|(name, _)| is_mutual(name)) {
-        pairs.extend(
-            spans.into_iter().zip(theirs.get(&name).into_iter().flat_map(|(_, spans)| spans.iter().copied())),
-        );
-    }
-    pairs.sort_unstable_by_key(|(own, _)| own.end);
+    let own_lists = by_name(&worker.activity);
+    let pair_up = |is_shifted: bool| {
+        let mut pairs: Vec<(Span, Span)> = Vec::new();
+        for (name, (_, spans)) in own_lists.iter().filter(|(name, _)| is_mutual(name)) {
+            let Some((_, others)) = theirs.get(name) else { continue };
+            let shift = if is_shifted { shift(spans, others) } else { 0 };
+            pairs.extend(
+                spans
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(at, &span)| Some((span, *others.get(at.checked_add_signed(shift)?)?))),
+            );
+        }
+        pairs.sort_unstable_by_key(|(own, _)| own.end);
+        pairs
+    };
+    // Either the clocks differ, or the captures began at different collectives. With the right pairs, the difference of
+    // their ends hardly changes from one to the next.
+    let (by_order, by_time) = (pair_up(false), pair_up(true));
+    let is_same_host = own.host == other.host;
+    let pairs = match (unsteadiness(&by_order), unsteadiness(&by_time)) {
+        (order, time) if time < order / 2 || (is_same_host && time / 2 <= order) => by_time,
+        _ => by_order,
+    };
     let (start, end) = (pairs.first()?.0.end, pairs.last()?.0.end);
     // Processes that share a host share its wall clock, unless it ran differently for one of them.
     let apart = pairs.iter().filter(|(a, b)| a.start > b.end || b.start > a.end).count();
-    if own.host == other.host && 10 * apart <= pairs.len() {
+    if is_same_host && 10 * apart <= pairs.len() {
         return None;
     }
 
@@ -115,6 +132,14 @@ pub fn clock_correction(
     }
     let error = middle(pairs.iter().map(|(own, other)| (other.end - correction.apply(own.end)).abs()));
     Some((correction, error as f64 / 1000.0))
+}
+
+fn unsteadiness(pairs: &[(Span, Span)]) -> i64 {
+    let change =
+        |two: &[(Span, Span)]| (two[1].1.end - two[1].0.end).abs_diff(two[0].1.end - two[0].0.end) as f64;
+    // The mean, because a step's buckets may agree with each other under any pairing.
+    (pairs.windows(2).map(change).sum::<f64>() / pairs.len().saturating_sub(1) as f64).min(i64::MAX as f64)
+        as i64
 }
 
 fn middle(values: impl Iterator<Item = i64>) -> i64 {

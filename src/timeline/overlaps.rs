@@ -72,6 +72,9 @@ impl TimelineWriter for SpanSurvey {
     }
 }
 
+/// No real thread has this many spans that overlap. Beyond it they share the last lane.
+const MAX_LANES: usize = 1024;
+
 /// Gives each span the first lane on which it lies inside every span that is open at its start.
 fn plan(mut events: Vec<Placed>) -> Moves {
     events.sort_unstable_by_key(Placed::order);
@@ -97,7 +100,7 @@ fn plan(mut events: Vec<Placed>) -> Moves {
                     while open.pop_if(|&mut (_, other_end)| other_end <= start).is_some() {}
                     open.last().is_none_or(|&(_, outer_end)| end <= outer_end)
                 };
-                let lane = lanes.iter_mut().position(fits).unwrap_or(lanes.len());
+                let lane = lanes.iter_mut().position(fits).unwrap_or(lanes.len().min(MAX_LANES - 1));
                 lanes.resize_with(lanes.len().max(lane + 1), Vec::new);
                 lanes[lane].push((start, end));
                 moves.extend(awaiting_span.drain(..).filter(|_| lane > 0).map(|arrow| (arrow, lane)));

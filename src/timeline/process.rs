@@ -36,25 +36,3 @@ impl ProcessTrace {
         self.corrections.push(correction);
     }
 }
-
-/// The places of the workers of one PyTorch job, among processes that may be from several runs or restarts. It is
-/// the job with the most phases, and of each rank the process that began nearest to that one.
-pub fn busiest_workers(processes: &[ProcessTrace]) -> Vec<usize> {
-    let workers = || (0..processes.len()).filter(|&at| !processes[at].activity.is_empty());
-    let Some(busiest) =
-        workers().map(|at| &processes[at]).max_by_key(|process| process.activity.phases.len())
-    else {
-        return Vec::new();
-    };
-    let distance = |at: usize| processes[at].earliest.unwrap_or(0).abs_diff(busiest.earliest.unwrap_or(0));
-    let is_alike = |&at: &usize| {
-        let origin = &processes[at].origin;
-        (origin.workers, origin.rank.is_some()) == (busiest.origin.workers, busiest.origin.rank.is_some())
-    };
-    let mut chosen: Vec<usize> = workers().filter(is_alike).collect();
-    chosen.sort_by_key(|&at| processes[at].origin.rank.map(|rank| (rank, distance(at))));
-    chosen.dedup_by(|a, b| {
-        processes[*a].origin.rank.is_some_and(|rank| Some(rank) == processes[*b].origin.rank)
-    });
-    chosen
-}

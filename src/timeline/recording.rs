@@ -4,8 +4,9 @@
 use super::activity::append;
 use super::align::{self, Timebase};
 use super::input::{Input, OnProgress};
+use super::jobs::latest_workers;
 use super::names::Names;
-use super::process::{ProcessTrace, busiest_workers};
+use super::process::ProcessTrace;
 use super::pytorch::ProfilerEvents;
 use super::scan::{self, FileScan};
 use super::{causal, collectives};
@@ -208,7 +209,7 @@ impl Recording {
     }
 
     fn align_by_collectives(&mut self) {
-        let workers = busiest_workers(&self.processes);
+        let workers = latest_workers(&self.processes);
         let Some((&reference, others)) = workers.split_first() else { return };
         let correction_of = |&at: &usize| {
             Some((
@@ -224,8 +225,14 @@ impl Recording {
         if !corrections.is_empty() {
             workers.iter().for_each(|&at| self.processes[at].origin.clock_error_us = Some(0.0));
         }
+        let mut has_warned = false;
         for (at, (correction, error_us)) in corrections {
             let process = &mut self.processes[at];
+            let seconds = correction.knots[0].unsigned_abs() / 1_000_000_000;
+            if seconds > 60 && !std::mem::replace(&mut has_warned, true) {
+                let node = &process.origin.node;
+                self.warnings.push(format!("{node} was moved by {seconds} s to match the first worker; check that both are from one run"));
+            }
             process.earliest = process.earliest.map(|time| correction.apply(time));
             process.origin.clock_error_us = Some(error_us);
             process.correct(correction);

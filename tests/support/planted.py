@@ -5,10 +5,12 @@ importing PyTorch takes seconds.
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
 import json
 import multiprocessing
+import operator
 import os
 import sys
 import time
@@ -19,6 +21,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import kvscope
 import kvscope.torch
@@ -41,16 +44,23 @@ class Sleep(torch.autograd.Function):  # type: ignore[misc]
 
 
 class Net(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, has_buffers: bool) -> None:
+    def __init__(self, cause: str) -> None:
         super().__init__()
+        self._run = (
+            functools.partial(checkpoint, use_reentrant=True) if cause == "checkpoints" else operator.call
+        )
         self.layers = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3))
-        self.norm = torch.nn.BatchNorm1d(64) if has_buffers else torch.nn.Identity()
+        self.norm = torch.nn.BatchNorm1d(64) if cause == "batchnorm" else torch.nn.Identity()
 
     def forward(self, values: torch.Tensor, forward: float, backward: list[float]) -> torch.Tensor:
         time.sleep(forward)
         for layer, seconds in zip(self.layers, backward, strict=True):
-            values = Sleep.apply(layer(values).relu(), seconds)
+            values = self._run(self._layer, layer, values.requires_grad_(), seconds)
         return self.norm(values)
+
+    @staticmethod
+    def _layer(layer: torch.nn.Module, values: torch.Tensor, seconds: float) -> torch.Tensor:
+        return Sleep.apply(layer(values).relu(), seconds)
 
 
 class Data(torch.utils.data.Dataset):  # type: ignore[misc]
@@ -82,7 +92,7 @@ def train(way: str, cause: str, store: kvscope.kv.KVStore, profile: Any) -> str:
     """Returns a digest of the trained weights."""
     rank = dist.get_rank()
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(Net(cause == "batchnorm"), bucket_cap_mb=0.01)
+    model = torch.nn.parallel.DistributedDataParallel(Net(cause), bucket_cap_mb=0.01)
     optimizer, table = torch.optim.SGD(model.parameters(), lr=1e-3), None
     if way == "hook":
         model.register_comm_hook(kvscope.torch.HookState(store, cause), kvscope.torch.allreduce_hook)
@@ -95,7 +105,7 @@ def train(way: str, cause: str, store: kvscope.kv.KVStore, profile: Any) -> str:
             cause == "later" and rank == 1 and step >= LATER
         )
         backward = [0.005 + DELAY / 3 * (cause == "backward" and rank == 1)] * 3
-        backward[0] += DELAY * (cause == "last gradient" and rank == 1)
+        backward[0] += DELAY * (cause in ("last gradient", "checkpoints") and rank == 1)
         if (cause, rank, step) == ("saves", 0, 10):
             with torch.profiler.record_function("save"):
                 time.sleep(12 * DELAY)

@@ -6,7 +6,9 @@ collective passes through PyTorch's dispatcher, so a kernel of ours there sees i
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import time
 from typing import Any
 
 import torch
@@ -36,6 +38,8 @@ _OPERATORS = {
 }
 # A program that never waits for its sends must not make us keep them all.
 _MOST_UNWAITED = 256
+# How long a collective's callback may take to get a core, once the collective has ended.
+_CALLBACK_SECONDS = 0.05
 
 
 def watch(watcher: Watcher) -> None:
@@ -93,6 +97,8 @@ class _Collectives:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._launches = 0
+        self._has_callbacks = False
+        atexit.register(self._let_callbacks_end)
         # The works that have no future, and end with their wait: each with its name, start and size.
         self._unwaited: dict[int, tuple[object, str, int, int]] = {}
 
@@ -136,11 +142,18 @@ class _Collectives:
                 del self._unwaited[next(iter(self._unwaited))]
             return
         watcher.begin_collective(future, name, start, size)
+        self._has_callbacks = True
         future.add_done_callback(lambda _: watcher.end_collective(future))
-        if watcher.is_in_backward and watcher.gradients_done is None:
-            # This runs after the last gradient, and before the callback in which the reducer waits.
+        if watcher.is_in_backward and watcher.gradients_done != 0:
+            # This runs after the last gradient, and before the callback in which the reducer waits. A
+            # checkpoint's inner backward pass runs it early, and then the next launch queues it again.
             watcher.gradients_done = 0
             torch.autograd.Variable._execution_engine.queue_callback(self._note_last_gradient)
+
+    def _let_callbacks_end(self) -> None:
+        """A thread of gloo's that wants the interpreter while it is being torn down aborts the process."""
+        if self._has_callbacks:
+            time.sleep(_CALLBACK_SECONDS)
 
     def _note_last_gradient(self) -> None:
         self._watcher.gradients_done = self._watcher.sink.now()

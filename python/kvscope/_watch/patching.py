@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from .watcher import Watcher
 
 Function = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Function)
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
-def uncompiled(function: Function) -> Function:
+def uncompiled(function: _Function) -> _Function:
     """Tells `torch.compile` to leave a function alone when it meets it running."""
     with contextlib.suppress(AttributeError):
         frames = torch._C._dynamo.eval_frame

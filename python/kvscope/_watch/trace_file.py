@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import json
 import multiprocessing.util
@@ -14,7 +15,7 @@ import time
 
 import torch
 
-from .patching import leave_uncompiled
+from .patching import leave_uncompiled, uncompiled
 from .watcher import COLLECTIVE, GC, LAUNCH, PHASE, STEP
 
 _FLUSH_PERIOD_NS = 100_000_000
@@ -27,8 +28,14 @@ _TRACKS = {STEP: "steps", PHASE: "phases", GC: "garbage collection", LAUNCH: "la
 _quoted = functools.lru_cache(maxsize=1024)(json.dumps)
 
 
+@uncompiled
+def _is_in_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+@uncompiled
 def _rank_and_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _is_in_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
@@ -43,7 +50,10 @@ class TraceFile:
 
     def _reset(self) -> None:
         """A forked child is a data loader that records nothing, or a worker with a file of its own."""
-        self._has_begun = False
+        self._path = ""
+        # The rank and the job's size that the file was begun with, and whether they can still change.
+        self._place: tuple[int, int] | None = None
+        self._is_settled = False
         self._file: int | None = None
         self._length = 0
         self._spans: list[tuple[str, str, int, int, int, int]] = []
@@ -62,10 +72,24 @@ class TraceFile:
                 self._write_spans()
 
     def activate(self) -> None:
-        if self._has_begun:
+        if self._is_settled:
             return
-        self._has_begun = True
-        rank, size = _rank_and_size()
+        place = _rank_and_size()
+        if place != self._place:
+            self._discard()
+            self._place = place
+            self._begin(*place)
+        self._is_settled = _is_in_group()
+
+    def _discard(self) -> None:
+        """What a process did before it learned its rank was a warm-up."""
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.close(self._file)
+                os.remove(self._path)
+        self._reset()
+
+    def _begin(self, rank: int, size: int) -> None:
         node, host, pid = f"worker{rank}", socket.gethostname(), os.getpid()
         clock = [{"monotonic_us": time.monotonic_ns() // 1000, "unix_us": time.time_ns() // 1000}]
         description = {"version": 1, "node": node, "role": "worker", "rank": rank, "workers": size}
@@ -74,8 +98,8 @@ class TraceFile:
         try:
             os.makedirs(self._directory, exist_ok=True)
             # The time keeps apart the attempts of a job that is restarted in a new container.
-            path = os.path.join(self._directory, f"{node}.{pid}.{clock[0]['unix_us']}.json")
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._path = os.path.join(self._directory, f"{node}.{pid}.{clock[0]['unix_us']}.json")
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         except OSError as error:
             self._give_up(error)
             return

@@ -11,8 +11,7 @@ use crate::trace::NonFinite;
 const CLOCK_ERROR_US: u64 = 1_000_000;
 
 pub fn explain(recording: &Recording) -> Option<Finding> {
-    let origins = || recording.processes.iter().map(|process| &process.origin);
-    // A directory may also hold the files of earlier jobs.
+    let origins = || super::current(recording, |origin| !origin.non_finite.is_empty());
     let latest = origins().max_by_key(|origin| origin.non_finite.last().map(|found| found.unix_us))?;
     let found = origins().filter(|origin| origin.job == latest.job).flat_map(|origin| &origin.non_finite);
     let (pulls, mut pushes): (Vec<&NonFinite>, Vec<&NonFinite>) = found.partition(|found| found.pulled);

@@ -20,13 +20,20 @@ pub const MUCH_WAITING: f64 = 0.3;
 
 /// The findings, costliest first. `report` has the figures.
 pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, report: &Report) -> Vec<Finding> {
-    let pauses = Pauses::find(run, &replay.own, report.median_step_ms);
     let mut usual = replay.own.clone();
-    pauses.remove_all(&mut usual);
+    let mut pauses = Pauses::take_rare(run, &mut usual, report.median_step_ms);
     let diagnosis = Diagnosis::new(run, replay, &usual);
+    // Where a wait looks like own time, nobody can be blamed for it.
+    if run.lacks_waits {
+        let mut findings = pauses.findings(&diagnosis);
+        findings.retain(|finding| finding.node.is_none());
+        findings.extend(shared::input_bound(&diagnosis, &usual));
+        return costliest_first(findings);
+    }
 
-    let mut findings = pauses.findings(&diagnosis);
-    findings.extend(slow_workers::examine(&diagnosis, &mut usual));
+    let mut findings = slow_workers::examine(&diagnosis, &mut usual);
+    pauses.take_the_rest(run, &mut usual, report.median_step_ms);
+    findings.extend(pauses.findings(&diagnosis));
     let of_store =
         store.map(|store| store::findings::examine(store, &diagnosis, report, &findings)).unwrap_or_default();
     let stalls = pauses::stalls(&diagnosis, report.median_step_ms);
@@ -46,6 +53,10 @@ pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, repor
         let slight = slight.into_iter().map(|(finding, _)| finding);
         findings.extend(slight.filter(|finding| finding.ms_per_step >= diagnosis.threshold));
     }
+    costliest_first(findings)
+}
+
+fn costliest_first(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
     findings
 }

@@ -1,6 +1,6 @@
-//! Rare, long delays: a checkpoint, an evaluation, a garbage collection, an exchange that stalls.
+//! Long delays in some steps: a checkpoint, an evaluation, a garbage collection, an exchange that stalls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::advice;
 use crate::analysis::diagnosis::Diagnosis;
@@ -37,10 +37,15 @@ pub struct Pauses {
     alone: Vec<Pause>,
 }
 
-/// The steps that exceed the median by a whole typical step, if they are rare.
-fn rare_and_long(series: &[f64], step_ms: f64) -> Vec<usize> {
+/// The steps that exceed the median by a whole typical step.
+fn long(series: &[f64], step_ms: f64) -> Vec<usize> {
     let limit = median(series.iter().copied()).unwrap_or(0.0) + step_ms;
-    let long: Vec<usize> = (0..series.len()).filter(|&step| series[step] >= limit).collect();
+    (0..series.len()).filter(|&step| series[step] >= limit).collect()
+}
+
+/// The same, if they are rare.
+fn rare_and_long(series: &[f64], step_ms: f64) -> Vec<usize> {
+    let long = long(series, step_ms);
     let runs = long.chunk_by(|a, b| a + 1 == *b).filter(|run| run.len() < IN_A_ROW);
     let mut isolated: Vec<usize> = runs.flatten().copied().collect();
     // A habit may hide a pause that is far longer still.
@@ -62,11 +67,29 @@ fn remove(pauses: &[Pause], own: &mut OwnTime) {
 }
 
 impl Pauses {
-    pub fn find(run: &Run, own: &OwnTime, step_ms: f64) -> Self {
+    /// Finds the rare ones, and takes them out of `own`.
+    pub fn take_rare(run: &Run, own: &mut OwnTime, step_ms: f64) -> Self {
+        let pauses = Self::find(run, own, step_ms, rare_and_long);
+        [&pauses.together, &pauses.alone].into_iter().for_each(|pauses| remove(pauses, own));
+        pauses
+    }
+
+    /// Adds the long steps that no slow worker has explained, however frequent. Those that go from worker to worker are
+    /// left in `own`, as imbalance.
+    pub fn take_the_rest(&mut self, run: &Run, own: &mut OwnTime, step_ms: f64) {
+        let Self { together, mut alone } = Self::find(run, own, step_ms, long);
+        let worker = culprit(run, &alone);
+        alone.retain(|pause| Some(pause.worker) == worker);
+        [&together, &alone].into_iter().for_each(|pauses| remove(pauses, own));
+        self.together.extend(together);
+        self.alone.extend(alone);
+    }
+
+    fn find(run: &Run, own: &OwnTime, step_ms: f64, choose: fn(&[f64], f64) -> Vec<usize>) -> Self {
         let mut all = Vec::new();
         let mut pausing = BTreeMap::<usize, usize>::new();
         for worker in own.workers() {
-            let steps = rare_and_long(&own.totals(worker), step_ms.max(run.workers[worker].doubt_ms));
+            let steps = choose(&own.totals(worker), step_ms.max(run.workers[worker].doubt_ms));
             let phases = own.phases().take_while(|_| !steps.is_empty());
             let usual: Vec<f64> = phases.filter_map(|phase| median(own.series(worker, phase))).collect();
             for step in steps {
@@ -80,13 +103,17 @@ impl Pauses {
         Self { together, alone }
     }
 
-    pub fn remove_all(&self, own: &mut OwnTime) {
-        [&self.together, &self.alone].into_iter().for_each(|pauses| remove(pauses, own));
-    }
-
     pub fn findings(&self, diagnosis: &Diagnosis) -> Vec<Finding> {
         [&self.together, &self.alone].into_iter().filter_map(|pauses| describe(diagnosis, pauses)).collect()
     }
+}
+
+/// The worker that has most of the pauses' time, if one has.
+fn culprit(run: &Run, pauses: &[Pause]) -> Option<usize> {
+    let mut by_worker = vec![0.0; run.workers.len()];
+    pauses.iter().for_each(|pause| by_worker[pause.worker] += pause.ms());
+    let worst = largest(by_worker.iter().copied());
+    (by_worker[worst] >= MOSTLY * by_worker.iter().sum::<f64>()).then_some(worst)
 }
 
 fn describe(diagnosis: &Diagnosis, pauses: &[Pause]) -> Option<Finding> {
@@ -96,10 +123,7 @@ fn describe(diagnosis: &Diagnosis, pauses: &[Pause]) -> Option<Finding> {
     if saving.ms < diagnosis.threshold {
         return None;
     }
-    let mut by_worker = vec![0.0; run.workers.len()];
-    pauses.iter().for_each(|pause| by_worker[pause.worker] += pause.ms());
-    let worst = largest(by_worker.iter().copied());
-    let culprit = (by_worker[worst] >= MOSTLY * by_worker.iter().sum::<f64>()).then_some(worst);
+    let culprit = culprit(run, pauses);
     let shown: Vec<&Pause> =
         pauses.iter().filter(|pause| culprit.is_none_or(|worker| worker == pause.worker)).collect();
 
@@ -110,7 +134,7 @@ fn describe(diagnosis: &Diagnosis, pauses: &[Pause]) -> Option<Finding> {
     steps.sort_unstable();
     steps.dedup();
     let node = culprit.map(|worker| run.workers[worker].node.clone());
-    let pausing = by_worker.iter().filter(|&&ms| ms > 0.0).count();
+    let pausing = BTreeSet::from_iter(pauses.iter().map(|pause| pause.worker)).len();
     let length = mean(shown.iter().map(|pause| pause.ms()));
     let message = format!(
         "{} for {} ms in {}{}, which costs {} ms per step.{} {}",

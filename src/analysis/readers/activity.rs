@@ -154,27 +154,36 @@ fn step_at(steps: &[Span], time: i64) -> Option<u32> {
         .map(|step| step.number)
 }
 
-/// Gives the steps of one exchange one number, as workers may have begun to count at different ones. Then keeps the
-/// steps that every worker has.
+/// Gives the steps of one exchange one number. Workers may have begun to count at different steps, and one that runs out
+/// of data early falls behind. Then keeps the steps that every worker has.
 fn keep_common_steps(workers: &mut [Worker]) {
-    let launches = |worker: &Worker| -> Vec<(u32, i64)> {
+    // The step of each contribution, and its exchange.
+    let launches = |worker: &Worker| -> Vec<(u32, u32)> {
         let contributions = worker.transfers.iter().filter(|transfer| transfer.contributes);
         contributions
-            .filter_map(|transfer| Some((transfer.exchange, step_at(&worker.steps, transfer.launch)?.into())))
+            .filter_map(|transfer| Some((step_at(&worker.steps, transfer.launch)?, transfer.exchange)))
             .collect()
     };
-    let reference: FxHashMap<u32, i64> = workers.first().map(launches).into_iter().flatten().collect();
+    let longest = workers.iter().rev().max_by_key(|worker| worker.steps.len());
+    let reference: FxHashMap<u32, u32> =
+        longest.map(launches).into_iter().flatten().map(|(step, exchange)| (exchange, step)).collect();
     let mut counts = FxHashMap::<u32, usize>::default();
     for worker in workers.iter_mut() {
-        let mut shifts: Vec<i64> = launches(worker)
+        let mut matches: Vec<(u32, u32)> = launches(worker)
             .into_iter()
-            .filter_map(|(exchange, step)| Some(reference.get(&exchange)? - step))
+            .filter_map(|(step, exchange)| Some((step, *reference.get(&exchange)?)))
             .collect();
-        shifts.sort_unstable();
-        let shift = shifts.get(shifts.len() / 2).copied().unwrap_or(0);
-        worker.steps.retain_mut(|step| {
-            u32::try_from(i64::from(step.number) + shift).map(|number| step.number = number).is_ok()
-        });
+        matches.sort_unstable();
+        // A step with no exchange counts on from the last that has one, or back from the first.
+        let renumber = |step: &Span| {
+            let known =
+                matches.get(matches.partition_point(|&(own, _)| own <= step.number).saturating_sub(1));
+            let number = known.map_or(Some(step.number), |&(own, theirs)| {
+                step.number.checked_add(theirs)?.checked_sub(own)
+            });
+            Some(Span { number: number?, ..*step })
+        };
+        worker.steps = in_order(worker.steps.iter().filter_map(renumber).collect());
         worker.steps.iter().for_each(|step| *counts.entry(step.number).or_default() += 1);
     }
     let all = workers.len();
@@ -204,15 +213,13 @@ fn note_limits(run: &mut Run, processes: &[&ProcessTrace], recording: &Recording
     if run.lacks_waits {
         run.notes.push(
             "the collectives ran on GPUs and the trace has only the hosts' times, so waiting for other workers counts as \
-             compute; torch.profiler with CUDA activity shows it".to_owned(),
+             compute, and a time that is saved on a host may not shorten the step; torch.profiler with CUDA activity shows it".to_owned(),
         );
     }
     let recorded = recording.processes.iter().filter(|process| !process.activity.phases.is_empty()).count();
     if recorded > present {
-        run.notes.push(format!(
-            "the files hold more than one job or attempt; {} of their workers were left out",
-            recorded - present
-        ));
+        run.notes
+            .push("the files hold more than one job; this is the latest that made some steps".to_owned());
     }
     if run.steps() == 0 {
         run.notes.push(

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::timeline::NodePair;
 use crate::timeline::ProcessTrace;
 use crate::timeline::Recording;
-use crate::timeline::RequestRecord;
+use crate::timeline::{RequestRecord, latest_pusher};
 
 /// A request, with its two ends as places in the job's lists of workers and servers.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub struct RecordedJob<'a> {
 }
 
 impl<'a> RecordedJob<'a> {
-    /// The job with the most requests.
+    /// The latest job that pushed.
     pub fn choose(recording: &'a Recording) -> Option<Self> {
         let members = || {
             recording
@@ -40,9 +40,7 @@ impl<'a> RecordedJob<'a> {
                 .iter()
                 .filter(|process| ["worker", "server"].iter().any(|role| process.rank_as(role).is_some()))
         };
-        let busiest = members()
-            .filter(|process| process.requests.iter().any(RequestRecord::is_push))
-            .max_by_key(|process| process.requests.len())?;
+        let busiest = latest_pusher(&recording.processes)?;
         let belongs = |process: &ProcessTrace| {
             process.origin.job.as_ref().zip(busiest.origin.job.as_ref()).is_none_or(|(a, b)| a == b)
         };
@@ -69,7 +67,8 @@ impl<'a> RecordedJob<'a> {
             processes: processes.clone(),
         };
         if processes.len() < members().count() {
-            job.notes.push("the files hold more than one job; this is the busiest".to_owned());
+            job.notes
+                .push("the files hold more than one job; this is the latest that made some steps".to_owned());
         }
         match (recorded("server").count(), busiest.origin.servers) {
             _ if !job.has_server_traces => job

@@ -22,7 +22,7 @@ pub struct RecordedStore<'a> {
 }
 
 impl<'a> RecordedStore<'a> {
-    /// The job with the most requests, if any pushed.
+    /// The latest job that pushed, if any did.
     pub fn choose(recording: &'a Recording) -> Option<Self> {
         let job = RecordedJob::choose(recording)?;
         let steps = Steps::gather(&job);

@@ -11,6 +11,9 @@ use kvscope::{Error, Result};
 /// The part of a folder's name that tells a host's runs apart.
 const RANDOM_LETTERS: usize = 6;
 
+/// A file that holds the name under which its folder was made. A folder that was renamed or copied is the user's.
+const MARKER: &str = ".name";
+
 pub struct RecordingFolder {
     path: PathBuf,
     /// The start of its name, which this host's other runs share.
@@ -29,6 +32,7 @@ impl RecordingFolder {
                 std::iter::repeat_with(fastrand::alphanumeric).take(RANDOM_LETTERS).collect();
             let path = output.canonicalize()?.join(format!("{prefix}{letters}"));
             fs::create_dir(&path)?;
+            fs::write(path.join(MARKER), format!("{prefix}{letters}"))?;
             let lock = File::open(&path)?;
             // Some network file systems have no locks.
             lock.try_lock().ok();
@@ -44,7 +48,7 @@ impl RecordingFolder {
     }
 
     pub fn is_empty(&self) -> bool {
-        entries(&self.path).next().is_none()
+        entries(&self.path).all(|path| path.ends_with(MARKER))
     }
 
     /// Removes the folders of this host's runs that had ended before this one began.
@@ -52,6 +56,7 @@ impl RecordingFolder {
         let is_ours = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name.strip_prefix(&self.prefix).is_some_and(|letters| letters.len() == RANDOM_LETTERS)
+                && fs::read_to_string(path.join(MARKER)).is_ok_and(|made_as| made_as == name)
         };
         let is_older = |path: PathBuf| {
             path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time < self.created)
@@ -68,8 +73,9 @@ impl RecordingFolder {
 
 impl Drop for RecordingFolder {
     fn drop(&mut self) {
-        // This removes it only if nothing was recorded.
-        fs::remove_dir(&self.path).ok();
+        if self.is_empty() {
+            fs::remove_dir_all(&self.path).ok();
+        }
     }
 }
 

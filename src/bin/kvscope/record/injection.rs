@@ -8,6 +8,8 @@ use std::{env, fs, io};
 use kvscope::{Error, Result};
 use tempfile::TempDir;
 
+use crate::console::warn;
+
 macro_rules! source {
     ($name:literal) => {
         include_str!(concat!("../../../../python/kvscope/_watch/", $name))
@@ -47,6 +49,9 @@ impl Injection {
         let ours = std::path::absolute(self.0.path()).map_err(Error::new)?;
         let path = env::join_paths([ours].into_iter().chain(inherited.iter().flat_map(env::split_paths)))
             .map_err(|_| Error::new("TMPDIR has a colon in it, so it cannot be put on PYTHONPATH"))?;
+        if env::var_os("KVSCOPE_CAPTURE_BINARY").is_some_and(|folder| !folder.is_empty()) {
+            warn("KVSCOPE_CAPTURE_BINARY is ignored, because the store's captures go with the recording");
+        }
         command
             .env("PYTHONPATH", path)
             .env("KVSCOPE_RECORD_DIR", traces)

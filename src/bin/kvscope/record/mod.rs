@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 
 use clap::Args;
-use kvscope::internal::Input;
+use kvscope::internal::{Input, Recording};
 use kvscope::{Error, Result};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -47,6 +47,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     // The job's own failure matters more.
     reported.unwrap_or_else(warn);
+    warn(format!("the job ended with {status}; a report judges only the steps that it completed"));
     Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
 }
 
@@ -59,13 +60,19 @@ fn report(folder: &RecordingFolder, options: &Options) -> Result<()> {
              kvscope.torch.watch(DIR) in the script",
         ));
     }
-    folder.remove_earlier_recordings();
+    // A job that failed before it made a step must not cost a good recording.
+    let report =
+        Recording::load(&Input::parse(&[folder.path()])?, &|_| {}).and_then(|recording| recording.report());
+    if report.is_ok_and(|report| report.steps > 0) {
+        folder.remove_earlier_recordings();
+    }
     merge_and_report(&Input::parse(&[&options.output])?, &options.output.join("timeline.json"))
 }
 
 /// Passes on the signals that are sent to this process alone. Those of a terminal reach the job by themselves.
 fn run_to_end(mut command: Command) -> Result<ExitStatus> {
     let watched = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+    let watched = watched.into_iter().filter(|&signal| signal == SIGCHLD || !is_ignored(signal));
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched).map_err(Error::new)?;
     let mut job = command
         .spawn()
@@ -86,4 +93,12 @@ fn run_to_end(mut command: Command) -> Result<ExitStatus> {
             }
         }
     }
+}
+
+/// Whether this process was started with the signal ignored, as `nohup` does. The job inherits that unless it is caught.
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
