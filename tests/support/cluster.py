@@ -37,6 +37,7 @@ LOOPBACK = "127.0.0.1"
 DEADLINE_SECONDS = 120.0
 
 SERVE = {OURS: [str(build.COMMAND), "serve"], STOCK: [sys.executable, "-c", "import mxnet"]}
+STOCK_SERVER = "from support import startup; startup.hasten_mxnet(); import mxnet"
 # MXNet's scheduler is all in its library, which loads in a tenth of the time that its package takes.
 STOCK_SCHEDULER = """
 import ctypes, importlib.util, sys
@@ -218,11 +219,8 @@ class Cluster(contextlib.ExitStack):
                 self.callback(_remove_socket, Path("/tmp", str(port)))
             log = records / f"{name}.log"
             worker = [sys.executable, "-m", "support.worker", kind, str(records), name]
-            serve = (
-                [sys.executable, "-c", STOCK_SCHEDULER]
-                if (role, kind) == ("scheduler", STOCK)
-                else SERVE[kind]
-            )
+            stock = [sys.executable, "-c", STOCK_SCHEDULER if role == "scheduler" else STOCK_SERVER]
+            serve = stock if kind == STOCK else SERVE[kind]
             with log.open("wb") as output:
                 process = subprocess.Popen(
                     [*wrapper, *(worker if role == "worker" else serve)],

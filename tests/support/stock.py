@@ -35,12 +35,19 @@ def optimizer(name: str, settings: Mapping[str, Any]) -> Any:
     return made
 
 
+def dense(value: Dense) -> Any:
+    """What `mx.nd.array` does, without the indexing that takes most of its time."""
+    array = mx.nd.empty(value.shape, dtype=value.dtype)
+    array._sync_copyfrom(value)
+    return array
+
+
 def ndarray(value: Dense | Rows) -> Any:
     if not isinstance(value, Rows):
-        return mx.nd.array(value, dtype=value.dtype)
+        return dense(value)
     if len(value.ids) == 0:
         return mx.nd.sparse.zeros("row_sparse", value.shape, dtype=value.dtype)
-    parts = (value.values, np.array(value.ids, "int64"))
+    parts = (dense(value.values), dense(np.array(value.ids, "int64")))
     return mx.nd.sparse.row_sparse_array(parts, shape=value.shape, dtype=value.dtype)
 
 
@@ -77,7 +84,7 @@ class Store:
 
     def pull_rows(self, key: Key, ids: Sequence[int]) -> Dense:
         out = mx.nd.sparse.zeros("row_sparse", **self._layouts[key])
-        self.mxnet.row_sparse_pull(key, out, row_ids=mx.nd.array(ids, dtype="int64"))
+        self.mxnet.row_sparse_pull(key, out, row_ids=dense(np.array(ids, "int64")))
         return np.asarray(out.data.asnumpy())
 
     def pushpull(self, key: Key, value: Dense) -> Dense:

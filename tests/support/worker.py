@@ -1,29 +1,27 @@
 """The program of a worker that `cluster` starts: it runs the test's function and saves the result."""
 
+import importlib
 import os
 import pickle
 import resource
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
+from . import startup
 
-def create_store(kind: str, store_type: str) -> Any:
-    if kind == "stock":
-        from . import stock
-
-        return stock.Store(store_type)
-    from . import api
-
-    return api.Store(store_type)
+STORES = {"kvscope": "support.api", "stock": "support.stock"}
 
 
 def main(kind: str, records: str, name: str) -> None:
     # Some tests make a stock worker abort.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    work, store_type = pickle.loads(Path(records, "work").read_bytes())
-    stores = [create_store(kind, store_type)] if store_type else []
+    startup.defer_pytest()
+    startup.hasten_mxnet()
+    with startup.importing():
+        work, store_type = pickle.loads(Path(records, "work").read_bytes())
+        module = importlib.import_module(STORES[kind]) if store_type else None
+    stores = [module.Store(store_type)] if module else []
     try:
         Path(records, f"{name}.result").write_bytes(pickle.dumps(work(*stores)))
         for store in stores:
