@@ -6,12 +6,34 @@ from support import build, syscalls
 from support.cluster import Cluster
 from support.perfetto import Perfetto
 
+LONGEST = [
+    "optimizers",
+    "launch_cluster_faults",
+    "docs",
+    "launch_clusters",
+    "python_torch",
+    "many_keys",
+    "faults",
+    "several_hosts",
+    "random_trainer",
+    "guest",
+    "native_jobs",
+    "mixed_jobs",
+    "stores",
+]
+
 
 def pytest_sessionstart():
     syscalls.add_missing()
     for path in (build.COMMAND, build.LIBRARY):
         if not path.exists():
             raise pytest.UsageError(f"{path} is missing; run `cargo build --release`")
+
+
+def pytest_collection_modifyitems(items):
+    """Files run side by side, so the longest start first, and no core waits for one at the end."""
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture
