@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 Key = int | str
-Dense = NDArray[Any]
+Dense = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass
