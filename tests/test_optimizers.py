@@ -107,6 +107,8 @@ PICKLED_CASES = {
     "numpy-scalars": case("sgd", {"rescale_grad": np.float32(2), "clip_gradient": np.int64(3)}),
 }
 ALL_CASES = PICKLED_CASES | CASES
+# One server holds every key whole. Three split the larger keys unevenly, and one of them has no rows of some.
+SERVERS = [1, 3]
 THRESHOLD = 0.7
 COMPRESSED = Case("test", shapes=[(5, 7), (29, 11), (1013,)])
 
@@ -151,7 +153,7 @@ def weights(module_cluster):
 
 
 @pytest.mark.parametrize("name", ALL_CASES)
-@pytest.mark.parametrize("servers", [1, 2, 3])
+@pytest.mark.parametrize("servers", SERVERS)
 def test_stock_workers_get_stock_weights_from_our_servers(weights, servers, name, record_property):
     expected = weights(name, STOCK, STOCK, servers)
     # A stock server whose optimizer raises carries on, with the weights unchanged.
@@ -161,7 +163,7 @@ def test_stock_workers_get_stock_weights_from_our_servers(weights, servers, name
     assert difference <= tolerance(name)
 
 
-@pytest.mark.parametrize("servers", [1, 2, 3])
+@pytest.mark.parametrize("servers", SERVERS)
 def test_two_bit_sums_are_stock_bit_for_bit(weights, servers):
     actual, expected = (weights("2bit", STOCK, server, servers) for server in (OURS, STOCK))
     assert relative_difference(COMPRESSED.first_weights(), expected) > 0.5
