@@ -35,7 +35,10 @@ pub use tensor::DType;
 /// What the `kvscope` command is made of. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::analysis::{Report, Table, TableKind, human_bytes, human_ms};
+    pub use crate::analysis::{
+        Change, ChangeVerdict, Diff, KINDS, LoadChange, Report, Table, TableKind, Verdict, human_bytes,
+        human_ms,
+    };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;
     pub use crate::node::observer::{Gathered, JobStatus, NodeStatus, Observer};

@@ -2,12 +2,15 @@
 //!
 //! `readers` build one model of the `run`, whatever recorded it, and `replay` runs that again with a cause removed.
 //! `summary` and `findings` fill in the `report`, with what `store` reads from requests and `failure` from a job that
-//! broke. `text` and `html` present it.
+//! broke. `text` and `html` present it, and `diff` compares two.
 
 mod diagnosis;
+mod diff;
 mod failure;
 mod findings;
 mod html;
+mod noise;
+mod notable;
 mod own_time;
 mod readers;
 mod replay;
@@ -18,10 +21,11 @@ mod store;
 mod summary;
 mod text;
 
+pub use self::diff::{Change, ChangeVerdict, Diff, LoadChange};
 use self::findings::MUCH_WAITING;
 use self::replay::Replay;
-pub use self::report::Report;
-use self::report::{LEAST_STEPS, VERSION, Verdict};
+pub use self::report::{KINDS, Report, Verdict};
+use self::report::{LEAST_STEPS, VERSION};
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;

@@ -42,10 +42,13 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
+/// What a report comes to.
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    /// There is at least one.
     Findings,
+    /// All is well.
     Clear,
     /// There is no finding, but the capture cannot rule one out.
     #[default]

@@ -5,10 +5,15 @@
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod console;
+mod diff;
+mod diff_text;
+mod gate;
 mod launch;
 mod limits;
 mod observe;
 mod record;
+mod report;
+mod report_text;
 mod text;
 mod traces;
 
@@ -45,7 +50,9 @@ enum Cli {
     /// Merge traces from kvscope, MXNet or PyTorch into one timeline, with their clocks aligned.
     Merge(traces::MergeOptions),
     /// Say where a step's time goes, and which worker, link, server or key makes it slow.
-    Report(traces::ReportOptions),
+    Report(report::Options),
+    /// Say what changed between two runs, by phase, node and key, and whether it is more than noise.
+    Diff(diff::Options),
 }
 
 fn main() -> ExitCode {
@@ -63,7 +70,8 @@ fn main() -> ExitCode {
         Cli::Profile(options) => observe::profile(&options),
         Cli::Status(options) => observe::status(&options),
         Cli::Merge(options) => traces::merge(options),
-        Cli::Report(options) => traces::report(&options),
+        Cli::Report(options) => return report::run(&options).unwrap_or_else(fail),
+        Cli::Diff(options) => return diff::run(&options).unwrap_or_else(fail),
     };
     outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
 }

@@ -1,18 +1,18 @@
-//! `kvscope merge` and `kvscope report`, over the library's timeline. `launch` and `observe` end with the
-//! same merge.
+//! `kvscope merge`, over the library's timeline. `launch` and `observe` end with the same merge, and
+//! `report` and `diff` read their runs here.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kvscope::internal::{Input, Recording, Report, human_ms};
+use kvscope::internal::{Input, Recording, Report};
 use kvscope::{Error, Result};
 
 use crate::console::{print, warn};
-use crate::text::{printable, shell_line, table, wrap};
+use crate::report_text::report_text;
+use crate::text::{printable, shell_line};
 
-const SHOWN_KEYS: usize = 10;
 /// Work on fewer bytes than this is over before a progress bar could be read.
 const LONG_WORK_BYTES: u64 = 100 << 20;
 
@@ -35,19 +35,6 @@ pub struct MergeOptions {
         default_value = "timeline.json"
     )]
     output: PathBuf,
-}
-
-#[derive(Args)]
-pub struct ReportOptions {
-    /// A timeline, or anything that `kvscope merge` takes.
-    #[arg(value_name = "FILE", required = true)]
-    files: Vec<OsString>,
-    /// Print JSON instead of text.
-    #[arg(long)]
-    json: bool,
-    /// Also write the report as one self-contained page.
-    #[arg(long, value_name = "OUT")]
-    html: Option<PathBuf>,
 }
 
 /// A bar for reading the inputs this many times. It shows only on a terminal.
@@ -120,50 +107,8 @@ pub fn merge(options: MergeOptions) -> Result<()> {
     announce_timeline(&write_timeline(&inputs, &options.output)?, &options.output)
 }
 
-pub fn report(options: &ReportOptions) -> Result<()> {
-    let inputs = Input::parse(&options.files)?;
-    let bar = progress_bar(&inputs, 1);
-    let report = Recording::load(&inputs, &|bytes| bar.inc(bytes))?.report()?;
-    drop(bar);
-    if let Some(path) = &options.html {
-        let is_input = path.canonicalize().is_ok_and(|page| {
-            inputs.iter().any(|input| input.path().canonicalize().is_ok_and(|input| input == page))
-        });
-        if is_input {
-            return Err(Error::new(format!("cannot write {}: it is one of the traces", path.display())));
-        }
-        report.write_html(path)?;
-    }
-    print(&if options.json {
-        serde_json::to_string_pretty(&report).map_err(Error::new)? + "\n"
-    } else {
-        report_text(&report)
-    })
-}
-
-fn report_text(report: &Report) -> String {
-    let mut text = report.headline() + "\n\n";
-    for (place, finding) in (1..).zip(&report.findings) {
-        text += &wrap(&format!("{place}. "), &printable(&finding.message));
-    }
-    if report.findings.is_empty() {
-        text += &wrap("", &report.all_clear());
-    }
-    text.extend(report.notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))));
-    if report.workers.is_empty() {
-        return text;
-    }
-    text += "\nWhere a step goes\n";
-    for (name, ms) in report.split.parts() {
-        let share = ms / report.step_ms.max(1e-9);
-        let line = format!(
-            "  {name:<26}{:>8} ms {:>4.0}%  {}",
-            human_ms(ms),
-            100.0 * share,
-            "#".repeat((30.0 * share).round() as usize)
-        );
-        text.extend([line.trim_end(), "\n"]);
-    }
-    text.extend(report.tables(SHOWN_KEYS).iter().map(table));
-    text
+/// Reads the traces of one run and analyses them.
+pub fn load_report(inputs: &[Input]) -> Result<Report> {
+    let bar = progress_bar(inputs, 1);
+    Recording::load(inputs, &|bytes| bar.inc(bytes))?.report()
 }
