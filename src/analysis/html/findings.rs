@@ -1,0 +1,44 @@
+//! A finding's card: its cost, its facts and the bars of its evidence.
+
+use super::bars::percent;
+use crate::analysis::report::{Evidence, Finding, Report};
+use crate::analysis::text::human_ms;
+
+const LISTED_STEPS: usize = 6;
+
+pub struct Card<'a> {
+    pub finding: &'a Finding,
+    /// Each one's label and value.
+    pub facts: Vec<(&'static str, String)>,
+    /// With the length of each one's bar, in percent.
+    pub evidence: Vec<(&'a Evidence, f64)>,
+}
+
+impl<'a> Card<'a> {
+    pub fn new(finding: &'a Finding, report: &Report) -> Self {
+        let fixed = |ms| format!("{} ms, from {} ms", human_ms(ms), human_ms(report.step_ms));
+        let facts = [
+            ("Node", finding.node.clone()),
+            ("Key", finding.key.clone()),
+            ("Phase", finding.phase.clone()),
+            ("From step", finding.from_step.map(|step| step.to_string())),
+            ("In steps", list_steps(&finding.steps)),
+            ("Step if fixed", finding.fixed_step_ms.map(fixed)),
+        ];
+        let longest = finding.evidence.iter().map(|time| time.ms).fold(0.0, f64::max);
+        Self {
+            finding,
+            facts: facts.into_iter().filter_map(|(label, value)| Some((label, value?))).collect(),
+            evidence: finding.evidence.iter().map(|time| (time, percent(time.ms, longest))).collect(),
+        }
+    }
+}
+
+fn list_steps(steps: &[u32]) -> Option<String> {
+    let listed: Vec<String> = steps.iter().take(LISTED_STEPS).map(u32::to_string).collect();
+    match steps.len() {
+        0 => None,
+        1..=LISTED_STEPS => Some(listed.join(", ")),
+        count => Some(format!("{} and {} more", listed.join(", "), count - LISTED_STEPS)),
+    }
+}
