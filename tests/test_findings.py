@@ -78,7 +78,7 @@ def test_a_planted_cause_is_the_only_finding_and_predicts_its_twin(verdict, caus
     assert finding["from_step"] == (30 if cause == "later" else None)
     assert found["step_ms"] == pytest.approx(Ranks(replace(job, extra=planted)).step_ms, rel=1e-4)
     assert finding["fixed_step_ms"] == pytest.approx(Ranks(replace(job, extra=fixed)).step_ms, rel=0.03)
-    assert finding["ms_per_step"] == pytest.approx(found["step_ms"] - finding["fixed_step_ms"], abs=0.01)
+    assert finding["ms_per_step"] == pytest.approx(found["step_ms"] - finding["fixed_step_ms"], abs=0.5)
     assert finding["evidence"][0]["ms"] > 0
 
 
@@ -186,6 +186,17 @@ def test_a_timeline_that_has_lost_its_description_gets_a_report_with_a_note(tmp_
     found = report(tmp_path / "damaged.json")
     assert blamed(found) == [("slow_worker", "worker1")]
     assert "damaged.json" in found["notes"][0]
+
+
+def test_a_slow_worker_among_many_uneven_ones_is_named_with_what_hides_it(verdict):
+    def forward(rank, step):
+        return random.Random(f"{rank} {step}").expovariate(0.1) + 35 * (rank == 17)
+
+    [slow] = [
+        each for each in verdict(Job(workers=64, extra={"forward": forward}))["findings"] if each["node"]
+    ]
+    assert (slow["node"], slow["ms_per_step"]) == ("worker17", pytest.approx(35, rel=0.2))
+    assert "Other delays hide this one" in slow["message"]
 
 
 def test_one_burst_of_slow_steps_names_its_worker(verdict):

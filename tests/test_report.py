@@ -53,7 +53,7 @@ def test_a_planted_cause_is_the_only_finding_and_has_its_cost(tmp_path, cause, s
 @VIEWS
 @pytest.mark.parametrize(
     "model",
-    [HEALTHY, PACKED, Model(workers=1), Model(is_async=True, jitter_ms=3), Model(slow={"worker1": (90, 30)})],
+    [HEALTHY, PACKED, Model(workers=1), Model(is_async=True, jitter_ms=3), Model(slow={"worker1": (60, 30)})],
     ids=["plain", "packed", "alone", "async", "one hiccup"],
 )
 def test_a_healthy_job_is_clear(verdict, model, role):

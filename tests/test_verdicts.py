@@ -25,6 +25,7 @@ VERDICTS = {
     "saves": ("pauses", "worker0", "other"),
     "garbage": ("pauses", "worker2", "gc"),
     "lengths": ("imbalance", None, "forward"),
+    "prefetched input": ("input_bound", None, "data"),
     "input": ("input_bound", None, "data"),
 }
 # In the order in which they run. PyTorch is unpatched until the hook's first.
@@ -44,7 +45,7 @@ CAUSES = {
         "input",
     ],
     "table": ["loader"],
-    "watch": ["none", "batchnorm", "logging", "checkpoints", "garbage"],
+    "watch": ["none", "batchnorm", "logging", "checkpoints", "garbage", "prefetched input"],
 }
 RUNS = [f"{way} {cause}" for way, causes in CAUSES.items() for cause in causes]
 

@@ -23,6 +23,8 @@ pub struct Saving {
     pub ms: f64,
     /// The mean step without it.
     fixed_step_ms: f64,
+    /// Whether most of the cost would stay, until other causes are gone too.
+    is_hidden: bool,
 }
 
 impl Saving {
@@ -33,8 +35,9 @@ impl Saving {
             ms_per_step: round(self.ms),
             fixed_step_ms: Some(round(self.fixed_step_ms)),
             message: format!(
-                "{} Fixing this would bring the step to {} ms.",
+                "{} {} would bring the step to {} ms.",
                 finding.message,
+                if self.is_hidden { "Other delays hide this one, so fixing it alone" } else { "Fixing this" },
                 human_ms(self.fixed_step_ms)
             ),
             ..finding
@@ -55,7 +58,11 @@ impl<'a> Diagnosis<'a> {
     }
 
     fn saving(&self, fixed: &StepTimes) -> Saving {
-        Saving { ms: self.measured.gain(fixed, self.run.is_async), fixed_step_ms: fixed.mean() }
+        Saving {
+            ms: self.measured.gain(fixed, self.run.is_async),
+            fixed_step_ms: fixed.mean(),
+            is_hidden: false,
+        }
     }
 
     /// The saving of a cause that `fix` removes from the workers' own time.
@@ -71,7 +78,9 @@ impl<'a> Diagnosis<'a> {
         let mut all_fixed = others_fixed.clone();
         fix(&mut all_fixed);
         let [before, after] = [others_fixed, &all_fixed].map(|own| self.replay.steps_with(own, 1.0));
-        Saving { ms: before.gain(&after, self.run.is_async), ..self.change(fix) }
+        let ms = before.gain(&after, self.run.is_async);
+        let alone = self.change(fix);
+        Saving { ms, is_hidden: alone.ms < ms / 2.0, ..alone }
     }
 
     /// The saving if the longest worker's transfers took `ms` less per step, and the others' less in proportion.
@@ -82,6 +91,6 @@ impl<'a> Diagnosis<'a> {
 
     /// The saving of a cost that holds every worker up in full.
     pub fn subtract(&self, ms: f64) -> Saving {
-        Saving { ms, fixed_step_ms: (self.measured.mean() - ms).max(0.0) }
+        Saving { ms, fixed_step_ms: (self.measured.mean() - ms).max(0.0), is_hidden: false }
     }
 }

@@ -73,6 +73,14 @@ impl OwnTime {
         self.steps(worker).map(move |step| f64::from(self.step(worker, step)[phase]))
     }
 
+    /// Replaces the `usual` part of a worker's time with `even`, which has each step's phases.
+    pub fn even_out(&mut self, usual: &OwnTime, worker: usize, even: &[Vec<f64>]) {
+        for (step, even) in even.iter().enumerate() {
+            let cells = self.step_mut(worker, step).iter_mut().zip(usual.step(worker, step));
+            cells.zip(even).for_each(|((ms, usual), &even)| *ms = (*ms - usual + even as f32).max(0.0));
+        }
+    }
+
     /// The mean of some workers in one step, for each phase.
     pub fn average(&self, workers: &[usize], step: usize) -> Vec<f64> {
         let phase = |phase| mean(workers.iter().map(|&worker| f64::from(self.step(worker, step)[phase])));

@@ -28,6 +28,8 @@ pub struct Worker<'a> {
     /// In order, and apart. All other time is the worker's own.
     pub blocked: Vec<Span>,
     pub transfers: Vec<Transfer>,
+    /// Whether its loader works all the time, and so could not keep up with a shorter step.
+    pub has_busy_loader: bool,
     /// How much of its own time per step may really have passed on its link.
     pub doubt_ms: f64,
     /// Its trace, if it has one.

@@ -62,6 +62,8 @@ pub struct Activity {
     pub collectives: Vec<Collective>,
     /// By name, as JSON.
     pub annotations: FxHashMap<Box<str>, Annotation>,
+    /// How many of its fetches found every process of the loader at work.
+    pub busy_fetches: usize,
     /// Whether it queued collectives on a GPU, whose ends the trace does not have.
     pub has_unseen_collectives: bool,
 }
@@ -111,6 +113,7 @@ impl Activity {
                 span: named(&unquote(event.name)),
                 bytes: event.arguments().map_or(0.0, |SizeArguments { bytes }| bytes),
             }),
+            "kvscope.busy_loader" => self.busy_fetches += 1,
             "kvscope.launch" => self.has_unseen_collectives = true,
             crate::trace::API_CATEGORY => {}
             _ => self
@@ -136,6 +139,7 @@ impl Activity {
         append(&mut self.blocked, other.blocked);
         append(&mut self.collectives, other.collectives);
         other.annotations.iter().for_each(|(name, &annotation)| self.annotate(name, annotation));
+        self.busy_fetches += other.busy_fetches;
         self.has_unseen_collectives |= other.has_unseen_collectives;
     }
 

@@ -64,15 +64,15 @@ class Net(torch.nn.Module):  # type: ignore[misc]
 
 
 class Data(torch.utils.data.Dataset):  # type: ignore[misc]
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, first_delay: float) -> None:
+        self._seconds, self._first_delay, self._rank = seconds, first_delay, dist.get_rank()
 
     def __len__(self) -> int:
         return STEPS
 
     def __getitem__(self, step: int) -> torch.Tensor:
-        time.sleep(self._seconds)
-        return torch.randn(8, 64, generator=torch.Generator().manual_seed(RANKS * step + dist.get_rank()))
+        time.sleep(self._seconds + self._first_delay * (step == 0))
+        return torch.randn(8, 64, generator=torch.Generator().manual_seed(RANKS * step + self._rank))
 
 
 def collect_a_large_heap() -> None:
@@ -100,7 +100,14 @@ def train(way: str, cause: str, store: kvscope.kv.KVStore, profile: Any) -> str:
         table = kvscope.torch.Embedding(store, f"table {cause}", 100, 64)
         store.set_optimizer(kvscope.optimizer.SGD(learning_rate=1e-4), keys=[f"table {cause}"])
     is_loader_slow = cause == "input" or (cause in ("loader", "batchnorm", "logging") and rank == 1)
-    for step, batch in enumerate(torch.utils.data.DataLoader(Data(DELAY * is_loader_slow), batch_size=None)):
+    # Every loader has a process that is too slow. Rank 0's starts last, so it alone is much waited for.
+    prefetches = cause == "prefetched input"
+    loader = torch.utils.data.DataLoader(
+        Data(DELAY * is_loader_slow + 1.5 * DELAY * prefetches, DELAY * (prefetches and rank == 0)),
+        batch_size=None,
+        num_workers=int(prefetches),
+    )
+    for step, batch in enumerate(loader):
         is_long = (cause == "lengths" and step % RANKS == rank) or (
             cause == "later" and rank == 1 and step >= LATER
         )

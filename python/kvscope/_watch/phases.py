@@ -6,6 +6,7 @@ pass and an optimizer's update. So modules need no hooks, which would slow every
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import time
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .patching import Function, is_compiling, patch, uncompiled
-from .watcher import ANNOTATION, GC, Watcher
+from .watcher import ANNOTATION, BUSY_LOADER, GC, Watcher
 
 # By the part of a `record_function`'s name before any `#`. A program may also use a phase's own name.
 _PHASES = {
@@ -29,6 +30,7 @@ _LEAST_GC_SECONDS = 2e-4
 
 def watch(watcher: Watcher) -> None:
     _watch_annotations(watcher)
+    _watch_loaders(watcher)
     _watch_backward(watcher)
     _watch_collections(watcher)
 
@@ -65,6 +67,25 @@ def _watch_annotations(watcher: Watcher) -> None:
 
     patch(torch.autograd.profiler.record_function, "__enter__", wrap_enter)
     patch(torch.autograd.profiler.record_function, "__exit__", wrap_exit)
+
+
+def _watch_loaders(watcher: Watcher) -> None:
+    """A loader prefetches while its worker is blocked. So one that is just as slow as the others' may never be
+    waited for, and only shows in having no process to spare."""
+
+    def wrap(fetch: Function) -> Function:
+        def noted_fetch(loader: Any) -> Any:
+            start = 0
+            with contextlib.suppress(Exception):
+                if loader._tasks_outstanding - loader._data_queue.qsize() >= loader._num_workers:
+                    start = watcher.sink.now()
+            batch = fetch(loader)
+            watcher.record(BUSY_LOADER, "every loader process is busy", start)
+            return batch
+
+        return noted_fetch
+
+    patch(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_data", wrap)
 
 
 def _watch_backward(watcher: Watcher) -> None:

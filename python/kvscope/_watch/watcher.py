@@ -12,6 +12,8 @@ COLLECTIVE = "kvscope.collective"
 # A collective that was only queued on a device, whose end the host does not see.
 LAUNCH = "kvscope.launch"
 GC = "kvscope.gc"
+# A fetch that finds all of its loader's worker processes at work.
+BUSY_LOADER = "kvscope.busy_loader"
 ANNOTATION = "record_function"
 
 

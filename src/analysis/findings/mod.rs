@@ -1,13 +1,15 @@
 //! Names what makes a step slow. Only a worker's own time is ever blamed on it.
 //!
-//! The own time is taken apart in turn: `pauses` are what is rare and long, `slow_workers` what is left that one
-//! worker does habitually, and `shared` the costs that all have in common. The `store` examines the exchange.
+//! The own time is taken apart in turn: `pauses` are what is rare and long, `input` the wait for data that all have,
+//! `slow_workers` what one worker does habitually, and `shared` what is left. The `store` examines the exchange.
 
 mod advice;
+mod input;
 mod pauses;
 mod shared;
 mod slow_workers;
 
+use self::input::SharedInput;
 use self::pauses::Pauses;
 use super::diagnosis::Diagnosis;
 use super::replay::Replay;
@@ -23,11 +25,12 @@ pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, repor
     let mut usual = replay.own.clone();
     let mut pauses = Pauses::take_rare(run, &mut usual, report.median_step_ms);
     let diagnosis = Diagnosis::new(run, replay, &usual);
+    let input = SharedInput::take(&diagnosis, &mut usual);
     // Where a wait looks like own time, nobody can be blamed for it.
     if run.lacks_waits {
         let mut findings = pauses.findings(&diagnosis);
         findings.retain(|finding| finding.node.is_none());
-        findings.extend(shared::input_bound(&diagnosis, &usual));
+        findings.extend(input.and_then(|input| input.finding(&diagnosis, &usual)));
         return costliest_first(findings);
     }
 
@@ -39,7 +42,7 @@ pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, repor
     let stalls = pauses::stalls(&diagnosis, report.median_step_ms);
     let stalled_ms = stalls.as_ref().map_or(0.0, |stalls| stalls.ms_per_step);
     findings.extend(stalls.filter(|stalls| stalls.ms_per_step >= diagnosis.threshold));
-    findings.extend(shared::input_bound(&diagnosis, &usual));
+    findings.extend(input.and_then(|input| input.finding(&diagnosis, &usual)));
 
     let imbalance = shared::imbalance(&diagnosis, &usual).map(|finding| (finding, diagnosis.threshold));
     let network =

@@ -1,47 +1,17 @@
-//! The costs that no one node is to blame for: waiting for data, for whoever is late, and for the exchange.
+//! The costs that no one node is to blame for: waiting for whoever is late, and for the exchange.
 
 use super::advice;
 use crate::analysis::diagnosis::Diagnosis;
 use crate::analysis::own_time::OwnTime;
 use crate::analysis::report::{Evidence, Finding, Report};
-use crate::analysis::statistics::{largest, mean, median};
+use crate::analysis::statistics::{largest, mean};
 use crate::analysis::text::{human_bytes, human_ms};
 
 /// An exchange smaller than this takes its time in round trips, and not in bytes.
 const SMALL_EXCHANGE_BYTES: f64 = 100e3;
 
-/// `usual` is the own time without the pauses and the slow workers' excess.
-pub fn input_bound(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
-    let data = diagnosis.run.phase("data")?;
-    let waiting = median(usual.workers().map(|worker| mean(usual.series(worker, data))))?;
-    if waiting < diagnosis.shared_threshold() {
-        return None;
-    }
-    let saving = diagnosis.change_after(usual, |own| {
-        for worker in usual.workers() {
-            usual
-                .steps(worker)
-                .for_each(|step| own.step_mut(worker, step)[data] -= usual.step(worker, step)[data]);
-        }
-    });
-    let message = format!(
-        "The workers wait {} ms per step for their data. Give the loaders more workers, prefetch more, or make reading \
-         and decoding cheaper.",
-        human_ms(waiting)
-    );
-    let rest = mean(usual.workers().flat_map(|worker| usual.totals(worker))) - waiting;
-    let evidence = Evidence::pair("waiting for data", waiting, "all other own time", rest);
-    let finding = Finding {
-        kind: "input_bound",
-        phase: Some("data".to_owned()),
-        message,
-        evidence,
-        ..Finding::default()
-    };
-    (saving.ms >= diagnosis.threshold).then(|| saving.explain(finding))
-}
-
-/// What spreading each step's work evenly would bring, however little.
+/// What spreading each step's work evenly would bring, however little. `usual` is the own time that no other
+/// finding explains.
 pub fn imbalance(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
     let run = diagnosis.run;
     if run.is_async || run.workers.len() < 2 {
@@ -49,14 +19,8 @@ pub fn imbalance(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
     }
     let workers: Vec<usize> = usual.workers().collect();
     let even: Vec<Vec<f64>> = (0..run.steps()).map(|step| usual.average(&workers, step)).collect();
-    let saving = diagnosis.change_after(usual, |own| {
-        for (worker, (step, even)) in
-            usual.workers().flat_map(|worker| even.iter().enumerate().map(move |step| (worker, step)))
-        {
-            let cells = own.step_mut(worker, step).iter_mut().zip(usual.step(worker, step));
-            cells.zip(even).for_each(|((ms, usual), &even)| *ms = (*ms - usual + even as f32).max(0.0));
-        }
-    });
+    let saving = diagnosis
+        .change_after(usual, |own| usual.workers().for_each(|worker| own.even_out(usual, worker, &even)));
     if run.workers.iter().any(|worker| worker.doubt_ms >= saving.ms) {
         return None;
     }

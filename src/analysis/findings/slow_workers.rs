@@ -36,6 +36,11 @@ impl Peers {
         Self { steps, variance: mean(workers.iter().map(|&worker| variance(&own.totals(worker)))), workers }
     }
 
+    /// Gives each peer in `changed` the mean of their `usual` times.
+    fn even_out(&self, usual: &OwnTime, changed: &mut OwnTime) {
+        self.workers.iter().for_each(|&worker| changed.even_out(usual, worker, &self.steps));
+    }
+
     fn at(&self, step: usize) -> &[f64] {
         &self.steps[step.min(self.steps.len() - 1)]
     }
@@ -72,20 +77,18 @@ pub fn examine(diagnosis: &Diagnosis, own: &mut OwnTime) -> Vec<Finding> {
         suspects.into_iter().filter_map(|worker| SlowWorker::test(diagnosis, own, &peers, worker)).collect();
     slow.sort_by(|a, b| means[b.worker].total_cmp(&means[a.worker]));
 
+    // The latest of many uneven peers may hide a slow worker, as a slower worker does.
+    let mut even = diagnosis.replay.own.clone();
+    if !slow.is_empty() && !run.is_async {
+        peers.even_out(own, &mut even);
+    }
     let mut findings = Vec::new();
     for one in slow.iter().take(MOST_NAMED) {
-        let mut others_fixed = diagnosis.replay.own.clone();
+        let mut others_fixed = even.clone();
         slow.iter().filter(|other| other.worker != one.worker).for_each(|other| other.fix(&mut others_fixed));
         let saving = diagnosis.change_after(&others_fixed, |own| one.fix(own));
         if saving.ms >= diagnosis.threshold {
-            let mut finding = saving.explain(one.describe(run, own, &peers));
-            if slow.len() > 1 && !run.is_async {
-                finding.message += &format!(
-                    " It is one of {} slow workers, and the step is as slow as the slowest.",
-                    slow.len()
-                );
-            }
-            findings.push(finding);
+            findings.push(saving.explain(one.describe(run, own, &peers)));
         }
     }
     slow.iter().for_each(|one| one.fix(own));

@@ -39,7 +39,10 @@ pub fn read<'a>(
     for (&process, steps) in processes.iter().zip(steps) {
         let activity = &process.activity;
         let renumber = |span: &Span| Some(Span { number: *places.get(&span.number)?, ..*span });
+        let fetches =
+            activity.phases.iter().filter(|span| recording.span_names[span.number as usize] == "data");
         run.workers.push(Worker {
+            has_busy_loader: 2 * activity.busy_fetches > fetches.count(),
             node: process.origin.node.clone(),
             steps: in_order(steps),
             phases: activity.phases.iter().filter_map(renumber).collect(),

@@ -45,7 +45,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     } else {
         diff_text(&diff, [&before, &after])
     })?;
-    options.max_slowdown.map_or(Ok(ExitCode::SUCCESS), |limit| check_slowdown(&diff.step, limit))
+    let Some(limit) = options.max_slowdown else { return Ok(ExitCode::SUCCESS) };
+    // The steps that a run made before it broke say nothing of the rest.
+    match after.findings.iter().find(|finding| finding.fixed_step_ms.is_none()) {
+        Some(fault) => Ok(gate::fail(&format!("--max-slowdown: the later run has a {} finding", fault.kind))),
+        None => check_slowdown(&diff.step, limit),
+    }
 }
 
 fn load(which: &str, argument: &OsStr) -> Result<Report> {
