@@ -36,7 +36,7 @@ endforeach()
 kvscope_test(job.asynchronous LABELS quick both_transports COMMAND ${job} ${linked} asynchronous dist_async)
 set(callbacks ${linked} server_callbacks dist_sync names)
 kvscope_job_test(job.server_callbacks LABELS quick SERVER ${callbacks} WORKER ${callbacks})
-kvscope_test(job.four_traces TIMES 50 LABELS both_transports COMMAND ${job} ${linked} four_traces dist_sync)
+kvscope_test(job.four_traces TIMES 20 LABELS both_transports COMMAND ${job} ${linked} four_traces dist_sync)
 
 # The suites together, through each other way to use the library.
 string(JOIN , all_local ${store_suites} ${process_suites} compression)

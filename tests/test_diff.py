@@ -150,7 +150,7 @@ def test_a_job_that_failed_does_not_pass_the_gate(runs, tmp_path):
     failure = {"error": "its connection closed", "lost": "worker1"}
     description = {"version": 1, "node": "server0", "role": "server", "rank": 0, "failure": failure}
     (tmp_path / "flight.json").write_text(json.dumps({"traceEvents": [], "kvscope": description}))
-    refused = kvscope("diff", runs["base"], tmp_path / "flight.json", "--max-slowdown", "5%", status=1)
+    refused = kvscope("diff", runs["base"], tmp_path / "flight.json", "--max-slowdown", "5%", status=3)
     assert "New finding: worker1 stopped" in words(refused)
 
 

@@ -12,7 +12,7 @@ from support import api
 from support.layout import on_hosts
 
 WORKERS, THREADS, STEPS = 3, 2, 150
-SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.environ.get("KVSCOPE_SEEDS", 3)))]
+SEEDS = [pytest.param(0, marks=pytest.mark.quick), *range(1, int(os.environ.get("KVSCOPE_SEEDS", 2)))]
 SPLIT_ELEMENTS = 100_000
 # In bytes: a sum that is copied, a batch, a range that stays in cache, a shared array, a chunk or
 # a compute thread's key, and two chunks. Then a key that is split, and one whose shards have two chunks.

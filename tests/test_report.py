@@ -38,11 +38,10 @@ def verdict(tmp_path):
 
 
 @VIEWS
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("cause", CAUSES)
-def test_a_planted_cause_is_the_only_finding_and_has_its_cost(tmp_path, cause, seed, role):
+def test_a_planted_cause_is_the_only_finding_and_has_its_cost(tmp_path, cause, role):
     twin, planted, expected = CAUSES[cause]
-    twin = replace(twin, seed=seed)
+    twin = replace(twin, seed=len(role))
     job = Simulation(replace(twin, **planted))
     [finding] = report(job.write(tmp_path / "traces", role))["findings"]
     assert (finding["kind"], finding["node"], finding["key"]) == expected

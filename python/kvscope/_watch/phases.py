@@ -70,7 +70,7 @@ def _watch_annotations(watcher: Watcher) -> None:
 
 
 def _watch_loaders(watcher: Watcher) -> None:
-    """A loader prefetches while its worker is blocked. So one that is just as slow as the others' may never be
+    """A loader prefetches while its worker is blocked. So one that is as slow as the others' may never be
     waited for, and only shows in having no process to spare."""
 
     def wrap(fetch: Function) -> Function:

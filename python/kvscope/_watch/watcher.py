@@ -40,7 +40,7 @@ class Watcher:
         # Only this thread's time is the step's. Another may be fetching the next batch.
         self._training_thread = threading.main_thread().ident
         self.is_in_backward = False
-        # When the backward pass made its last gradient: None with no collective to wait for, and 0 until then.
+        # When the backward pass made its last gradient, or 0 until then. None if it has no collective.
         self.gradients_done: int | None = None
         # The collectives under way, by their futures: each one's name, start and size.
         self._running: dict[Any, tuple[str, int, int]] = {}
