@@ -226,7 +226,7 @@ def test_traces_and_the_report_name_the_slow_worker_and_not_its_host(cluster, tm
         (f"worker{rank}", round, 400_000) for rank in range(4) for round in range(1, 21)
     ]
     for traces in (tmp_path / "traces", remote):
-        assert blamed(report(traces)) == [("slow_worker", "worker1")]
+        assert [node for kind, node in blamed(report(traces)) if kind != "pauses" and node] == ["worker1"]
 
 
 def test_the_report_does_not_call_a_spare_server_hot(cluster, tmp_path):

@@ -1,5 +1,6 @@
 //! The words and tables that the command's text and the `html` page have in common.
 
+use super::findings::MUCH_WAITING;
 use super::report::{KeyRow, LEAST_STEPS, Report, ServerRow, Verdict, WorkerRow};
 
 /// A table of text.
@@ -69,14 +70,16 @@ impl Report {
 
     /// What to say when there is no finding.
     pub fn all_clear(&self) -> String {
+        let blocked = self.split.blocked_ms() / self.step_ms.max(1e-9);
         match self.verdict {
             Verdict::Clear if self.servers.is_empty() => "No worker, phase or link stands out.".to_owned(),
             Verdict::Clear => "No worker, link, server or key stands out.".to_owned(),
             _ if self.steps < LEAST_STEPS => "There are too few steps for a verdict.".to_owned(),
-            _ => format!(
-                "No cause was found, but this capture cannot rule one out. It shows workers blocked for {:.0}% of the step.",
-                100.0 * self.split.blocked_ms() / self.step_ms.max(1e-9)
+            _ if blocked >= MUCH_WAITING => format!(
+                "Workers are blocked for {:.0}% of the step, but no one cause was found that costs 1 ms and a tenth of it.",
+                100.0 * blocked
             ),
+            _ => "No cause was found, but this capture cannot rule one out.".to_owned(),
         }
     }
 
