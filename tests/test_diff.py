@@ -191,7 +191,12 @@ def test_an_inconclusive_report_passes_with_a_warning(tmp_path):
 
 def test_a_run_that_failed_after_good_steps_fails_the_gate(runs, tmp_path):
     broken = Ranks(Job()).write(tmp_path / "broken")
-    description = {"version": 1, "node": "server0", "failure": {"error": "it closed", "lost": "worker1"}}
+    description = {
+        "version": 1,
+        "node": "server0",
+        "role": "server",
+        "failure": {"error": "it closed", "lost": "worker1"},
+    }
     (broken / "flight.json").write_text(json.dumps({"traceEvents": [], "kvscope": description}))
     assert (
         "failure" in kvscope("diff", runs["base"], broken, "--max-slowdown", "5%", status=FAILED_GATE).stderr

@@ -199,6 +199,16 @@ def test_a_slow_worker_among_many_uneven_ones_is_named_with_what_hides_it(verdic
     assert "Other delays hide this one" in slow["message"]
 
 
+def test_one_worker_that_evaluates_while_all_restart_their_loaders_is_named(verdict):
+    def is_epoch_end(step):
+        return step % 10 == 0
+
+    found = verdict(
+        Job(workers=2, extra={"data": everyone(90, is_epoch_end), "other": on(0, 350, is_epoch_end)})
+    )
+    assert (blamed(found)[0], found["findings"][0]["phase"]) == (("pauses", "worker0"), "other")
+
+
 def test_one_burst_of_slow_steps_names_its_worker(verdict):
     [finding] = verdict(Job(steps=200, extra={"forward": on(1, 400, lambda step: 100 <= step < 108)}))[
         "findings"

@@ -82,6 +82,13 @@ def test_a_job_that_fails_keeps_its_status_and_gets_its_timeline(tmp_path, trace
     assert "over 5 steps of 2 workers" in kvscope("record", "-o", tmp_path / "out", *failing, status=7).stdout
 
 
+def test_a_failure_is_a_finding_until_a_later_run_succeeds(tmp_path, traces):
+    kvscope("record", "-o", tmp_path / "out", *COPY[:2], COPY[2] + "; exit 7", traces, status=7)
+    assert "exit status: 7" in kvscope("report", tmp_path / "out", "--fail-on", "failure", status=3).stdout
+    kvscope("record", "-o", tmp_path / "out", *COPY, traces)
+    kvscope("report", tmp_path / "out", "--fail-on", "failure")
+
+
 def test_a_second_run_replaces_the_first_unless_it_records_nothing(tmp_path, traces):
     output, longer = tmp_path / "out", Ranks(Job(workers=3, steps=4)).write(tmp_path / "other")
     kvscope("record", "-o", output, "--", *COPY, traces)

@@ -18,6 +18,7 @@ VERDICTS = {
     "loader": LOADER,
     "batchnorm": LOADER,
     "logging": LOADER,
+    "chained hook": LOADER,
     "backward": BACKWARD,
     "last gradient": BACKWARD,
     "checkpoints": BACKWARD,
@@ -45,7 +46,7 @@ CAUSES = {
         "input",
     ],
     "table": ["loader"],
-    "watch": ["none", "batchnorm", "logging", "checkpoints", "garbage", "prefetched input"],
+    "watch": ["none", "batchnorm", "chained hook", "checkpoints", "garbage", "prefetched input"],
 }
 RUNS = [f"{way} {cause}" for way, causes in CAUSES.items() for cause in causes]
 

@@ -22,10 +22,9 @@ mod summary;
 mod text;
 
 pub use self::diff::{Change, ChangeVerdict, Diff, LoadChange};
-use self::findings::MUCH_WAITING;
 use self::replay::Replay;
 pub use self::report::{KINDS, Report, Verdict};
-use self::report::{LEAST_STEPS, VERSION};
+use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;

@@ -6,6 +6,8 @@ use serde::Serialize;
 pub const VERSION: u32 = 1;
 /// Fewer steps than this cannot tell a habit from chance.
 pub const LEAST_STEPS: usize = 3;
+/// A job whose workers are blocked for this share of the step is never clear.
+pub const MUCH_WAITING: f64 = 0.3;
 
 /// The verdict on a job. Times are in milliseconds per step unless their names say otherwise.
 #[derive(Default, Serialize)]

@@ -1,7 +1,6 @@
 //! The words and tables that the command's text and the `html` page have in common.
 
-use super::findings::MUCH_WAITING;
-use super::report::{KeyRow, LEAST_STEPS, Report, ServerRow, Verdict, WorkerRow};
+use super::report::{KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, Verdict, WorkerRow};
 
 /// A table of text.
 pub struct Table {

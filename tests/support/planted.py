@@ -88,18 +88,30 @@ def collect_a_large_heap() -> None:
     gc.collect()
 
 
+def reduce_twice(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Launches a collective from gloo's own thread, as PowerSGD's hook does."""
+    first = dist.all_reduce(bucket.buffer().div_(RANKS**2), async_op=True).get_future()
+    return first.then(lambda done: dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0])
+
+
 def train(way: str, cause: str, store: kvscope.kv.KVStore, profile: Any) -> str:
     """Returns a digest of the trained weights."""
     rank = dist.get_rank()
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(Net(cause), bucket_cap_mb=0.01)
+    # Chained collectives of several buckets could be launched in different orders.
+    bucket_mb = 1 if cause == "chained hook" else 0.01
+    model = torch.nn.parallel.DistributedDataParallel(Net(cause), bucket_cap_mb=bucket_mb)
     optimizer, table = torch.optim.SGD(model.parameters(), lr=1e-3), None
     if way == "hook":
         model.register_comm_hook(kvscope.torch.HookState(store, cause), kvscope.torch.allreduce_hook)
+    if cause == "chained hook":
+        model.register_comm_hook(None, reduce_twice)
     if way == "table":
         table = kvscope.torch.Embedding(store, f"table {cause}", 100, 64)
         store.set_optimizer(kvscope.optimizer.SGD(learning_rate=1e-4), keys=[f"table {cause}"])
-    is_loader_slow = cause == "input" or (cause in ("loader", "batchnorm", "logging") and rank == 1)
+    is_loader_slow = cause == "input" or (
+        cause in ("loader", "batchnorm", "logging", "chained hook") and rank == 1
+    )
     # Every loader has a process that is too slow. Rank 0's starts last, so it alone is much waited for.
     prefetches = cause == "prefetched input"
     loader = torch.utils.data.DataLoader(

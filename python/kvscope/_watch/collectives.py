@@ -147,8 +147,9 @@ class _Collectives:
         if watcher.is_in_backward and watcher.gradients_done != 0:
             # This runs after the last gradient, and before the callback in which the reducer waits. A
             # checkpoint's inner backward pass runs it early, and then the next launch queues it again.
-            watcher.gradients_done = 0
+            # It raises on a thread that is not the pass's, as when a comm hook's callback launches.
             torch.autograd.Variable._execution_engine.queue_callback(self._note_last_gradient)
+            watcher.gradients_done = 0
 
     def _let_callbacks_end(self) -> None:
         """A thread of gloo's that wants the interpreter while it is being torn down aborts the process."""

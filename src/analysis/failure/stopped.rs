@@ -7,9 +7,13 @@ use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.
 pub fn explain(recording: &Recording) -> Option<Finding> {
+    let starts = recording.processes.iter().filter_map(|process| process.earliest);
+    let last_start_ms = starts.max().unwrap_or(0) as u64 / 1_000_000;
     let failed = || {
         let origins = recording.processes.iter().map(|process| &process.origin);
-        origins.filter_map(|origin| Some((origin, origin.failure.as_ref()?)))
+        let failures = origins.filter_map(|origin| Some((origin, origin.failure.as_ref()?)));
+        // That of a recorded command, which has no role, is over once a later run has begun.
+        failures.filter(|(origin, failure)| origin.role.is_some() || failure.unix_ms >= last_start_ms)
     };
     // A directory may also hold the files of earlier jobs. Under a stock scheduler those have no id to tell by.
     let (latest, _) = failed().max_by_key(|(_, failure)| failure.unix_ms)?;

@@ -4,6 +4,7 @@ use crate::analysis::run::{OTHER_PHASE, Run};
 use crate::timeline::activity::GC_PHASE;
 
 const SHOWN_STEPS: usize = 6;
+const WARM_UP_STEPS: u32 = 2;
 
 /// The phase's name, unless the job has no phases.
 pub fn phase_name(run: &Run, phase: usize) -> Option<String> {
@@ -17,7 +18,7 @@ pub fn place(phase: &str) -> String {
         "forward" | "backward" => format!("in the {phase} pass"),
         "optimizer" => "in the optimizer".to_owned(),
         GC_PHASE => "in Python's garbage collection".to_owned(),
-        OTHER_PHASE => "outside its phases".to_owned(),
+        OTHER_PHASE => "outside the named phases".to_owned(),
         _ => format!("in the phase {phase:?}"),
     }
 }
@@ -45,8 +46,11 @@ pub fn for_slow_worker(phase: Option<&str>, is_now_and_then: bool) -> &'static s
     }
 }
 
-pub fn for_pauses(phase: Option<&str>) -> &'static str {
+pub fn for_pauses(phase: Option<&str>, steps: &[u32]) -> &'static str {
     match phase {
+        _ if steps.iter().all(|&step| step <= WARM_UP_STEPS) => {
+            "That is the job's start, so it is likely compilation or warm-up, and matters less in a longer run."
+        }
         Some(GC_PHASE) => FOR_GARBAGE,
         Some("data") => {
             "Look for an epoch's start or a slow read; keep the loader's workers alive, and prefetch more."

@@ -13,12 +13,9 @@ use self::input::SharedInput;
 use self::pauses::Pauses;
 use super::diagnosis::Diagnosis;
 use super::replay::Replay;
-use super::report::{Finding, Report};
+use super::report::{Finding, MUCH_WAITING, Report};
 use super::run::Run;
 use super::store::{self, RecordedStore};
-
-/// A job in which workers are blocked for this share of the step always has a finding, or a note of why not.
-pub const MUCH_WAITING: f64 = 0.3;
 
 /// The findings, costliest first. `report` has the figures.
 pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, report: &Report) -> Vec<Finding> {

@@ -86,21 +86,43 @@ impl Pauses {
     }
 
     fn find(run: &Run, own: &OwnTime, step_ms: f64, choose: fn(&[f64], f64) -> Vec<usize>) -> Self {
-        let mut all = Vec::new();
-        let mut pausing = BTreeMap::<usize, usize>::new();
+        let mut by_step = BTreeMap::<usize, Vec<Pause>>::new();
         for worker in own.workers() {
             let steps = choose(&own.totals(worker), step_ms.max(run.workers[worker].doubt_ms));
             let phases = own.phases().take_while(|_| !steps.is_empty());
             let usual: Vec<f64> = phases.filter_map(|phase| median(own.series(worker, phase))).collect();
             for step in steps {
                 let excess = own.step(worker, step).iter().zip(&usual).map(|(ms, &usual)| ms - usual as f32);
-                all.push(Pause { worker, step, excess: excess.collect() });
-                *pausing.entry(step).or_default() += 1;
+                by_step.entry(step).or_default().push(Pause { worker, step, excess: excess.collect() });
             }
         }
-        let is_shared = |pause: &Pause| !run.is_async && 2 * pausing[&pause.step] > run.workers.len().max(2);
-        let (together, alone) = all.into_iter().partition(is_shared);
-        Self { together, alone }
+        let mut pauses = Self { together: Vec::new(), alone: Vec::new() };
+        for in_step in by_step.into_values() {
+            if !run.is_async && 2 * in_step.len() > run.workers.len().max(2) {
+                pauses.divide(in_step, step_ms);
+            } else {
+                pauses.alone.extend(in_step);
+            }
+        }
+        pauses
+    }
+
+    /// Adds the pauses that most workers make in one step. One that is a whole step longer than the median is also a
+    /// pause of that worker's own, as when all restart their loaders and one evaluates.
+    fn divide(&mut self, mut in_step: Vec<Pause>, step_ms: f64) {
+        in_step.sort_by(|a, b| a.ms().total_cmp(&b.ms()));
+        let common = in_step[(in_step.len() - 1) / 2].excess.clone();
+        for mut pause in in_step {
+            let own = Pause {
+                excess: pause.excess.iter().zip(&common).map(|(ms, common)| ms - common).collect(),
+                ..pause
+            };
+            if own.ms() >= step_ms.max(pause.ms() / 2.0) {
+                pause.excess.clone_from(&common);
+                self.alone.push(own);
+            }
+            self.together.push(pause);
+        }
     }
 
     pub fn findings(&self, diagnosis: &Diagnosis) -> Vec<Finding> {
@@ -146,7 +168,7 @@ fn describe(diagnosis: &Diagnosis, pauses: &[Pause]) -> Option<Finding> {
         span_during(run, longest)
             .map(|span| format!(" The time goes to its span {span:?}."))
             .unwrap_or_default(),
-        advice::for_pauses(phase.as_deref())
+        advice::for_pauses(phase.as_deref(), &steps)
     );
     let usual = diagnosis.replay.own.total(longest.worker, longest.step) - longest.ms();
     let evidence =

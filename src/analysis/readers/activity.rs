@@ -53,7 +53,15 @@ pub fn read<'a>(
     }
     add_transfers(&mut run, processes, &activities);
     if !run.is_async {
+        let most = run.steps();
         keep_common_steps(&mut run.workers);
+        // Captures begin and end a step or two apart.
+        if most > run.steps() + 2 {
+            run.notes.push(format!(
+                "{} of {most} steps were left out, because some worker had no data or no trace for them",
+                most - run.steps()
+            ));
+        }
     }
     run.collective_bytes =
         mean(run.workers.iter().zip(&activities).map(|(worker, activity)| bytes_per_step(worker, activity)));

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use kvscope::internal::{RECORDING_PREFIX, host_name};
 use kvscope::{Error, Result};
+use serde_json::json;
 
 /// The part of a folder's name that tells a host's runs apart.
 const RANDOM_LETTERS: usize = 6;
@@ -49,6 +50,15 @@ impl RecordingFolder {
 
     pub fn is_empty(&self) -> bool {
         entries(&self.path).all(|path| path.ends_with(MARKER))
+    }
+
+    /// Leaves a trace with no events, which gives a report the finding `failure`.
+    pub fn note_failure(&self, error: &str) -> Result<()> {
+        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let description =
+            json!({"version": 1, "node": "job", "failure": {"error": error, "unix_ms": unix_ms}});
+        let trace = json!({"traceEvents": [], "kvscope": description});
+        fs::write(self.path.join("job.json"), trace.to_string()).map_err(Error::new)
     }
 
     /// Removes the folders of this host's runs that had ended before this one began.

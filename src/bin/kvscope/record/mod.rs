@@ -40,7 +40,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
     injection.apply(&mut command, folder.path())?;
-    let status = run_to_end(command)?;
+    let (status, was_stopped) = run_to_end(command)?;
+    if !status.success() && !was_stopped && !folder.is_empty() {
+        folder.note_failure(&format!("its command ended with {status}")).unwrap_or_else(warn);
+    }
     let reported = report(&folder, options);
     if status.success() {
         return reported.map(|()| ExitCode::SUCCESS);
@@ -69,14 +72,17 @@ fn report(folder: &RecordingFolder, options: &Options) -> Result<()> {
     merge_and_report(&Input::parse(&[&options.output])?, &options.output.join("timeline.json"))
 }
 
+/// Returns the job's status, and whether it was asked to stop.
+///
 /// Passes on the signals that are sent to this process alone. Those of a terminal reach the job by themselves.
-fn run_to_end(mut command: Command) -> Result<ExitStatus> {
+fn run_to_end(mut command: Command) -> Result<(ExitStatus, bool)> {
     let watched = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
     let watched = watched.into_iter().filter(|&signal| signal == SIGCHLD || !is_ignored(signal));
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(watched).map_err(Error::new)?;
     let mut job = command
         .spawn()
         .map_err(|cause| Error::new(format!("cannot run {}: {cause}", command.get_program().display())))?;
+    let mut was_stopped = false;
     loop {
         if let Some(status) = job.try_wait().map_err(Error::new)? {
             // The merge may be long, and its traces are safe, so from here a request to stop is obeyed.
@@ -84,9 +90,10 @@ fn run_to_end(mut command: Command) -> Result<ExitStatus> {
                 let always = std::sync::Arc::new(true.into());
                 signal_hook::flag::register_conditional_default(signal, always).map_err(Error::new)?;
             }
-            return Ok(status);
+            return Ok((status, was_stopped));
         }
         for caught in signals.wait().filter(|caught| caught.si_signo != SIGCHLD) {
+            was_stopped |= matches!(caught.si_signo, SIGHUP | SIGINT | SIGTERM);
             let is_from_terminal = caught.si_code == libc::SI_KERNEL && caught.si_signo != SIGHUP;
             if let Some(signal) = Signal::from_named_raw(caught.si_signo).filter(|_| !is_from_terminal) {
                 kill_process(Pid::from_child(&job), signal).ok();
