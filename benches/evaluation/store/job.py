@@ -30,13 +30,15 @@ def run(plan: Plan, traces: Path) -> float:
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     with tempfile.TemporaryDirectory() as scratch, Network() as network, Cluster(Path(scratch)) as cluster:
-        for name in names if plan.apart else []:
+        # Stock nodes are ranked as their addresses descend.
+        for name in (names[::-1] if plan.stock else names) if plan.apart else []:
             host = network.add_host(
                 mbit=plan.server_mbit if name.startswith("server") else None,
                 delay_ms=plan.delay_ms if name == plan.delayed_node else 0.0,
             )
             node_env[name] = {"PREFIX": shlex.join(host.enter), "DMLC_NODE_HOST": host.address}
-            env.setdefault("DMLC_PS_ROOT_URI", host.address)
+            if name == "scheduler":
+                env["DMLC_PS_ROOT_URI"] = host.address
         if plan.costly_server:
             server = [sys.executable, "-m", "evaluation.store.costly_server", str(plan.update_ms)]
             node_env[plan.costly_server]["PREFIX"] += " " + shlex.join(server)

@@ -15,7 +15,7 @@ const LEAST_ROUNDS: usize = 5;
 /// A request costs about as much as moving this many bytes.
 const REQUEST_BYTES: f64 = 8e3;
 /// The most that a call for one key takes of the caller's own time.
-const CALL_MS: f64 = 0.02;
+const CALL_MS: f64 = 0.05;
 const SMALL_KEY_BYTES: u64 = 16_000;
 const MANY_KEYS: usize = 32;
 /// A server is hot when it holds this many times its fair share.
