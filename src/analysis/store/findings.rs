@@ -51,7 +51,12 @@ impl Examination<'_> {
     /// Adds a finding whose cause takes `ms` of each round's transfers, if the step would gain enough without it.
     /// `message` is given that gain.
     fn add(&mut self, finding: Finding, ms: f64, message: impl FnOnce(&str) -> String) {
-        let saving = self.diagnosis.shorten_transfers(ms * self.rounds_per_step());
+        let ms = ms * self.rounds_per_step();
+        // Requests alone show no overlap, and part of a narrow link's time looks like waiting in them.
+        let saving = match self.diagnosis.run.has_exact_waits {
+            true => self.diagnosis.shorten_transfers(ms),
+            false => self.diagnosis.subtract(ms.min(self.report.split.blocked_ms())),
+        };
         if saving.ms >= self.diagnosis.threshold {
             self.findings.push(saving.explain(Finding { message: message(&human_ms(saving.ms)), ..finding }));
         }
