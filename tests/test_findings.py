@@ -105,7 +105,7 @@ def test_whoever_is_late_most_often_by_chance_is_not_blamed(verdict, workers, se
 def test_full_links_are_network_bound(verdict):
     [finding] = verdict(Job(bucket_ms=20))["findings"]
     assert (finding["kind"], finding["node"]) == ("network_bound", None)
-    assert finding["fixed_step_ms"] == pytest.approx(Ranks(Job(bucket_ms=0)).step_ms, rel=0.01)
+    assert finding["fixed_step_ms"] == pytest.approx(Ranks(Job(bucket_ms=2)).step_ms, rel=0.01)
     assert "4.0 MB per step, at 50.0 MB/s" in finding["message"]
 
 

@@ -89,6 +89,10 @@ impl<'a> Diagnosis<'a> {
         self.saving(&self.replay.steps_with(&self.replay.own, (1.0 - ms / longest).clamp(0.0, 1.0)))
     }
 
+    pub fn speed_up_transfers(&self, factor: f64) -> Saving {
+        self.saving(&self.replay.steps_with(&self.replay.own, 1.0 / factor))
+    }
+
     /// The saving of a cost that holds every worker up in full.
     pub fn subtract(&self, ms: f64) -> Saving {
         Saving { ms, fixed_step_ms: (self.measured.mean() - ms).max(0.0), is_hidden: false }

@@ -9,6 +9,8 @@ use crate::analysis::text::{human_bytes, human_ms};
 
 /// An exchange smaller than this takes its time in round trips, and not in bytes.
 const SMALL_EXCHANGE_BYTES: f64 = 100e3;
+/// No network is free, so the fix is one that is this many times as fast.
+const FASTER: f64 = 10.0;
 
 /// What spreading each step's work evenly would bring, however little. `usual` is the own time that no other
 /// finding explains.
@@ -51,21 +53,22 @@ pub fn imbalance(diagnosis: &Diagnosis, usual: &OwnTime) -> Option<Finding> {
     Some(saving.explain(Finding { kind: "imbalance", phase, message, evidence, ..Finding::default() }))
 }
 
-/// What the step would gain if transfers took no time, however little. `stalled_ms` of them are rare stalls.
+/// What the step would gain if transfers were ten times as fast, however little. `stalled_ms` of them are rare stalls.
 pub fn network_bound(diagnosis: &Diagnosis, report: &Report, stalled_ms: f64) -> Option<Finding> {
     let run = diagnosis.run;
     if run.lacks_workers {
         return None;
     }
-    let exposed = diagnosis.shorten_transfers(f64::MAX).ms;
-    let saving = diagnosis.subtract(exposed - stalled_ms - run.doubt_ms);
+    let exposed_ms = diagnosis.shorten_transfers(f64::MAX).ms - stalled_ms - run.doubt_ms;
+    let gain = diagnosis.speed_up_transfers(FASTER).ms;
+    let saving = diagnosis.subtract(gain - (1.0 - 1.0 / FASTER) * (stalled_ms + run.doubt_ms));
     let transfer_ms = mean(diagnosis.replay.transfer_ms.iter().copied()) - stalled_ms;
     let bytes = run.collective_bytes + report.servers.iter().map(|server| server.bytes as f64).sum::<f64>();
     let count = mean(run.workers.iter().map(|worker| worker.transfers.len() as f64)) / report.steps as f64;
 
     let mut message = format!(
         "The exchange holds every worker up for {} ms per step, with none of them late.",
-        human_ms(saving.ms)
+        human_ms(exposed_ms)
     );
     if bytes > 0.0 {
         let rate = human_bytes(1000.0 * bytes / transfer_ms.max(1e-6));
@@ -78,9 +81,10 @@ pub fn network_bound(diagnosis: &Diagnosis, report: &Report, stalled_ms: f64) ->
     } else {
         " Use faster links, send 16-bit or compressed gradients, or exchange less often by accumulating them."
     };
+    message += " The prediction is for an exchange ten times as fast.";
     let evidence = Evidence::pair(
         "the exchange, with nothing to compute",
-        saving.ms,
+        exposed_ms,
         "compute",
         report.split.compute_ms,
     );
