@@ -42,6 +42,9 @@ def train(
         1000 * (b - a) / (options.steps - 1) for a, b in zip(clocks[WARM_UP], clocks[-1], strict=True)
     )
     out.put((wall, processor))
+    # PyTorch can deadlock if the model is the last to let go of its process group.
+    del model
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 
