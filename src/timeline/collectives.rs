@@ -41,8 +41,9 @@ pub fn number_collectives(workers: &[&Activity]) -> Vec<Vec<u32>> {
     let mut next = 0;
     for (name, members) in members {
         let spans = |worker: usize| &lists[worker][&name].1[..];
-        let longest =
-            members.iter().map(|&worker| spans(worker)).max_by_key(|spans| spans.len()).unwrap_or_default();
+        // Whoever waits longest overlaps the others. Two receivers of a broadcast need not overlap each other.
+        let waited = |spans: &&[Span]| spans.iter().map(|span| i128::from(span.length())).sum::<i128>();
+        let longest = members.iter().map(|&worker| spans(worker)).max_by_key(waited).unwrap_or_default();
         let shifts: Vec<isize> = members.iter().map(|&worker| shift(spans(worker), longest)).collect();
         let first = next - shifts.iter().copied().min().unwrap_or(0);
         for (&worker, shift) in members.iter().zip(shifts) {
@@ -161,6 +162,23 @@ mod tests {
             collectives: spans.map(|span| Collective { span, bytes: 0.0 }).collect(),
             ..Activity::default()
         }
+    }
+
+    #[test]
+    fn a_late_and_an_early_receiver_of_broadcasts_line_up_through_their_root() {
+        let broadcasts = |start: i64, end: i64, first: Span| {
+            let spans =
+                [first].into_iter().chain((1..20).map(|at| Span::unnamed(100 * at + start, 100 * at + end)));
+            Activity {
+                collectives: spans.map(|span| Collective { span, bytes: 0.0 }).collect(),
+                ..Activity::default()
+            }
+        };
+        let root = broadcasts(0, 82, Span::unnamed(0, 99));
+        // By chance its first overlaps the early one's second.
+        let late = broadcasts(80, 82, Span::unnamed(98, 101));
+        let early = broadcasts(0, 2, Span::unnamed(0, 2));
+        assert_eq!(number_collectives(&[&root, &late, &early]), vec![Vec::from_iter(0..20); 3]);
     }
 
     #[test]

@@ -53,7 +53,7 @@ impl Examination<'_> {
     fn add(&mut self, finding: Finding, ms: f64, message: impl FnOnce(&str) -> String) {
         let ms = ms * self.rounds_per_step();
         // Requests alone show no overlap, and part of a narrow link's time looks like waiting in them.
-        let saving = match self.diagnosis.run.has_exact_waits {
+        let saving = match self.diagnosis.run.has_exact_waits || self.job.is_async {
             true => self.diagnosis.shorten_transfers(ms),
             false => self.diagnosis.subtract(ms.min(self.report.split.blocked_ms())),
         };
