@@ -7,7 +7,7 @@ collective passes through PyTorch's dispatcher, so a kernel of ours there sees i
 from __future__ import annotations
 
 import atexit
-import contextlib
+import functools
 import time
 from typing import Any
 
@@ -73,7 +73,10 @@ def _intercept(library: Any, operator: Any, kernel: Function) -> None:
 
 
 def _tensors(value: Any) -> list[Any]:
-    return [tensor for item in value for tensor in _tensors(item)] if isinstance(value, list) else [value]
+    """An operator's argument is a tensor, a list of them, or a list of such lists."""
+    if not isinstance(value, list):
+        return [value]
+    return sum(value, []) if value and isinstance(value[0], list) else value
 
 
 def _name(kind: str, group: Any, peer: object) -> str:
@@ -89,10 +92,6 @@ def _name(kind: str, group: Any, peer: object) -> str:
         return f"{kind} in a group of {group.size()}"
 
 
-def _is_queued_on_device(group: Any, tensor: Any) -> bool:
-    return not tensor.is_cpu and group._get_backend(tensor.device).name() != "gloo"
-
-
 class _Collectives:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -104,14 +103,17 @@ class _Collectives:
 
     def timed(self, kind: str, group_at: int, launch: Function) -> Function:
         def kernel(keys: object, *arguments: Any) -> Any:
-            self._watcher.sink.activate()
-            start = self._watcher.sink.now()
+            sink = self._watcher.sink
+            sink.activate()
+            start = sink.now()
             outcome = launch(keys, *arguments)
             if start:
-                # A collective that we cannot describe must still succeed.
-                with contextlib.suppress(Exception):
+                try:
                     work = outcome[-1] if isinstance(outcome, tuple) else outcome
                     self._launched(kind, arguments[:group_at], arguments[group_at:], work, start)
+                except Exception:
+                    # A collective that we cannot describe must still succeed.
+                    return outcome
             return outcome
 
         return kernel
@@ -119,14 +121,19 @@ class _Collectives:
     def _launched(
         self, kind: str, data: tuple[Any, ...], rest: tuple[Any, ...], work: Any, start: int
     ) -> None:
-        watcher, tensors = self._watcher, _tensors(list(data))
-        if tensors[0].is_meta or type(tensors[0]).__name__ == "FakeTensor":
+        watcher = self._watcher
+        tensors = _tensors(data[0])
+        # A gather has outputs only at its root.
+        example = (tensors or _tensors(data[-1]))[0]
+        if type(example).__name__ == "FakeTensor" or example.is_meta:
             return
         self._launches += 1
         group = dist.ProcessGroup.unbox(rest[0])
         name = _name(kind, group, rest[1] if kind in ("send", "recv") else None)
-        size = sum(tensor.nbytes for tensor in _tensors(data[0]) if not tensor.is_sparse)
-        if _is_queued_on_device(group, tensors[0]):
+        size = 0
+        for tensor in tensors:
+            size += 0 if tensor.is_sparse else tensor.nbytes
+        if not example.is_cpu and group._get_backend(example.device).name() != "gloo":
             watcher.record(LAUNCH, name, start, size)
             return
         if work is None:
@@ -143,7 +150,7 @@ class _Collectives:
             return
         watcher.begin_collective(future, name, start, size)
         self._has_callbacks = True
-        future.add_done_callback(lambda _: watcher.end_collective(future))
+        future.add_done_callback(functools.partial(watcher.end_collective, future))
         if watcher.is_in_backward and watcher.gradients_done != 0:
             # This runs after the last gradient, and before the callback in which the reducer waits. A
             # checkpoint's inner backward pass runs it early, and then the next launch queues it again.
@@ -189,5 +196,5 @@ class _Collectives:
 
 
 leave_uncompiled(_Collectives)
-for _function in (_tensors, _name, _is_queued_on_device):
+for _function in (_tensors, _name):
     uncompiled(_function)

@@ -70,7 +70,7 @@ class Watcher:
     def begin_collective(self, future: Any, name: str, start: int, size: int) -> None:
         self._running[future] = name, start, size
 
-    def end_collective(self, future: Any) -> None:
+    def end_collective(self, future: Any, _outcome: object = None) -> None:
         collective = self._running.pop(future, None)
         if collective:
             self.record(COLLECTIVE, *collective)
