@@ -140,6 +140,10 @@ def test_a_job_runs_on_three_hosts_and_gives_one_timeline(center, start, launche
         expected = {"A": "it's $all", "B": "worker", "COPIED": "a\nb", "KVSCOPE_TOKEN": TOKEN}
         expected |= {OWN_RANK.get(launcher, "SLURM_PROCID"): str(rank), "PWD": str(launch.directory)}
         expected["DMLC_NODE_HOST"] = center.addresses[worker["host"]]
+        neighbours = [other for other in range(3) if hosts[f"worker{other}"] == worker["host"]]
+        expected |= {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": center.addresses[hosts["worker0"]]}
+        expected |= {"LOCAL_RANK": str(neighbours.index(rank)), "LOCAL_WORLD_SIZE": str(len(neighbours))}
+        expected["MASTER_PORT"] = json.loads(said["worker0"])["env"]["MASTER_PORT"]
         assert {name: worker["env"].get(name) for name in expected} == expected
         assert f"[worker{rank}] error {rank}\n" in err
         if launcher == "ssh":

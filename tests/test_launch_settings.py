@@ -44,3 +44,13 @@ def test_the_scheduler_lingers_unless_the_user_says_otherwise(tmp_path, inherite
             launcher.terminate()
     [scheduler] = [variables for variables in environments if b"DMLC_ROLE=scheduler" in variables]
     assert f"KVSCOPE_LINGER={linger}".encode() in scheduler
+
+
+def test_workers_get_torchruns_variables_unless_the_user_gives_them(tmp_path):
+    show = 'echo "$RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $MASTER_ADDR $MASTER_PORT"; exec sleep 99'
+    command = [build.COMMAND, "launch", "-n2", "--env=LOCAL_RANK=0", "sh", "-c", show]
+    env = environment() | {"RANK": "7", "MASTER_PORT": "1234"}
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True) as launcher:
+        lines = sorted(launcher.stdout.readline() for _ in range(2))
+        launcher.terminate()
+    assert lines == [f"[worker{rank}] {rank} 2 0 2 127.0.0.1 1234\n" for rank in range(2)]

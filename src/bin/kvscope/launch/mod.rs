@@ -13,6 +13,7 @@ mod process;
 mod remote;
 mod signals;
 mod supervisor;
+mod torch;
 mod variables;
 
 use std::net::Ipv4Addr;
@@ -29,6 +30,7 @@ pub use self::options::Options;
 use self::remote::RemoteLauncher;
 use self::signals::Signals;
 use self::supervisor::{JobOutcome, Supervisor};
+use self::torch::TorchRank;
 use crate::console::warn;
 use crate::limits;
 use crate::traces::finish_capture;
@@ -89,10 +91,15 @@ fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Resul
         [NodeName::Scheduler].into_iter().chain(job.servers()).chain(job.workers()).collect();
     let ports = ports::reserve(Ipv4Addr::LOCALHOST.into(), nodes.len())?;
     let scheduler = job.scheduler_at(&ports[0]);
+    let master = ports::reserve(Ipv4Addr::LOCALHOST.into(), 1)?.remove(0);
+    let torch_ranks = TorchRank::on_hosts(master.address, &vec!["localhost"; job.workers.into()]);
     let mut supervisor = Supervisor::new(signals);
     for (node, reservation) in nodes.into_iter().zip(&ports) {
         let mut command = job.command(node, scheduler, traces)?;
         command.env("DMLC_NODE_HOST", "127.0.0.1").env("PORT", reservation.address.port().to_string());
+        if let NodeName::Worker(rank) = node {
+            torch_ranks[usize::from(rank)].apply(&mut command);
+        }
         supervisor.start(node, command)?;
     }
     Ok(supervisor.wait())

@@ -11,12 +11,13 @@ use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
 use crate::launch::job::JobSpec;
+use crate::launch::torch::TorchRank;
 
 /// The variable in which mpirun and srun bring an agent its [`AgentBootstrap`].
 pub const BOOTSTRAP_VARIABLE: &str = "KVSCOPE_AGENT";
 /// The suffix counts changes to this file's formats, so that two builds of one version cannot misread
 /// each other.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
 /// Marks the hello, since a shell's startup files may print before it.
 const MARK: &str = "kvscope-agent ";
 /// How much may come before the hello's end.
@@ -33,6 +34,16 @@ pub struct LaunchPlan {
     /// Where the node runs.
     pub directory: OsString,
     pub profile: bool,
+}
+
+/// What the launcher tells an agent once every task has one.
+#[derive(Deserialize, Serialize)]
+pub struct Assignment {
+    pub task: usize,
+    /// Absent if the agent's bootstrap has it.
+    pub plan: Option<LaunchPlan>,
+    /// Absent for a server.
+    pub torch_rank: Option<TorchRank>,
 }
 
 /// Tells the tasks of one mpirun or srun how to call the launcher.
@@ -54,6 +65,9 @@ pub struct AgentHello {
     pub host: String,
     /// Where the ssh connection came from.
     pub client: Option<IpAddr>,
+    /// The host's own address on the way to the launcher, and a port that is kept free there.
+    pub address: Option<IpAddr>,
+    pub free_port: u16,
 }
 
 impl AgentHello {

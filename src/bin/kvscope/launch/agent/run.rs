@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -16,12 +16,14 @@ use parking_lot::Mutex;
 use signal_hook::consts::{SIGCHLD, SIGKILL, SIGUSR1, SIGUSR2};
 use tempfile::TempDir;
 
-use super::channel::{AgentBootstrap, AgentHello, AgentMessage, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
+use super::channel::{
+    AgentBootstrap, AgentHello, AgentMessage, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION,
+};
 use crate::console::{OutputStream, warn};
-use crate::launch::address;
 use crate::launch::process::{self, ProcessGroup};
 use crate::launch::signals::Signals;
 use crate::launch::variables::is_set_for;
+use crate::launch::{address, ports};
 use crate::limits;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,10 +49,16 @@ pub fn run_agent() -> Result<()> {
         .as_ref()
         .map(|bootstrap| task_rank().map(|rank| bootstrap.first_task + rank))
         .transpose()?;
+    let ssh_end = |field| std::env::var("SSH_CONNECTION").ok()?.split(' ').nth(field)?.parse().ok();
+    let free_port = ports::reserve(Ipv4Addr::UNSPECIFIED.into(), 1)?.remove(0);
     let hello = AgentHello {
         claim: bootstrap.as_ref().map(|bootstrap| bootstrap.key.clone()).zip(task),
         host: host_name(),
-        client: std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').next()?.parse().ok()),
+        client: ssh_end(0),
+        address: bootstrap
+            .as_ref()
+            .map_or_else(|| ssh_end(2), |bootstrap| address::towards(bootstrap.launcher).ok()),
+        free_port: free_port.address.port(),
     };
     let (reader, writer) = connect(bootstrap.as_ref())?;
     let mut reader = BufReader::new(reader);
@@ -60,12 +68,11 @@ pub fn run_agent() -> Result<()> {
         // The launcher could not place the whole job, and has said why.
         return Ok(());
     };
-    let (task, plan) = match task.zip(bootstrap) {
-        Some((task, bootstrap)) => (task, bootstrap.plan),
-        None => {
-            serde_json::from_slice(&payload).map_err(|_| Error::new("the launcher's plan is malformed"))?
-        }
-    };
+    let malformed = || Error::new("the launcher's plan is malformed");
+    let mut assignment: Assignment = serde_json::from_slice(&payload).map_err(|_| malformed())?;
+    let plan = bootstrap.map(|bootstrap| bootstrap.plan).or(assignment.plan.take()).ok_or_else(malformed)?;
+    // PyTorch listens at worker 0's.
+    let _free_port = (assignment.task == 0).then_some(free_port);
 
     // Slurm warns of a time limit with a user signal, which is meant for the node.
     let signals = Signals::watch(&[SIGUSR1, SIGUSR2])?;
@@ -73,7 +80,7 @@ pub fn run_agent() -> Result<()> {
     let launcher = LauncherConnection(Arc::new(Mutex::new(writer)));
     let replies = launcher.clone();
     std::thread::Builder::new().spawn(move || listen(reader, &queue, &replies)).map_err(Error::new)?;
-    if let Err(error) = run_node(&plan, task, &signals, &launcher) {
+    if let Err(error) = run_node(&plan, &assignment, &signals, &launcher) {
         launcher.send(AgentMessage::Failed(error.to_string()));
     }
     launcher.send(AgentMessage::Done(()));
@@ -130,11 +137,16 @@ fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
 }
 
 /// Runs the node until the launcher sends `SIGKILL` or goes, and then sends its trace.
-fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &LauncherConnection) -> Result<()> {
+fn run_node(
+    plan: &LaunchPlan,
+    assignment: &Assignment,
+    signals: &Signals,
+    launcher: &LauncherConnection,
+) -> Result<()> {
     let traces = plan.profile.then(|| TempDir::with_prefix("kvscope-")).transpose();
     let traces =
         traces.map_err(|cause| Error::new(format!("cannot make a directory for the trace: {cause}")))?;
-    let process = start_node(plan, task, traces.as_ref().map(TempDir::path), launcher)?;
+    let process = start_node(plan, assignment, traces.as_ref().map(TempDir::path), launcher)?;
     let mut running = true;
     loop {
         match signals.next(Duration::MAX) {
@@ -156,12 +168,17 @@ fn run_node(plan: &LaunchPlan, task: usize, signals: &Signals, launcher: &Launch
 
 fn start_node(
     plan: &LaunchPlan,
-    task: usize,
+    assignment: &Assignment,
     traces: Option<&Path>,
     launcher: &LauncherConnection,
 ) -> Result<ProcessGroup> {
-    let node = *plan.job.tasks().get(task).ok_or_else(|| Error::new("there are more tasks than nodes"))?;
+    let node = *plan
+        .job
+        .tasks()
+        .get(assignment.task)
+        .ok_or_else(|| Error::new("there are more tasks than nodes"))?;
     let mut command = plan.job.command(node, plan.scheduler, traces)?;
+    assignment.torch_rank.iter().for_each(|rank| rank.apply(&mut command));
     let directory = std::fs::canonicalize(&plan.directory)
         .and_then(|directory| std::env::set_current_dir(&directory).map(|()| directory));
     let directory = directory.map_err(|cause| {

@@ -9,7 +9,7 @@ mod ssh;
 mod tasks;
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use kvscope::internal::host_name;
@@ -18,13 +18,14 @@ use kvscope::{Error, Result};
 use self::rendezvous::{AgentListener, AgentRendezvous};
 use self::spawner::{Spawner, agent_command};
 use super::address;
-use super::agent::channel::{AgentBootstrap, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
+use super::agent::channel::{AgentBootstrap, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
 use super::agent::connection::{AgentConnection, PendingAgent};
 use super::hostfile::{HostEntry, HostFile};
 use super::job::{JobSpec, NodeName, own_path};
 use super::ports::{self, Reservation};
 use super::signals::Signals;
 use super::supervisor::{JobOutcome, Supervisor};
+use super::torch::TorchRank;
 
 /// Who places the nodes. Without hosts, mpirun and srun choose their own.
 pub enum RemoteLauncher {
@@ -98,7 +99,7 @@ impl Attempt<'_> {
         let clients = agents.iter().filter_map(|agent| agent.hello.client);
         let (plan, _port) =
             self.plan(self.chosen.map_or_else(|| address::first_outside(clients), Ok)?, directory)?;
-        self.start(&plan, agents, |task| serde_json::to_vec(&(task, &plan)).map_err(Error::new))
+        self.start(&plan, agents, Some(&plan))
     }
 
     /// The agents find the plan in their environment, and call back from the `hosts`.
@@ -134,7 +135,7 @@ impl Attempt<'_> {
             }]);
         }
         match self.gather(Some(listener), batches)? {
-            Ok(agents) => self.start(&plan, agents, |_| Ok(Vec::new())),
+            Ok(agents) => self.start(&plan, agents, None),
             Err(signal) => Ok(JobOutcome::Interrupted(signal)),
         }
     }
@@ -161,17 +162,19 @@ impl Attempt<'_> {
         Ok(Ok(rendezvous.into_agents()))
     }
 
-    /// Starts the scheduler, sends each task's agent its `payload`, and waits for the job to end.
+    /// Starts the scheduler, gives each agent its task and any `sent_plan`, and waits for the job to end.
     fn start(
         mut self,
         plan: &LaunchPlan,
         agents: Vec<PendingAgent>,
-        payload: impl Fn(usize) -> Result<Vec<u8>>,
+        sent_plan: Option<&LaunchPlan>,
     ) -> Result<JobOutcome> {
         self.supervisor.start(
             NodeName::Scheduler,
             self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?,
         )?;
+        let mut torch_ranks =
+            torch_ranks(&agents[..self.job.workers.into()], plan.scheduler.ip()).into_iter();
         for (task, (node, agent)) in self.job.tasks().into_iter().zip(agents).enumerate() {
             // Each attempt's traces are kept.
             let name = match self.job.restart {
@@ -179,11 +182,21 @@ impl Attempt<'_> {
                 restart => format!("{node}-restart{restart}"),
             };
             let trace = self.traces.map(|directory| directory.join(name));
+            let assignment = Assignment { task, plan: sent_plan.cloned(), torch_rank: torch_ranks.next() };
+            let payload = serde_json::to_vec(&assignment).map_err(Error::new)?;
             self.supervisor.add_remote(
                 node,
-                AgentConnection::start(node, agent, payload(task)?, trace, self.signals.sender())?,
+                AgentConnection::start(node, agent, payload, trace, self.signals.sender())?,
             );
         }
         Ok(self.supervisor.wait())
     }
+}
+
+/// The places of the workers that have these agents. One that reaches us on loopback is on the `launcher`'s host.
+fn torch_ranks(workers: &[PendingAgent], launcher: IpAddr) -> Vec<TorchRank> {
+    let first = &workers[0].hello;
+    let ip = first.address.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback()).unwrap_or(launcher);
+    let hosts: Vec<&str> = workers.iter().map(|agent| agent.hello.host.as_str()).collect();
+    TorchRank::on_hosts(SocketAddr::new(ip, first.free_port), &hosts)
 }
