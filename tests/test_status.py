@@ -121,5 +121,28 @@ def test_watch_shows_rates_until_the_job_ends(cluster):
             watcher.kill()
 
 
-def test_without_an_address_it_asks_for_one():
-    assert "--scheduler HOST:PORT" in kvscope("status", status=1).stderr
+# It runs in a network namespace of its own, where the command sees no other test's job.
+FINDING = """
+ip link set lo up
+trap 'kill $(jobs -p); wait' EXIT
+status() { "$0" status --interval 1ms --json 2>&1; }
+export DMLC_NUM_WORKER=1 DMLC_NUM_SERVER=1
+serve() { DMLC_ROLE=$1 DMLC_PS_ROOT_URI=127.0.0.1 DMLC_PS_ROOT_PORT=$2 "$0" serve & }
+status
+serve scheduler 9091
+serve server 9091
+until status | grep '"server"'; do sleep 0.02; done
+serve server 9092
+until status | grep several; do sleep 0.02; done
+"""
+
+
+def test_without_an_address_it_finds_the_only_job_on_this_host_or_asks_for_one(cluster, tmp_path):
+    elsewhere = start(cluster, lambda _: wait_for_release(), workers=1, servers=1)
+    command = ["timeout", "60", "unshare", "--map-root-user", "--net", "bash", "-c", FINDING, build.COMMAND]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    none, one, several = done.stdout.splitlines()
+    assert "no scheduler or server on this host; say which job with --scheduler HOST:PORT" in none
+    assert json.loads(one)["nodes"][0]["address"] == "127.0.0.1:9091"
+    assert "(127.0.0.1:9091, 127.0.0.1:9092); say which job" in several
+    release(elsewhere)

@@ -8,7 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::Args;
-use kvscope::internal::{Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes};
+use kvscope::internal::{
+    Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
+};
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -20,7 +22,8 @@ const SHOWN_ROUNDS: usize = 10;
 
 #[derive(Args)]
 struct JobAddress {
-    /// The job's scheduler [default: DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT].
+    /// The job's scheduler [default: DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, or else that of
+    /// your only job on this host].
     #[arg(long, value_name = "HOST:PORT")]
     scheduler: Option<String>,
 }
@@ -69,14 +72,18 @@ impl JobAddress {
                 std::env::var("DMLC_PS_ROOT_PORT").ok()?
             ))
         };
-        Observer::connect(
-            &self
-                .scheduler
-                .clone()
-                .or_else(inherited)
-                .ok_or_else(|| Error::new("say which job with --scheduler HOST:PORT"))?,
-        )
+        Observer::connect(&self.scheduler.clone().or_else(inherited).map_or_else(only_local_job, Ok)?)
     }
+}
+
+fn only_local_job() -> Result<String> {
+    let found = Vec::from_iter(local_schedulers());
+    let problem = match &found[..] {
+        [scheduler] => return Ok(scheduler.clone()),
+        [] => "you have no scheduler or server on this host".to_owned(),
+        several => format!("you have several jobs on this host ({})", several.join(", ")),
+    };
+    Err(Error::new(format!("{problem}; say which job with --scheduler HOST:PORT")))
 }
 
 pub fn profile(options: &ProfileOptions) -> Result<()> {
