@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,13 @@ def holds(outer, inner):
     return outer["ts"] <= inner["ts"] and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"] + 0.002
 
 
+def wait_in_the_background(kv, value):
+    mx._library.call("KVScopeMarkBackgroundThread")
+    time.sleep(kv.rank * LATE_US / 1e6)
+    kv.pushpull("w", value)
+    value.wait_to_read()
+
+
 def wait_in_each_way():
     kv, value = mx.kv.create("dist_sync"), mx.nd.from_numpy(np.ones(4, "f"))
     kv.init("w", value)
@@ -37,7 +45,8 @@ def wait_in_each_way():
             time.sleep(2 * LATE_US / 1e6)
         with mx.profiler.phase(name):
             wait()
-    with mx.profiler.phase("satisfied"):
+    with mx.profiler.phase("satisfied"), ThreadPoolExecutor() as threads:
+        threads.submit(wait_in_the_background, kv, value).result()
         value.wait_to_read()
         mx.nd.waitall()
     kv.close()

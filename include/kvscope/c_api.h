@@ -429,6 +429,12 @@ int KVScopeMarkStep(void);
 int KVScopeMarkPhase(const char *name);
 
 /**
+ * Says that training goes on while the calling thread waits, as it does beside a thread that only completes
+ * futures. From now on that thread's waits and barriers are not recorded as time that the worker is blocked.
+ */
+int KVScopeMarkBackgroundThread(void);
+
+/**
  * Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only
  * for `KVScopeRecordSpan`.
  */
@@ -780,6 +786,12 @@ int MXKVStoreGetRank(KVStoreHandle handle, int *ret);
  * Stores the number of workers in `*ret`.
  */
 int MXKVStoreGetGroupSize(KVStoreHandle handle, int *ret);
+
+/**
+ * Stores the address of the job's scheduler in `*out`, as the `HOST:PORT` that `kvscope status` takes. The
+ * text lasts as long as the store. It is null unless this is a worker's distributed store.
+ */
+int KVScopeGetSchedulerAddress(KVStoreHandle handle, const char **out);
 
 /**
  * Stores 1 in `*ret` if `DMLC_ROLE` is `worker` or is not set, and otherwise 0.

@@ -84,6 +84,7 @@ pub fn derive(handle: NDArrayHandle, make: impl FnOnce(&Array) -> Result<Array>)
 pub struct StoreObject {
     pub store: Arc<dyn Store>,
     pub kind: CString,
+    pub scheduler_address: Option<CString>,
 }
 
 pub fn store(handle: KVStoreHandle) -> Result<Arc<dyn Store>> {

@@ -38,6 +38,16 @@ pub unsafe extern "C" fn KVScopeMarkPhase(name: *const c_char) -> c_int {
     })
 }
 
+/// Says that training goes on while the calling thread waits, as it does beside a thread that only completes
+/// futures. From now on that thread's waits and barriers are not recorded as time that the worker is blocked.
+#[unsafe(no_mangle)]
+pub extern "C" fn KVScopeMarkBackgroundThread() -> c_int {
+    with_runtime(|| {
+        marks::mark_background_thread();
+        Ok(())
+    })
+}
+
 /// Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only
 /// for `KVScopeRecordSpan`.
 #[unsafe(no_mangle)]

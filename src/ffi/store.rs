@@ -25,7 +25,13 @@ pub unsafe extern "C" fn MXKVStoreCreate(r#type: *const c_char, out: *mut KVStor
         let (name, out) = unsafe { (text(r#type, "type")?, pointer::out(out, "out")?) };
         super::plugin::load(name)?;
         let store = crate::store::create(name, runtime())?;
-        out.set(STORES.insert(StoreObject { kind: c_string(store.kind().as_bytes()), store })?)
+        let address = store.coordination("name its scheduler").ok().and_then(|job| job.scheduler_address());
+        let scheduler_address = address.map(|address| c_string(address.as_bytes()));
+        out.set(STORES.insert(StoreObject {
+            kind: c_string(store.kind().as_bytes()),
+            scheduler_address,
+            store,
+        })?)
     })
 }
 
@@ -53,6 +59,17 @@ pub unsafe extern "C" fn MXKVStoreGetRank(handle: KVStoreHandle, ret: *mut c_int
 pub unsafe extern "C" fn MXKVStoreGetGroupSize(handle: KVStoreHandle, ret: *mut c_int) -> c_int {
     api!(MXKVStoreGetGroupSize, || unsafe { pointer::out(ret, "ret") }?
         .set(store(handle)?.workers() as c_int))
+}
+
+/// Stores the address of the job's scheduler in `*out`, as the `HOST:PORT` that `kvscope status` takes. The
+/// text lasts as long as the store. It is null unless this is a worker's distributed store.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn KVScopeGetSchedulerAddress(handle: KVStoreHandle, out: *mut *const c_char) -> c_int {
+    api!(KVScopeGetSchedulerAddress, || {
+        let object = STORES.get(handle)?;
+        let address = object.scheduler_address.as_ref().map_or(std::ptr::null(), |address| address.as_ptr());
+        unsafe { pointer::out(out, "out") }?.set(address)
+    })
 }
 
 unsafe fn has_role(role: Role, ret: *mut c_int) -> Result<()> {

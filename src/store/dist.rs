@@ -409,6 +409,10 @@ impl Coordination for Dist {
         self.barrier_before_exit.store(wait, Ordering::Relaxed);
     }
 
+    fn scheduler_address(&self) -> Option<String> {
+        Some(format!("{}:{}", self.job.settings.scheduler_host, self.job.settings.scheduler_port))
+    }
+
     fn dead_nodes(&self, among: Group) -> u32 {
         let counts =
             |lost: NodeId| if among.0 < 8 { among.contains(lost) } else { among.0 as u32 == lost.number() };

@@ -149,6 +149,11 @@ pub trait Coordination {
     /// Whether [`Store::close`] waits for the other workers.
     fn set_barrier_before_exit(&self, _wait: bool) {}
 
+    /// Where the job's scheduler listens, as `HOST:PORT`.
+    fn scheduler_address(&self) -> Option<String> {
+        None
+    }
+
     /// How many nodes are known to be dead, among a group or as the node with this id.
     fn dead_nodes(&self, _among: Group) -> u32 {
         0

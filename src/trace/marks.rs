@@ -22,6 +22,8 @@ thread_local! {
     /// The name and the start of this thread's phase. The name is not yet interned, because a forked child
     /// must be able to drop it without a lock.
     static PHASE: Cell<Option<(Box<str>, Ticks)>> = const { Cell::new(None) };
+    /// Whether training goes on while this thread waits.
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Ends the process's step, and this thread's phase.
@@ -38,6 +40,11 @@ pub fn mark_step() {
 /// Ends this thread's phase, and begins the one with this name.
 pub fn mark_phase(name: Option<&str>) {
     switch_phase(name, recorder::now());
+}
+
+/// Keeps this thread's waits from counting as blocked time.
+pub fn mark_background_thread() {
+    IS_BACKGROUND.set(true);
 }
 
 fn switch_phase(next: Option<&str>, now: Ticks) {
@@ -76,7 +83,7 @@ pub fn record_barrier(start: Ticks) {
 
 #[inline]
 fn record_until_now(name: &LazyLock<Name>, start: Ticks) {
-    if start != 0 {
+    if start != 0 && !IS_BACKGROUND.get() {
         let end = recorder::now();
         recorder::record(Event::Span { name: **name, start, end });
     }
