@@ -1,11 +1,10 @@
-"""Times a DistributedDataParallel step through kvscope's hook and through gloo, in turn.
+"""Times a DistributedDataParallel step through kvscope's backend, its hook and gloo, in turn.
 
 After scripts/test has prepared the peers:
 PYTHONPATH=tests:python target/venv/bin/python benches/torch_step.py
 """
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
@@ -14,34 +13,44 @@ from pathlib import Path
 from typing import Any
 
 # The width and depth of a stack of linear layers, and the steps in one run.
-MODELS = {"small": (128, 4, 200), "medium": (1024, 6, 20), "large": (2048, 6, 5)}
+MODELS = {"small": (128, 4, 100), "medium": (1024, 6, 10), "large": (2048, 6, 4)}
 BATCH = 32
+WAYS = ("backend", "hook", "gloo")
 
-Figures = dict[str, dict[str, float]]
+
+def arguments(models: list[str] | None, runs: int) -> list[str]:
+    """The script and its arguments, for a rank. Rank 0 prints lines of `figure NAME VALUE`."""
+    return [str(Path(__file__).resolve()), "--runs", str(runs), *(models or MODELS)]
 
 
-def measure(models: list[str] | None = None, runs: int = 7, workers: int = 2) -> Figures:
-    """Runs a job under torchrun. For each model: `megabytes`, and the median `kvscope_ms` and `gloo_ms`."""
+def measure(models: list[str] | None = None, runs: int = 7, workers: int = 2) -> dict[str, float]:
+    """Runs a job under torchrun, and gives each `MODEL_megabytes` and each median `MODEL_WAY_ms`."""
+    from suite.runs import read_figures
     from support.package import torchrun
 
     with tempfile.TemporaryDirectory() as directory:
-        arguments = [Path(__file__).resolve(), "--runs", runs, *(models or MODELS)]
-        done = torchrun(["--nproc-per-node", workers, *arguments], Path(directory), seconds=1200)
-    figures: Figures = json.loads(done.stdout.splitlines()[-1])
-    return figures
+        done = torchrun(
+            ["--nproc-per-node", workers, *arguments(models, runs)], Path(directory), seconds=1200
+        )
+    return read_figures(done.stdout)
 
 
-def compare(store: Any, name: str, width: int, depth: int, steps: int, runs: int) -> dict[str, float]:
-    """One worker's part in timing one model."""
+def compare(
+    store: Any, gloo: Any, name: str, width: int, depth: int, steps: int, runs: int
+) -> dict[str, float]:
+    """One worker's part in timing one model. The default group is on our backend."""
     import torch
 
     import kvscope.torch
 
-    trainers, inputs = {}, torch.randn(BATCH, width)
-    for way in ("kvscope", "gloo"):
+    trainers = {}
+    inputs = torch.randn(BATCH, width, generator=torch.Generator().manual_seed(store.rank))
+    for way in WAYS:
+        torch.manual_seed(0)
         layers = (part for _ in range(depth) for part in (torch.nn.Linear(width, width), torch.nn.Tanh()))
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-        if way == "kvscope":
+        group = None if way == "backend" else gloo
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+        if way == "hook":
             model.register_comm_hook(kvscope.torch.HookState(store, name), kvscope.torch.allreduce_hook)
         trainers[way] = model, torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -59,8 +68,10 @@ def compare(store: Any, name: str, width: int, depth: int, steps: int, runs: int
     for way in trainers:
         run(way, 4)
     for turn in range(runs):
-        for way in sorted(trainers, reverse=turn % 2 == 1):
+        for way in WAYS[turn % len(WAYS) :] + WAYS[: turn % len(WAYS)]:
             times[way].append(run(way, steps))
+    gradients = [[each.grad for each in model.parameters()] for model, _ in trainers.values()]
+    torch.testing.assert_close(gradients[:-1], gradients[1:])
     megabytes = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
     return {"megabytes": megabytes, **{f"{way}_ms": statistics.median(times[way]) for way in times}}
 
@@ -68,13 +79,15 @@ def compare(store: Any, name: str, width: int, depth: int, steps: int, runs: int
 def work(models: list[str], runs: int) -> None:
     import torch
 
-    import kvscope
+    import kvscope.torch
 
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("kvscope")
+    gloo = torch.distributed.new_group(backend="gloo")
     with kvscope.kv.create("dist_sync") as store:
-        figures = {name: compare(store, name, *MODELS[name], runs) for name in models}
-        if store.rank == 0:
-            print(json.dumps(figures))
+        for model in models:
+            for name, value in compare(store, gloo, model, *MODELS[model], runs).items():
+                if store.rank == 0:
+                    print("figure", f"{model}_{name}", value, flush=True)
     torch.distributed.destroy_process_group()
 
 
@@ -88,10 +101,11 @@ def main() -> None:
         parser.error(f"unknown model {unknown.pop()}")
     if "RANK" in os.environ:
         return work(options.models or list(MODELS), options.runs)
-    print(f"{'model':8}{'MB':>8}{'kvscope ms':>12}{'gloo ms':>10}{'speed':>8}")
-    for name, figures in measure(options.models, options.runs, options.workers).items():
-        ours, gloo = figures["kvscope_ms"], figures["gloo_ms"]
-        print(f"{name:8}{figures['megabytes']:8.1f}{ours:12.2f}{gloo:10.2f}{gloo / ours:7.2f}x")
+    figures = measure(options.models, options.runs, options.workers)
+    for model in options.models or MODELS:
+        gloo = figures[f"{model}_gloo_ms"]
+        times = {way: figures[f"{model}_{way}_ms"] for way in WAYS}
+        print(f"{model}:", ", ".join(f"{way} {ms:.2f} ms ({gloo / ms:.2f}x)" for way, ms in times.items()))
 
 
 if __name__ == "__main__":

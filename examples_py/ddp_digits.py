@@ -1,21 +1,23 @@
 """Trains a digit classifier with DistributedDataParallel, whose gradients go through kvscope.
 
 torchrun --nproc-per-node 2 examples_py/ddp_digits.py
+kvscope launch -n 2 -- python examples_py/ddp_digits.py
 """
 
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-import kvscope
-import kvscope.torch
+# This registers the backend. Where the package is installed with pip, PyTorch finds it by itself.
+import kvscope.torch  # noqa: F401
 
 DIGITS = Path(__file__).parents[1] / "examples_c" / "digits" / "digits.csv"
 BATCH = 64
 
 
-def train(store: kvscope.kv.KVStore, epochs: int = 15) -> float:
+def train(epochs: int = 15) -> float:
     """Returns the accuracy on every fifth image, which it does not train on."""
     table = torch.from_numpy(np.loadtxt(DIGITS, delimiter=",", dtype=np.float32))
     pixels, labels = table[:, :64] / 16, table[:, 64].long()
@@ -24,14 +26,13 @@ def train(store: kvscope.kv.KVStore, epochs: int = 15) -> float:
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     model = torch.nn.parallel.DistributedDataParallel(network)
-    model.register_comm_hook(kvscope.torch.HookState(store), kvscope.torch.allreduce_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
 
     rows = torch.nonzero(~held_out).flatten()
     for _ in range(epochs):
         order = rows[torch.randperm(len(rows))]
         for batch in order[: len(order) // BATCH * BATCH].view(-1, BATCH):
-            share = batch[store.rank :: store.num_workers]
+            share = batch[dist.get_rank() :: dist.get_world_size()]
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(pixels[share]), labels[share]).backward()
             optimizer.step()
@@ -39,10 +40,8 @@ def train(store: kvscope.kv.KVStore, epochs: int = 15) -> float:
 
 
 if __name__ == "__main__":
-    # DistributedDataParallel still needs a process group, for its first weights and its buffers.
-    torch.distributed.init_process_group("gloo")
-    with kvscope.kv.create("dist_sync") as store:
-        accuracy = train(store)
-        if store.rank == 0:
-            print(f"held-out accuracy: {accuracy:.3f}")
-    torch.distributed.destroy_process_group()
+    dist.init_process_group("kvscope")
+    accuracy = train()
+    if dist.get_rank() == 0:
+        print(f"held-out accuracy: {accuracy:.3f}")
+    dist.destroy_process_group()

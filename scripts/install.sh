@@ -172,3 +172,13 @@ install_torch() {
     pip_install "$torch" numpy 'torch==2.13.*'
   fi
 }
+
+# They have a folder of their own, since PyTorch's interpreter may be the user's. Few of their modules are ever
+# imported, so none is compiled.
+install_frameworks() {
+  local folder=$torch/frameworks
+  ! cmp -s tests/frameworks.txt "$folder/frameworks.txt" || return 0
+  rm -rf -- "$folder"
+  pip_install "$torch" --no-deps --no-compile --target "$folder" -r tests/frameworks.txt
+  cp tests/frameworks.txt "$folder/"
+}

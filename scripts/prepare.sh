@@ -19,7 +19,10 @@ declare -a needs
 need c++ make jansson.h "${needs[@]}"
 find_python
 python=$("$python" -c 'import sys; print(sys.executable)')
-install_torch &
+{
+  install_torch
+  install_frameworks
+} &
 installing_torch=$!
 PATH=$venv/bin:$PATH
 install_python_packages

@@ -12,6 +12,7 @@ LONGEST = [
     "docs",
     "verdicts",
     "launch_clusters",
+    "torch_backend",
     "python_torch",
     "record",
     "many_keys",
@@ -50,6 +51,15 @@ def module_cluster(tmp_path_factory):
     """Runs jobs whose results several tests share."""
     with Cluster(tmp_path_factory.mktemp("jobs")) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def forks(tmp_path_factory):
+    """Runs PyTorch jobs."""
+    from support.torch_forks import Forks
+
+    with Forks(tmp_path_factory.mktemp("forks")) as forks:
+        yield forks
 
 
 @pytest.fixture(scope="session")

@@ -18,10 +18,10 @@ from support.cluster import DEADLINE_SECONDS, wait_until
 from support.datacenter import Datacenter, child_of
 from support.manual import COMMAND, snippets
 
-# The Python package's page has a test of its own.
+# The Python package's pages have tests of their own.
 PAGES = [
     build.ROOT / "README.md",
-    *sorted(set(build.ROOT.glob("docs/*.md")) - {build.ROOT / "docs/python.md"}),
+    *sorted(set(build.ROOT.glob("docs/*.md")) - set(build.ROOT.glob("docs/pyt*.md"))),
 ]
 
 # These are the test suite or parts of it, which cannot run inside itself, or its slow part.

@@ -1,31 +1,21 @@
-"""PyTorch under the real torchrun: tensors, the hook against gloo, the embedding table and the launch."""
-
-import json
-import os
-import signal
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+"""PyTorch on either transport: tensors in a store, the hook, tables and the backend's collectives."""
 
 import pytest
 
-from support.cluster import LOOPBACK, environment, reserved_ports, wait_until
-from support.package import SETTINGS, run, torch_python, torchrun
+from support.cluster import LOOPBACK, reserved_ports
+from support.torch_forks import finish
 
 pytestmark = pytest.mark.both_transports
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    """Two launchers with one worker each, as on two hosts."""
-    directory = tmp_path_factory.mktemp("torch")
-    with reserved_ports(1) as (port,), ThreadPoolExecutor() as threads:
-
-        def launch(host):
-            torchrun(["--nnodes", 2, "--node-rank", host, "-m", "support.torch_worker"], directory, port=port)
-
-        list(threads.map(launch, range(2)))
-    return [json.loads((directory / f"seen{rank}.json").read_text()) for rank in range(2)]
+def seen(forks, tmp_path_factory):
+    """Two workers, as on two hosts."""
+    with reserved_ports(1) as (port,):
+        job = {"WORLD_SIZE": 2, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+        envs = [{**job, "RANK": rank, "GROUP_RANK": rank} for rank in range(2)]
+        with forks.start("own_store:main", tmp_path_factory.mktemp("torch"), envs) as ranks:
+            return finish(ranks)
 
 
 def test_ranks_follow_torchruns_and_each_host_has_a_server_until_the_store_closes(seen):
@@ -65,50 +55,16 @@ def test_misuse_of_the_table_or_the_hook_is_refused(seen):
     assert "-1" in table["outside"][1]
 
 
-def test_the_examples_learn(seen):
+def test_the_tables_example_learns(seen):
     first, last = seen[0]["ratings"]
     assert last < first / 20
-    assert seen[0]["digits"][0] >= 0.95
 
 
-def test_the_benchmark_gives_both_step_times(seen):
-    assert min(seen[0]["benchmark"][way] for way in ("kvscope_ms", "gloo_ms")) > 0
+def test_the_benchmark_gives_each_step_time(seen):
+    assert min(seen[0]["benchmark"][way] for way in ("backend_ms", "hook_ms", "gloo_ms")) > 0
 
 
-def is_running(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def test_no_node_outlives_a_worker_that_is_killed_before_the_job_has_filled(tmp_path):
-    # The job lacks a server, as if a second host had not come.
-    job = {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-        "WORLD_SIZE": "1",
-        "GROUP_WORLD_SIZE": "2",
-        "MASTER_ADDR": LOOPBACK,
-    }
-    command = [torch_python(), "-c", "import kvscope; kvscope.kv.create('dist_sync')"]
-    with reserved_ports(1) as (port,):
-        env = {**environment(), **SETTINGS, **job, "MASTER_PORT": str(port)}
-        with subprocess.Popen(command, cwd=tmp_path, env=env) as worker:
-            children = Path(f"/proc/{worker.pid}/task/{worker.pid}/children")
-            try:
-                wait_until(lambda: worker.poll() is not None or len(children.read_text().split()) == 2)
-                nodes = [int(node) for node in children.read_text().split()]
-            finally:
-                worker.kill()
-    try:
-        wait_until(lambda: not any(map(is_running, nodes)))
-    finally:
-        for node in filter(is_running, nodes):
-            os.kill(node, signal.SIGKILL)
-
-
-def test_torchruns_variables_without_pytorch_are_an_error(tmp_path):
-    variables = ["RANK=0", "WORLD_SIZE=1", f"MASTER_ADDR={LOOPBACK}", "MASTER_PORT=1"]
-    program = "import sys, kvscope; sys.modules['torch'] = None; kvscope.kv.create('dist_sync')"
-    assert "needs PyTorch" in run(["env", *variables, "python", "-c", program], tmp_path, check=False).stderr
+def test_each_collective_of_the_backend_matches_gloos(forks, tmp_path):
+    counts = forks.run("collectives:every_collective", tmp_path, ranks=3)[0]
+    assert len(counts) == 11
+    assert min(counts.values()) >= 10, counts

@@ -15,7 +15,8 @@ from .peers import MPI_TRANSPORTS
 from .runs import LAUNCH, PROFILED_LAUNCH, PROGRAMS, Figures, Run, read_figures, tensors
 
 FLOOR_CHUNK_KIB = 256
-TORCH_TURNS = 5
+TORCH_TURNS = 6
+TORCH_SECONDS = 1200
 
 
 def _program(*command: object) -> Figures:
@@ -35,7 +36,7 @@ def _floor(run: Run, steps: int) -> Figures:
 def _peer_on_hosts(run: Run, steps: int) -> Figures:
     with Deployment(run) as hosts, tempfile.TemporaryDirectory() as directory:
         if run.contender == "gloo":
-            return peers.run_gloo_on_hosts(run, steps, hosts, Path(directory))
+            return peers.run_ranks_on_hosts(peers.hosts_step_command(run, steps), hosts, Path(directory))
         return _program(*peers.mpi_command_on_hosts(run, steps, hosts, Path(directory)))
 
 
@@ -51,12 +52,12 @@ def _spans(run: Run, spans: int) -> Figures:
 
 
 def _torch(run: Run, quick: bool) -> Figures:
-    models = (
-        torch_step.measure(["small"], 1, run.workers)
-        if quick
-        else torch_step.measure(None, TORCH_TURNS, run.workers)
-    )
-    return {f"{model}_{name}": value for model, figures in models.items() for name, value in figures.items()}
+    models, turns = (["small"], 1) if quick else (None, TORCH_TURNS)
+    if not run.hosts:
+        return torch_step.measure(models, turns, run.workers)
+    command = [str(package.torch_python()), *torch_step.arguments(models, turns)]
+    with Deployment(run) as hosts, tempfile.TemporaryDirectory() as directory:
+        return peers.run_ranks_on_hosts(command, hosts, Path(directory), TORCH_SECONDS)
 
 
 def unavailable(run: Run) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from support import build, package
-from support.cluster import environment, wait_until
+from support.cluster import DEADLINE_SECONDS, environment, wait_until
 
 from .deployment import Deployment
 from .machine import INTERFACE
@@ -71,15 +71,17 @@ def hosts_step_command(run: Run, steps: int) -> list[str]:
     return [str(word) for word in (package.torch_python(), script, *options, steps, *tensors(run.workload))]
 
 
-def run_gloo_on_hosts(run: Run, steps: int, hosts: Deployment, directory: Path) -> Figures:
-    """`directory` is for the ranks' output."""
+def run_ranks_on_hosts(
+    program: list[str], hosts: Deployment, directory: Path, seconds: float = DEADLINE_SECONDS
+) -> Figures:
+    """Runs a PyTorch program with no launcher. `directory` is for the ranks' output."""
     log = directory / "output"
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(log.open("ab"))
         ranks = []
         for rank, host in enumerate(hosts.worker_hosts):
-            command = [*hosts.wrapper(host), *hosts_step_command(run, steps)]
-            settings = {**environment(), **hosts.gloo_settings(rank)}
+            command = [*hosts.wrapper(host), *program]
+            settings = {**environment(), **package.SETTINGS, **hosts.gloo_settings(rank)}
             ranks.append(
                 stack.enter_context(subprocess.Popen(command, env=settings, stdout=output, stderr=output))
             )
@@ -89,7 +91,7 @@ def run_gloo_on_hosts(run: Run, steps: int, hosts: Deployment, directory: Path) 
             statuses = [process.poll() for process in ranks]
             return None not in statuses or any(statuses)
 
-        wait_until(over)
+        wait_until(over, seconds)
         if any(process.returncode for process in ranks):
             raise RuntimeError(f"a rank failed:\n{log.read_text()[-2000:]}")
     return read_figures(log.read_text())

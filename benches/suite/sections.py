@@ -201,16 +201,16 @@ def spans(results: Results) -> str:
 
 
 def torch(results: Results) -> str:
-    run = results.run("shm", "torch")
+    places = {"1": results.run("shm", "torch"), "2": Run("hosts-python", "torch", 2, 2, hosts=2)}
     rows: list[list[Cell]] = []
-    for name in torch_step.MODELS:
-        figures = [
-            results.median(run, f"{name}_{figure}") for figure in ("megabytes", "kvscope_ms", "gloo_ms")
-        ]
-        rows.append([name, *figures, results.ratio(run, run, f"{name}_gloo_ms", f"{name}_kvscope_ms")])
-    return table(
-        ["a PyTorch step", "MB of gradients", "ms through kvscope", "ms through gloo", "speed-up"], rows
-    )
+    for hosts, run in places.items():
+        for name in torch_step.MODELS:
+            times = [f"{name}_{way}_ms" for way in torch_step.WAYS]
+            figures = [results.median(run, figure) for figure in (f"{name}_megabytes", *times)]
+            gains = [results.ratio(run, run, f"{name}_gloo_ms", time) for time in times[:2]]
+            rows.append([name, hosts, *figures, *gains])
+    header = ["a PyTorch step", "hosts", "MB of gradients", "backend, ms", "hook, ms", "gloo, ms"]
+    return table([*header, "backend's speed-up", "hook's speed-up"], rows)
 
 
 # These follow the main table, whose columns are chosen by the names in WORKLOADS.

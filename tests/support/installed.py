@@ -20,5 +20,9 @@ assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 assert str(package / "libkvscope.so") in Path("/proc/self/maps").read_text()
 assert kvscope.__version__ == importlib.metadata.version("kvscope")
+# This interpreter lacks PyTorch, so the entry point has an error to keep to itself.
+[entry_point] = importlib.metadata.entry_points(group="torch.backends")
+entry_point.load()()
+assert Path(sys.modules[entry_point.module].__file__ or "").is_relative_to(sys.prefix)
 launch = [str(command), "launch", "-n", "2", "-s", "1", "--", sys.executable, "-I", "-c", WORKER]
 assert subprocess.check_output(launch, text=True, timeout=120).count("[2.0, 2.0]") == 2

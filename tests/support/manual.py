@@ -1,6 +1,7 @@
 """Finds the snippets and the commands in a page of Markdown."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,3 +41,18 @@ def snippets(page: Path) -> list[Snippet]:
         if COMMAND.match(words := " ".join(span[1].split())):
             found.append(Snippet(line_of(span), "inline", words))
     return sorted(found, key=lambda snippet: snippet.line)
+
+
+def python_scripts(page: Path) -> list[str]:
+    """A block that starts with a comment is a script for that command. Any other continues the last."""
+    scripts: list[str] = []
+    for code in (snippet.text for snippet in snippets(page) if snippet.kind == "python"):
+        scripts.append(code if code.startswith("# ") else f"{scripts.pop()}\n{code}")
+    return scripts
+
+
+def save_script(script: str, directory: Path) -> list[str]:
+    """Writes one of those under the name that its command gives it, and returns the command."""
+    command = shlex.split(script.splitlines()[0].removeprefix("# "))
+    (directory / command[-1]).write_text(script)
+    return command

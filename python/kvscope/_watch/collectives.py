@@ -2,11 +2,13 @@
 
 DistributedDataParallel launches its collectives from C++, where no Python function can be replaced. But every
 collective passes through PyTorch's dispatcher, so a kernel of ours there sees it and hands it on unchanged.
+Only the sums that kvscope's own backend and hook make pass no dispatcher, and those call `follow`.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import time
 from typing import Any
@@ -43,7 +45,7 @@ _CALLBACK_SECONDS = 0.05
 
 
 def watch(watcher: Watcher) -> None:
-    collectives = _Collectives(watcher)
+    collectives = watcher.collectives = _Collectives(watcher)
     # A library's kernels last as long as it does.
     torch._kvscope_libraries = c10d, functional = [
         torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional")
@@ -87,8 +89,12 @@ def _name(kind: str, group: Any, peer: object) -> str:
     if group is dist.group.WORLD:
         return kind
     try:
+        # The inner group of kvscope's backend has the name of the one that the program knows.
+        group = dist.distributed_c10d._resolve_process_group(group.group_name)
+        if group is dist.group.WORLD:
+            return kind
         return f"{kind} in group {group.group_name} of rank {min(dist.get_process_group_ranks(group))}"
-    except (KeyError, RuntimeError, ValueError):
+    except (AttributeError, KeyError, RuntimeError, ValueError):
         return f"{kind} in a group of {group.size()}"
 
 
@@ -148,9 +154,23 @@ class _Collectives:
             if len(self._unwaited) > _MOST_UNWAITED:
                 del self._unwaited[next(iter(self._unwaited))]
             return
-        watcher.begin_collective(future, name, start, size)
         self._has_callbacks = True
-        future.add_done_callback(functools.partial(watcher.end_collective, future))
+        self._follow(name, future, start, size)
+
+    def follow(self, kind: str, group: Any, future: Any, size: int) -> None:
+        """Records a collective that begins now, and ends with its future."""
+        sink = self._watcher.sink
+        sink.activate()
+        start = sink.now()
+        if start:
+            with contextlib.suppress(Exception):
+                self._follow(_name(kind, group, None), future, start, size)
+
+    def _follow(self, name: str, future: Any, start: int, size: int) -> None:
+        watcher = self._watcher
+        watcher.begin_collective(future, name, start, size)
+        # A subclass's own method may put a callback behind the program's.
+        torch._C.Future.add_done_callback(future, functools.partial(watcher.end_collective, future))
         if watcher.is_in_backward and watcher.gradients_done != 0:
             # This runs after the last gradient, and before the callback in which the reducer waits. A
             # checkpoint's inner backward pass runs it early, and then the next launch queues it again.

@@ -16,23 +16,26 @@ _Function = TypeVar("_Function", bound=Function)
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
-def uncompiled(function: _Function) -> _Function:
+def uncompiled(function: _Function, with_callees: bool = False) -> _Function:
     """Tells `torch.compile` to leave a function alone when it meets it running."""
     with contextlib.suppress(AttributeError):
         frames = torch._C._dynamo.eval_frame
         if hasattr(frames, "skip_code"):
             frames.skip_code(function.__code__)
         else:
-            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+            actions = frames._FrameAction
+            strategy = frames._FrameExecStrategy(
+                actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT
+            )
             frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
-def leave_uncompiled(owner: type) -> None:
+def leave_uncompiled(owner: type, with_callees: bool = False) -> None:
     """The same for every method of a class."""
     for member in vars(owner).values():
         if isinstance(member, types.FunctionType):
-            uncompiled(member)
+            uncompiled(member, with_callees)
 
 
 def patch(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:

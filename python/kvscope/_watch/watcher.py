@@ -36,6 +36,8 @@ class Sink(Protocol):
 class Watcher:
     def __init__(self, sink: Sink, first_step: int) -> None:
         self.sink = sink
+        # What records collectives, if this build of PyTorch has them.
+        self.collectives: Any = None
         self._step = first_step
         # Only this thread's time is the step's. Another may be fetching the next batch.
         self._training_thread = threading.main_thread().ident

@@ -8,7 +8,8 @@ from ctypes import c_int, c_void_p
 from types import TracebackType
 
 from .._library import Error, c_string, call, call_out
-from ._torchrun import Nodes, is_torchrun
+from ._meeting import Meeting
+from ._torchrun import Nodes, is_torchrun, meet_by_environment
 
 _stores: list[c_void_p] = []
 _nodes: Nodes | None = None
@@ -28,10 +29,15 @@ def handle() -> c_void_p:
     return _stores[0]
 
 
-def join(store_type: str) -> c_void_p:
-    """Creates a distributed store. A server or the scheduler serves instead, and then exits."""
+def join(store_type: str, meeting: Meeting | None = None) -> c_void_p:
+    """Creates a distributed store. A server or the scheduler serves instead, and then exits.
+
+    If no launcher has started a scheduler and servers, the ranks of the `meeting` or of torchrun do.
+    """
     global _nodes, _owner
-    nodes = Nodes() if not _stores and is_torchrun() else None
+    nodes = None
+    if not _stores and not os.environ.get("DMLC_ROLE") and (meeting or is_torchrun()):
+        nodes = Nodes(meeting or meet_by_environment())
     try:
         if nodes:
             nodes.start()
@@ -54,8 +60,8 @@ def join(store_type: str) -> c_void_p:
     return store
 
 
-def leave(store: c_void_p) -> None:
-    """Frees a store. The last one waits for the other workers."""
+def leave(store: c_void_p, *, waits: bool = True) -> None:
+    """Frees a store. The last one `waits` for the other workers, or else leaves its nodes to them."""
     global _nodes, _is_aborted
     _stores.remove(store)
     nodes = None
@@ -65,7 +71,12 @@ def leave(store: c_void_p) -> None:
         _nodes = None
         _is_aborted = False
     try:
+        if not waits:
+            call("MXKVStoreSetBarrierBeforeExit", store, 0)
         call("MXKVStoreFree", store)
+        if nodes and not waits:
+            nodes.release()
+            nodes = None
     except Error:
         # The cause of an abort has been raised already.
         if not is_aborted:

@@ -1,11 +1,13 @@
 """A program that runs the scheduler or a server, and does not outlive the worker that started it.
 
-Its arguments are the library's path and that worker's process id. It loads nothing else of the
-package, so that it starts at once.
+Its arguments are the library's path and that worker's process id. A worker that has left the job in good
+order writes to its input, and it then stays for the other workers. It loads nothing else of the package,
+so that it starts at once.
 """
 
 import ctypes
 import os
+import select
 import signal
 import sys
 import threading
@@ -18,6 +20,8 @@ _GRACE_SECONDS = 2
 def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
+    if select.select([0], [], [], 0)[0] and os.read(0, 1):
+        return
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
 

@@ -47,11 +47,17 @@ class KVStore(KVStoreBase):
         self._is_job = _is_distributed(self._type)
         self._optimizers = StoreOptimizers(weakref.WeakMethod(self._call))
         self._updater: Updater | None = None
-        handle = join(name) if self._is_job else c_void_p()
+        handle = self._join(name) if self._is_job else c_void_p()
         if not self._is_job:
             self._call_library("MXKVStoreCreate", c_string(name), byref(handle))
         self._handle = handle
         _open[id(self)] = self
+
+    def _join(self, name: str) -> c_void_p:
+        return join(name)
+
+    def _leave(self, handle: c_void_p) -> None:
+        leave(handle)
 
     def _checked_handle(self) -> c_void_p:
         if self._handle is None:
@@ -76,6 +82,12 @@ class KVStore(KVStoreBase):
     @property
     def num_workers(self) -> int:
         return int(call_out(c_int, "MXKVStoreGetGroupSize", self._checked_handle()))
+
+    @property
+    def scheduler_address(self) -> str | None:
+        """The `HOST:PORT` that `kvscope status` takes, or None if the store is not distributed."""
+        address = call_out(c_char_p, "KVScopeGetSchedulerAddress", self._checked_handle())
+        return None if address is None else str(address.decode())
 
     def is_capable(self, capability: str) -> bool:
         return bool(call_out(c_int, "KVScopeIsCapable", self._checked_handle(), c_string(capability)))
@@ -218,7 +230,7 @@ class KVStore(KVStoreBase):
             return
         self._optimizers.clear()
         if self._is_job:
-            leave(handle)
+            self._leave(handle)
         else:
             self._call_library("MXKVStoreFree", handle)
 

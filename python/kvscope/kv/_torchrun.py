@@ -1,80 +1,128 @@
-"""Starts a job's scheduler and servers beside the workers that torchrun has started."""
+"""Starts a job's scheduler and servers beside the workers that torchrun or the like has started."""
 
 import contextlib
 import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
 from .._library import PATH, Error, c_settings, call
+from ._meeting import Meeting, host_identity
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# How long an earlier job's scheduler may take to give up a port that the user has chosen.
+_PORT_SECONDS = 3
+# How long a worker that leaves before the others waits for its nodes, whose traces are whole once they end.
+_RELEASE_SECONDS = 2
 
 
 def is_torchrun() -> bool:
     return all(map(os.environ.get, _VARIABLES)) and not os.environ.get("DMLC_ROLE")
 
 
-class Nodes:
-    """Rank 0 starts the scheduler, and the first worker on each host starts a server."""
+def meet_by_environment() -> Meeting:
+    try:
+        import torch.distributed
+    except ImportError as error:
+        raise Error(f"{', '.join(_VARIABLES)} are set, but joining that job needs PyTorch: {error}") from None
+    store, rank, workers = next(torch.distributed.rendezvous("env://"))
+    return Meeting(store, rank, workers, store.timeout)
 
-    def __init__(self) -> None:
+
+def _number(name: str, text: str, least: int) -> int:
+    if not (text.isascii() and text.isdecimal() and least <= int(text) <= 65535):
+        raise Error(f"{name} is {text!r}; expected a whole number from {least} to 65535")
+    return int(text)
+
+
+class Nodes:
+    """Rank 0 starts the scheduler, and the first worker on each host starts that host's servers."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
         self._processes: list[subprocess.Popen[bytes]] = []
         self._reservation = contextlib.ExitStack()
 
     def start(self) -> None:
         """Starts the nodes that belong to this worker, and gives the library the job's settings."""
-        try:
-            import torch.distributed
-        except ImportError as error:
-            found = ", ".join(_VARIABLES)
-            raise Error(f"{found} are set, but joining that job needs PyTorch: {error}") from None
-
-        # The store that PyTorch's own processes meet at.
-        tcp_store, rank, workers = next(torch.distributed.rendezvous("env://"))
-        port_key = f"kvscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/port"
-        if rank == 0:
-            tcp_store.set(port_key, str(self._reserve_port()))
-            self._reservation.callback(tcp_store.delete_key, port_key)
-        self._tcp_store: Any = tcp_store
-        # Launchers that imitate torchrun may not say how many hosts there are. They get one server.
-        hosts = os.environ.get("GROUP_WORLD_SIZE")
-        is_first_on_host = int(os.environ["LOCAL_RANK"]) == 0 if hosts else rank == 0
-        job = {
-            "DMLC_PS_ROOT_URI": os.environ["MASTER_ADDR"],
-            "DMLC_PS_ROOT_PORT": tcp_store.get(port_key).decode(),
-            "DMLC_NUM_WORKER": str(workers),
-            "DMLC_NUM_SERVER": hosts or "1",
-        }
-        for role in ["scheduler"] * (rank == 0) + ["server"] * is_first_on_host:
+        rank = self._meeting.rank
+        own = host_identity(), os.environ.get("KVSCOPE_SERVERS_PER_HOST") or "1"
+        job, servers = self._meeting.decide("nodes", own, self._plan)
+        for role in ["scheduler"] * (rank == 0) + ["server"] * servers.get(str(rank), 0):
             command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_node.py"))]
             command += [PATH, str(os.getpid())]
             # Nobody needs them after the last store, because the next one starts its own.
             settings = {**os.environ, **job, "DMLC_ROLE": role, "KVSCOPE_LINGER": "0"}
-            self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL))
+            self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, bufsize=0))
         call("MXInitPSEnv", *c_settings({**job, "DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank}))
 
-    def _reserve_port(self) -> int:
+    def _plan(self, workers: list[Any]) -> tuple[dict[str, str], dict[int, int]]:
+        """The job's settings, and how many servers each host's first rank starts."""
+        first_ranks = {host: rank for rank, (host, _) in reversed(list(enumerate(workers)))}
+        servers = {
+            rank: _number(f"KVSCOPE_SERVERS_PER_HOST on rank {rank}", workers[rank][1], 0)
+            for rank in first_ranks.values()
+        }
+        if not any(servers.values()):
+            raise Error("KVSCOPE_SERVERS_PER_HOST is 0 on every host, but a job needs a server")
+        own_name = "127.0.0.1" if len(first_ranks) == 1 else socket.gethostname()
+        chosen_port = os.environ.get("DMLC_PS_ROOT_PORT")
+        port = self._reserve_port(_number("DMLC_PS_ROOT_PORT", chosen_port, 1) if chosen_port else 0)
+        job = {
+            "DMLC_PS_ROOT_URI": os.environ.get("DMLC_PS_ROOT_URI")
+            or self._meeting.master_address()
+            or own_name,
+            "DMLC_PS_ROOT_PORT": str(port),
+            "DMLC_NUM_WORKER": str(len(workers)),
+            "DMLC_NUM_SERVER": str(sum(servers.values())),
+        }
+        return job, servers
+
+    def _reserve_port(self, port: int) -> int:
         """A port that the system gives to nobody else, but that the scheduler can still listen at."""
         holder = self._reservation.enter_context(socket.socket())
-        holder.bind(("", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port != 0)
+        deadline = time.monotonic() + _PORT_SECONDS
+        while not holder.getsockname()[1]:
+            try:
+                holder.bind(("", port))
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    cause = f"the scheduler cannot have the port {port}: {error}"
+                    raise Error(f"{cause}; change DMLC_PS_ROOT_PORT") from None
+                time.sleep(0.05)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return int(holder.getsockname()[1])
 
     def joined(self) -> None:
-        """Deletes the port's key, which every worker has read, so that no later job finds it."""
         self._reservation.close()
 
     def stop(self, timeout: float = 10) -> None:
         """Waits for the nodes, which end with their job, and kills any that does not."""
-        with contextlib.suppress(RuntimeError):
-            self._reservation.close()
+        self._reservation.close()
         for process in self._processes:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(timeout)
             finally:
                 process.kill()
-                process.wait()
+                process.communicate()
+
+    def release(self) -> None:
+        """Lets the nodes outlive this worker. They end when the others have left too, or one is lost."""
+        for process in self._processes:
+            assert process.stdin
+            with contextlib.suppress(OSError), process.stdin:
+                process.stdin.write(b"\n")
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        for process in self._processes:
+            try:
+                process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                # No thread can start once the interpreter is ending, and then nothing needs to be reaped.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=process.wait, daemon=True).start()

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 
-from ._library import PATH
-from ._watch.patching import leave_uncompiled
+from .._library import PATH
+from .._watch.patching import leave_uncompiled
 
 # These calls never wait, so they keep the interpreter's lock.
 _library = ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL)

@@ -1,19 +1,12 @@
-"""The workers' program in the PyTorch tests. Each rank writes what it saw to `seen<rank>.json`.
-
-It is one program because importing PyTorch takes seconds.
-"""
+"""Two workers with a store of their own: tensors, a table, the hook, an example and the benchmark."""
 
 import contextlib
 import copy
 import io
-import json
 import os
 import re
 import runpy
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -22,24 +15,10 @@ import kvscope
 import torch_step
 from kvscope.torch import Embedding, HookState, allreduce_hook
 
-from .build import ROOT
+from ..build import ROOT
+from .common import children, refusal
 
 RANK = int(os.environ["RANK"])
-
-
-def refusal(action: Callable[[], object]) -> str | None:
-    try:
-        action()
-    except (RuntimeError, TypeError, ValueError) as error:
-        return str(error)
-    return None
-
-
-def children() -> list[str]:
-    """The roles of this process's children."""
-    processes = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-    settings = [line for pid in processes for line in Path(f"/proc/{pid}/environ").read_text().split("\0")]
-    return sorted(line.partition("=")[2] for line in settings if line.startswith("DMLC_ROLE="))
 
 
 def pass_tensors(store: kvscope.kv.KVStore) -> dict[str, Any]:
@@ -132,32 +111,28 @@ def train_table(store: kvscope.kv.KVStore) -> dict[str, Any]:
 
 
 def example(name: str) -> list[float]:
-    """Runs an example in the process group that is already there, and returns the numbers that it prints."""
-    group = mock.patch.multiple(
-        torch.distributed, init_process_group=mock.Mock(), destroy_process_group=mock.Mock()
-    )
-    with group, contextlib.redirect_stdout(io.StringIO()) as output:
+    """Runs an example, and returns the numbers that it prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(ROOT / "examples_py" / name), run_name="__main__")
     return [float(number) for number in re.findall(r"\d+\.\d+", output.getvalue())]
 
 
-def main() -> None:
+def main() -> dict[str, Any]:
     seen: dict[str, Any] = {}
-    # This job starts before PyTorch's process group, and the examples' after it.
+    # This job starts before PyTorch's process group, and the example's after it.
     with kvscope.kv.create("dist_sync") as store:
         seen["place"] = {"rank": store.rank, "workers": store.num_workers, "children": children()}
+        torch.distributed.init_process_group("kvscope")
+        gloo = torch.distributed.new_group(backend="gloo")
+        seen["benchmark"] = torch_step.compare(store, gloo, "timed", width=8, depth=2, steps=2, runs=2)
+        torch.distributed.destroy_process_group()
         torch.distributed.init_process_group("gloo")
         seen["tensors"] = pass_tensors(store)
         seen["float32"] = train_both_ways(store, "a", torch.float32)
         seen["views"] = train_both_ways(store, "b", torch.float64, gradient_as_bucket_view=True)
         seen["bfloat16"] = train_both_ways(store, "c", torch.bfloat16)
-        seen["benchmark"] = torch_step.compare(store, "timed", width=8, depth=2, steps=2, runs=2)
         seen["table"] = train_table(store)
-    seen["digits"], seen["ratings"] = example("ddp_digits.py"), example("embedding_ratings.py")
+    seen["ratings"] = example("embedding_ratings.py")
     seen["left"] = children()
     torch.distributed.destroy_process_group()
-    Path(f"seen{RANK}.json").write_text(json.dumps(seen))
-
-
-if __name__ == "__main__":
-    main()
+    return seen
