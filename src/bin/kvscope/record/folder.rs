@@ -61,8 +61,8 @@ impl RecordingFolder {
         fs::write(self.path.join("job.json"), trace.to_string()).map_err(Error::new)
     }
 
-    /// Removes the folders of this host's runs that had ended before this one began.
-    pub fn remove_earlier_recordings(&self) {
+    /// The folders of this host's runs that had ended before this one began.
+    pub fn earlier_recordings(&self) -> Vec<PathBuf> {
         let is_ours = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name.strip_prefix(&self.prefix).is_some_and(|letters| letters.len() == RANDOM_LETTERS)
@@ -75,9 +75,7 @@ impl RecordingFolder {
             let is_locked = |folder: File| matches!(folder.try_lock(), Err(fs::TryLockError::WouldBlock));
             !File::open(path).is_ok_and(is_locked) && entries(path).chain([path.clone()]).all(is_older)
         };
-        for earlier in self.path.parent().into_iter().flat_map(entries).filter(is_ours).filter(has_ended) {
-            fs::remove_dir_all(earlier).ok();
-        }
+        self.path.parent().into_iter().flat_map(entries).filter(is_ours).filter(has_ended).collect()
     }
 }
 

@@ -64,12 +64,17 @@ fn report(folder: &RecordingFolder, options: &Options) -> Result<()> {
         ));
     }
     // A job that failed before it made a step must not cost a good recording.
-    let report =
-        Recording::load(&Input::parse(&[folder.path()])?, &|_| {}).and_then(|recording| recording.report());
-    if report.is_ok_and(|report| report.steps > 0) {
-        folder.remove_earlier_recordings();
+    let earlier = folder.earlier_recordings();
+    if !earlier.is_empty() && has_steps(folder) {
+        earlier.iter().for_each(|path| drop(std::fs::remove_dir_all(path)));
     }
     merge_and_report(&Input::parse(&[&options.output])?, &options.output.join("timeline.json"))
+}
+
+fn has_steps(folder: &RecordingFolder) -> bool {
+    Input::parse(&[folder.path()])
+        .and_then(|inputs| Recording::load(&inputs, &|_| {})?.report())
+        .is_ok_and(|report| report.steps > 0)
 }
 
 /// Returns the job's status, and whether it was asked to stop.
