@@ -50,7 +50,7 @@ impl Recording {
     }
 
     fn measure(&self) -> Result<Report> {
-        let store = RecordedStore::choose(self);
+        let store = RecordedStore::new(self);
         let run = readers::read(self, store.as_ref())?;
         let replay = Replay::new(&run);
         let mut report = summary::summarize(&run, &replay, store.as_ref());

@@ -34,7 +34,6 @@ mod writer;
 pub use self::collectives::number_collectives;
 pub use self::event::unquote;
 pub use self::input::{Input, RECORDING_PREFIX};
-pub use self::jobs::{is_superseded, latest_pusher, latest_workers};
 pub use self::output::replace_file;
 pub use self::pair::NodePair;
 pub use self::perfetto::is_pftrace;

@@ -29,6 +29,10 @@ impl ProcessTrace {
         self.origin.rank.filter(|_| self.origin.role.as_deref() == Some(role))
     }
 
+    pub fn is_worker_or_server(&self) -> bool {
+        self.rank_as("worker").or(self.rank_as("server")).is_some()
+    }
+
     /// Moves all its times.
     pub fn correct(&mut self, correction: Correction) {
         self.requests.iter_mut().for_each(|request| request.convert(|time| correction.apply(time)));

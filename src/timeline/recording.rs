@@ -4,7 +4,7 @@
 use super::activity::append;
 use super::align::{self, Timebase};
 use super::input::{Input, OnProgress};
-use super::jobs::latest_workers;
+use super::jobs::{CurrentJob, latest_workers};
 use super::names::Names;
 use super::process::ProcessTrace;
 use super::pytorch::ProfilerEvents;
@@ -32,6 +32,7 @@ pub struct Recording {
     pub(super) files: Vec<TraceFile>,
     /// The scheduler, the servers, the workers and then anything else.
     pub(crate) processes: Vec<ProcessTrace>,
+    pub(crate) current: CurrentJob,
     pub(crate) keys: Vec<String>,
     /// The names of phases and collectives.
     pub(crate) span_names: Vec<String>,
@@ -96,6 +97,7 @@ impl Recording {
         let mut recording = Self {
             files: Vec::new(),
             processes: Vec::new(),
+            current: CurrentJob::default(),
             keys: names.keys.into_names(),
             span_names: Vec::new(),
             origin: 0,
@@ -112,7 +114,8 @@ impl Recording {
         }
         recording.span_names = names.spans.into_names();
         recording.put_in_order();
-        recording.align_by_collectives();
+        let workers = latest_workers(&recording.processes);
+        recording.align_by_collectives(&workers);
         recording.origin =
             recording.processes.iter().filter_map(|process| process.earliest).min().unwrap_or(0);
         if !causal::keep_causal(&mut recording.processes) {
@@ -120,6 +123,7 @@ impl Recording {
                 "the clocks could not be aligned, so some replies seem to precede their requests".to_owned(),
             );
         }
+        recording.current = CurrentJob::choose(&recording.processes, workers);
         let lossy =
             recording.processes.iter().map(|process| &process.origin).filter(|origin| origin.dropped > 0);
         recording.warnings.extend(
@@ -136,6 +140,11 @@ impl Recording {
     /// The names of the timeline's processes.
     pub fn nodes(&self) -> impl Iterator<Item = &str> {
         self.processes.iter().map(|process| &*process.origin.node)
+    }
+
+    /// The processes in one of the current job's lists.
+    pub(crate) fn processes_at(&self, places: &[usize]) -> impl Iterator<Item = &ProcessTrace> {
+        places.iter().map(|&at| &self.processes[at])
     }
 
     /// `profiled` has what PyTorch's profiler recorded of each process.
@@ -208,8 +217,7 @@ impl Recording {
         Some(at)
     }
 
-    fn align_by_collectives(&mut self) {
-        let workers = latest_workers(&self.processes);
+    fn align_by_collectives(&mut self, workers: &[usize]) {
         let Some((&reference, others)) = workers.split_first() else { return };
         let correction_of = |&at: &usize| {
             Some((

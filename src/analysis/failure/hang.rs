@@ -16,7 +16,7 @@ struct Wait<'a> {
 }
 
 pub fn explain(recording: &Recording) -> Option<Finding> {
-    let hang = super::current(recording, |origin| origin.hang.is_some()).last()?.hang.as_ref()?;
+    let hang = recording.processes_at(&recording.current.hung).last()?.origin.hang.as_ref()?;
     let waits = distinct_waits(hang);
     // A node that has joined any of the waits is itself waiting there.
     let mut holders: Vec<&String> = waits.iter().take(1).flat_map(|wait| wait.awaited).collect();

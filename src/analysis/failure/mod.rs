@@ -6,8 +6,7 @@ mod non_finite;
 mod stopped;
 
 use super::report::Finding;
-use crate::timeline::{Recording, is_superseded};
-use crate::trace::Origin;
+use crate::timeline::Recording;
 
 /// What the files say has gone wrong, causes before their effects.
 pub fn explain(recording: &Recording) -> Vec<Finding> {
@@ -15,14 +14,6 @@ pub fn explain(recording: &Recording) -> Vec<Finding> {
         .into_iter()
         .flatten()
         .collect()
-}
-
-/// The processes that have a fault. A folder may also hold the traces of an earlier job, whose faults are over.
-fn current(recording: &Recording, has_fault: fn(&Origin) -> bool) -> impl Iterator<Item = &Origin> {
-    let all = &recording.processes;
-    all.iter()
-        .filter(move |process| has_fault(&process.origin) && !is_superseded(process, all))
-        .map(|process| &process.origin)
 }
 
 /// Names for a sentence, of which only the first few are spelled out.

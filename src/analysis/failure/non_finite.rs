@@ -11,7 +11,7 @@ use crate::trace::NonFinite;
 const CLOCK_ERROR_US: u64 = 1_000_000;
 
 pub fn explain(recording: &Recording) -> Option<Finding> {
-    let origins = || super::current(recording, |origin| !origin.non_finite.is_empty());
+    let origins = || recording.processes_at(&recording.current.non_finite).map(|process| &process.origin);
     let latest = origins().max_by_key(|origin| origin.non_finite.last().map(|found| found.unix_us))?;
     let found = origins().filter(|origin| origin.job == latest.job).flat_map(|origin| &origin.non_finite);
     let (pulls, mut pushes): (Vec<&NonFinite>, Vec<&NonFinite>) = found.partition(|found| found.pulled);

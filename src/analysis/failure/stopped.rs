@@ -2,29 +2,12 @@
 
 use crate::analysis::report::Finding;
 use crate::timeline::Recording;
-use crate::trace::Origin;
 use crate::trace::flight::Failure;
 
 /// The finding for a job that failed, if the files show one.
 pub fn explain(recording: &Recording) -> Option<Finding> {
-    let starts = recording.processes.iter().filter_map(|process| process.earliest);
-    let last_start_ms = starts.max().unwrap_or(0) as u64 / 1_000_000;
-    let failed = || {
-        let origins = recording.processes.iter().map(|process| &process.origin);
-        let failures = origins.filter_map(|origin| Some((origin, origin.failure.as_ref()?)));
-        // That of a recorded command, which has no role, is over once a later run has begun.
-        failures.filter(|(origin, failure)| origin.role.is_some() || failure.unix_ms >= last_start_ms)
-    };
-    // A directory may also hold the files of earlier jobs. Under a stock scheduler those have no id to tell by.
-    let (latest, _) = failed().max_by_key(|(_, failure)| failure.unix_ms)?;
-    let is_superseded = |origin: &Origin, failure: &Failure| {
-        origin.job.is_none()
-            && failed().any(|(other, later)| other.node == origin.node && later.unix_ms > failure.unix_ms)
-    };
-    let failures: Vec<&Failure> = failed()
-        .filter(|(origin, failure)| origin.job == latest.job && !is_superseded(origin, failure))
-        .map(|(_, failure)| failure)
-        .collect();
+    let survivors = recording.processes_at(&recording.current.failed);
+    let failures: Vec<&Failure> = survivors.filter_map(|process| process.origin.failure.as_ref()).collect();
     // A node that is cut off blames its peers, so the majority decides.
     let support = |failure: &&&Failure| {
         failures.iter().filter(|other| other.lost.is_some() && other.lost == failure.lost).count()

@@ -9,12 +9,11 @@ mod requests;
 use super::run::Run;
 use super::store::RecordedStore;
 use crate::base::{Result, error};
-use crate::timeline::{ProcessTrace, Recording, latest_workers};
+use crate::timeline::{ProcessTrace, Recording};
 
 pub fn read<'a>(recording: &'a Recording, store: Option<&RecordedStore<'a>>) -> Result<Run<'a>> {
     let Some(store) = store else {
-        let workers: Vec<&ProcessTrace> =
-            latest_workers(&recording.processes).into_iter().map(|at| &recording.processes[at]).collect();
+        let workers: Vec<&ProcessTrace> = recording.processes_at(&recording.current.workers).collect();
         if workers.is_empty() {
             return Err(error!(
                 "these traces have no step, collective or push to report on. Record a PyTorch job with `kvscope record \

@@ -1,12 +1,12 @@
-//! Picks from a recording the job that a report is about. The rest of `store` reads requests through
-//! it, whichever end recorded them.
+//! The requests of a recording's current job. The rest of `store` reads them through it, whichever end
+//! recorded them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::timeline::NodePair;
 use crate::timeline::ProcessTrace;
 use crate::timeline::Recording;
-use crate::timeline::{RequestRecord, latest_pusher};
+use crate::timeline::RequestRecord;
 
 /// A request, with its two ends as places in the job's lists of workers and servers.
 #[derive(Clone, Copy)]
@@ -32,19 +32,10 @@ pub struct RecordedJob<'a> {
 }
 
 impl<'a> RecordedJob<'a> {
-    /// The latest job that pushed.
-    pub fn choose(recording: &'a Recording) -> Option<Self> {
-        let members = || {
-            recording
-                .processes
-                .iter()
-                .filter(|process| ["worker", "server"].iter().any(|role| process.rank_as(role).is_some()))
-        };
-        let busiest = latest_pusher(&recording.processes)?;
-        let belongs = |process: &ProcessTrace| {
-            process.origin.job.as_ref().zip(busiest.origin.job.as_ref()).is_none_or(|(a, b)| a == b)
-        };
-        let processes: Vec<&ProcessTrace> = members().filter(|process| belongs(process)).collect();
+    /// None if no job pushed.
+    pub fn new(recording: &'a Recording) -> Option<Self> {
+        let busiest = &recording.processes[recording.current.busiest_node?];
+        let processes: Vec<&ProcessTrace> = recording.processes_at(&recording.current.store_nodes).collect();
         let recorded = |role| processes.iter().filter(move |process| process.rank_as(role).is_some());
         let ranks = |role, other| {
             let peers = recorded(other)
@@ -66,7 +57,9 @@ impl<'a> RecordedJob<'a> {
             has_server_traces: recorded("server").any(|process| !process.requests.is_empty()),
             processes: processes.clone(),
         };
-        if processes.len() < members().count() {
+        if processes.len()
+            < recording.processes.iter().filter(|process| process.is_worker_or_server()).count()
+        {
             job.notes
                 .push("the files hold more than one job; this is the latest that made some steps".to_owned());
         }
@@ -79,17 +72,18 @@ impl<'a> RecordedJob<'a> {
             }
             _ => {}
         }
-        job.measure_round_trips(recording, belongs);
+        job.measure_round_trips(recording);
         Some(job)
     }
 
     /// The kernel's figure serves where there is one. That from the requests also includes the time
     /// that a busy node takes to notice a message.
-    fn measure_round_trips(&mut self, recording: &Recording, belongs: impl Fn(&ProcessTrace) -> bool) {
+    fn measure_round_trips(&mut self, recording: &Recording) {
         let all = &recording.processes;
+        let belongs = |at: usize| recording.current.store_nodes.binary_search(&at).is_ok();
         let timed = NodePair::all(all)
             .into_iter()
-            .filter(|pair| belongs(&all[pair.worker]) && belongs(&all[pair.server]))
+            .filter(|pair| belongs(pair.worker) && belongs(pair.server))
             .filter_map(|pair| {
                 let (there, back) = pair.least_delays(all)?;
                 Some((

@@ -1,6 +1,6 @@
 //! What a job's requests say about its servers, links and keys.
 //!
-//! `job` picks the requests, and `steps` sorts them by round. `links`, `tables` and `findings` draw on both.
+//! `job` holds the requests, and `steps` sorts them by round. `links`, `tables` and `findings` draw on both.
 
 mod arrivals;
 pub mod findings;
@@ -22,9 +22,9 @@ pub struct RecordedStore<'a> {
 }
 
 impl<'a> RecordedStore<'a> {
-    /// The latest job that pushed, if any did.
-    pub fn choose(recording: &'a Recording) -> Option<Self> {
-        let job = RecordedJob::choose(recording)?;
+    /// None if no job pushed.
+    pub fn new(recording: &'a Recording) -> Option<Self> {
+        let job = RecordedJob::new(recording)?;
         let steps = Steps::gather(&job);
         Some(Self { links: links::compare(&job, &steps), job, steps })
     }
