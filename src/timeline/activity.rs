@@ -6,6 +6,13 @@ use serde::Deserialize;
 
 use super::event::{RawEvent, unquote};
 use super::names::Numbering;
+use crate::trace::{API_CATEGORY, BLOCKED_CATEGORY, COLLECTIVE_CATEGORY, PHASE_CATEGORY, STEP_CATEGORY};
+
+// The categories that only the PyTorch recorder writes.
+const OPTIMIZER_STEP_CATEGORY: &str = "kvscope.optimizer_step";
+const GC_CATEGORY: &str = "kvscope.gc";
+const BUSY_LOADER_CATEGORY: &str = "kvscope.busy_loader";
+const LAUNCH_CATEGORY: &str = "kvscope.launch";
 
 /// The phase that a garbage collection counts as.
 pub const GC_PHASE: &str = "gc";
@@ -104,18 +111,18 @@ impl Activity {
         let mut named = |name: &str| Span { number: names.number(name), ..span };
         let step = || step_number(event.name).map(|number| Span { number, ..span });
         match event.cat.trim_matches('"') {
-            "kvscope.step" => self.marked_steps.extend(step()),
-            "kvscope.optimizer_step" => self.optimizer_steps.extend(step()),
-            "kvscope.phase" => self.phases.push(named(&unquote(event.name))),
-            "kvscope.gc" => self.phases.push(named(GC_PHASE)),
-            "kvscope.blocked" => self.blocked.push(span),
-            "kvscope.collective" => self.collectives.push(Collective {
+            STEP_CATEGORY => self.marked_steps.extend(step()),
+            OPTIMIZER_STEP_CATEGORY => self.optimizer_steps.extend(step()),
+            PHASE_CATEGORY => self.phases.push(named(&unquote(event.name))),
+            GC_CATEGORY => self.phases.push(named(GC_PHASE)),
+            BLOCKED_CATEGORY => self.blocked.push(span),
+            COLLECTIVE_CATEGORY => self.collectives.push(Collective {
                 span: named(&unquote(event.name)),
                 bytes: event.arguments().map_or(0.0, |SizeArguments { bytes }| bytes),
             }),
-            "kvscope.busy_loader" => self.busy_fetches += 1,
-            "kvscope.launch" => self.has_unseen_collectives = true,
-            crate::trace::API_CATEGORY => {}
+            BUSY_LOADER_CATEGORY => self.busy_fetches += 1,
+            LAUNCH_CATEGORY => self.has_unseen_collectives = true,
+            API_CATEGORY => {}
             _ => self
                 .annotate(event.name, Annotation { count: 1, total_ns: span.length() as f64, longest: span }),
         }
