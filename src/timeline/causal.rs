@@ -38,9 +38,7 @@ fn solve(blank: &Correction, processes: &[ProcessTrace]) -> Option<Vec<Correctio
             })
         })?;
     }
-    // A steep change would bend the spans, or even turn time round.
-    let is_gentle = |pair: &[i64]| pair[0].abs_diff(pair[1]) <= blank.step as u64 / 16;
-    corrections.iter().all(|correction| correction.knots.windows(2).all(is_gentle)).then_some(corrections)
+    (!corrections.iter().any(Correction::is_steep)).then_some(corrections)
 }
 
 /// Returns whether it could be done.

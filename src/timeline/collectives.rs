@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use super::activity::{Activity, Span};
 use super::correction::Correction;
 use super::process::ProcessTrace;
+use crate::trace::Origin;
 
 /// How many collectives of a name to look at, to learn how two captures line up.
 const SAMPLES: usize = 64;
@@ -17,9 +18,11 @@ const MOST_SLIP: isize = 8;
 const MOST_KNOTS: usize = 32;
 const COLLECTIVES_PER_KNOT: usize = 50;
 
-/// For each name, the places of its collectives in the worker's list, and their times.
-fn by_name(activity: &Activity) -> BTreeMap<u32, (Vec<usize>, Vec<Span>)> {
-    let mut lists = BTreeMap::<u32, (Vec<usize>, Vec<Span>)>::new();
+/// For each name, the places of its collectives in a worker's list, and their times.
+type ByName = BTreeMap<u32, (Vec<usize>, Vec<Span>)>;
+
+fn by_name(activity: &Activity) -> ByName {
+    let mut lists = ByName::new();
     for (at, collective) in activity.collectives.iter().enumerate() {
         let (places, spans) = lists.entry(collective.span.number).or_default();
         places.push(at);
@@ -71,14 +74,26 @@ fn shift(own: &[Span], other: &[Span]) -> isize {
     shifts.max_by_key(|&shift| (overlaps(shift), -shift.abs())).unwrap_or(0)
 }
 
+/// The worker whose clock the others are put on.
+pub struct ReferenceWorker<'a> {
+    origin: &'a Origin,
+    collectives: ByName,
+}
+
+impl<'a> ReferenceWorker<'a> {
+    pub fn new(process: &'a ProcessTrace) -> Self {
+        Self { origin: &process.origin, collectives: by_name(&process.activity) }
+    }
+}
+
 /// Puts `worker` on the clock of `reference`, if they may differ. A collective in which all members hear from all
 /// ends at about the same moment on each.
 pub fn clock_correction(
     worker: &ProcessTrace,
-    reference: &ProcessTrace,
+    reference: &ReferenceWorker,
     names: &[String],
 ) -> Option<(Correction, f64)> {
-    let [own, other] = [worker, reference].map(|process| &process.origin);
+    let [own, other] = [&worker.origin, reference.origin];
     if own.job == other.job && (own.job.is_some() || own.clock_error_us.and(other.clock_error_us).is_some()) {
         return None;
     }
@@ -86,12 +101,11 @@ pub fn clock_correction(
         let name = names[*name as usize].to_lowercase();
         name.starts_with("all") || name.starts_with("barrier")
     };
-    let theirs = by_name(&reference.activity);
     let own_lists = by_name(&worker.activity);
     let pair_up = |is_shifted: bool| {
         let mut pairs: Vec<(Span, Span)> = Vec::new();
         for (name, (_, spans)) in own_lists.iter().filter(|(name, _)| is_mutual(name)) {
-            let Some((_, others)) = theirs.get(name) else { continue };
+            let Some((_, others)) = reference.collectives.get(name) else { continue };
             let shift = if is_shifted { shift(spans, others) } else { 0 };
             pairs.extend(
                 spans
@@ -127,8 +141,7 @@ pub fn clock_correction(
         let near = &pairs[nearest.saturating_sub(width / 2).min(pairs.len() - width)..][..width];
         correction.knots.push(middle(near.iter().map(|(own, other)| other.end - own.end)));
     }
-    // A steep change would bend the spans, or even turn time round.
-    if correction.knots.windows(2).any(|pair| pair[0].abs_diff(pair[1]) > correction.step as u64 / 16) {
+    if correction.is_steep() {
         correction.knots = vec![middle(correction.knots.iter().copied())];
     }
     let error = middle(pairs.iter().map(|(own, other)| (other.end - correction.apply(own.end)).abs()));

@@ -20,6 +20,11 @@ impl Correction {
         ([place as usize, place.ceil() as usize], place.fract())
     }
 
+    /// Whether it changes so fast that it would bend the spans, or even turn time round.
+    pub fn is_steep(&self) -> bool {
+        self.knots.windows(2).any(|pair| pair[0].abs_diff(pair[1]) > self.step as u64 / 16)
+    }
+
     pub fn apply(&self, time: i64) -> i64 {
         let (knots, share) = self.locate(time);
         let [before, after] = knots.map(|knot| self.knots[knot]);

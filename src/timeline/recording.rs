@@ -3,13 +3,14 @@
 
 use super::activity::append;
 use super::align::{self, Timebase};
+use super::causal;
+use super::collectives::{ReferenceWorker, clock_correction};
 use super::input::{Input, OnProgress};
 use super::jobs::{CurrentJob, latest_workers};
 use super::names::Names;
 use super::process::ProcessTrace;
 use super::pytorch::ProfilerEvents;
 use super::scan::{self, FileScan};
-use super::{causal, collectives};
 use crate::base::{Result, ensure};
 use crate::trace::{Description, Origin};
 
@@ -219,16 +220,9 @@ impl Recording {
 
     fn align_by_collectives(&mut self, workers: &[usize]) {
         let Some((&reference, others)) = workers.split_first() else { return };
-        let correction_of = |&at: &usize| {
-            Some((
-                at,
-                collectives::clock_correction(
-                    &self.processes[at],
-                    &self.processes[reference],
-                    &self.span_names,
-                )?,
-            ))
-        };
+        let reference = ReferenceWorker::new(&self.processes[reference]);
+        let correction_of =
+            |&at: &usize| Some((at, clock_correction(&self.processes[at], &reference, &self.span_names)?));
         let corrections: Vec<_> = others.iter().filter_map(correction_of).collect();
         if !corrections.is_empty() {
             workers.iter().for_each(|&at| self.processes[at].origin.clock_error_us = Some(0.0));
