@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::noise::{Batches, LEAST_BATCHED_STEPS, margin, mean};
 use super::report::{Finding, KeyRow, PhaseTime, Report, ServerRow, Split, Verdict, WorkerRow};
+use super::text::short_list;
 
 /// The version of the diff's JSON.
 const VERSION: u32 = 1;
@@ -313,6 +314,18 @@ impl<'a> Unmatched<'a> {
             servers: missing(&run.servers, &other.servers, |row| &row.node),
             keys: missing(&run.keys, &other.keys, |row| &row.key),
         }
+    }
+
+    /// A heading and a short list for each sort of name that it has any of.
+    pub fn name_lists(&self, shown: usize) -> Vec<(&'static str, String)> {
+        let lists = [
+            ("Workers", &self.workers),
+            ("Servers", &self.servers),
+            ("Phases", &self.phases),
+            ("Keys", &self.keys),
+        ];
+        let filled = lists.into_iter().filter(|(_, names)| !names.is_empty());
+        filled.map(|(what, names)| (what, short_list(names, shown))).collect()
     }
 }
 

@@ -1,6 +1,12 @@
 //! The words and tables that the command's text and the `html` page have in common.
 
+use std::fmt::Display;
+
 use super::report::{KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, Verdict, WorkerRow};
+
+/// How many items a [`short_list`] of steps, or of the nodes in a fault, spells out.
+pub const SHOWN_STEPS: usize = 6;
+pub const SHOWN_NODES: usize = 4;
 
 /// A table of text.
 pub struct Table {
@@ -164,6 +170,18 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// As in "a, b and c" and "a, b and 5 more". One item beyond `shown` is spelled out too, being no longer than its count.
+pub fn short_list(items: &[impl Display], shown: usize) -> String {
+    let mut words: Vec<String> = items.iter().take(shown + 1).map(ToString::to_string).collect();
+    if items.len() > words.len() {
+        words[shown] = format!("{} more", items.len() - shown);
+    }
+    match &words[..] {
+        [others @ .., last] if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => words.concat(),
+    }
+}
+
 /// A number of bytes, to three digits or so.
 pub fn human_bytes(bytes: f64) -> String {
     let power = (bytes.max(1.0).log10() as usize / 3).min(4);
@@ -176,4 +194,15 @@ pub fn human_bytes(bytes: f64) -> String {
 pub fn human_ms(ms: f64) -> String {
     let decimals = [99.95, 9.995, 0.9995].iter().position(|&least| ms.abs() >= least).unwrap_or(3);
     format!("{:.decimals$}", if ms.abs() < 0.0005 { 0.0 } else { ms })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_list_ends_with_a_count() {
+        let lists = [0, 1, 2, 3, 4].map(|length| short_list(&[1, 2, 3, 4][..length], 2));
+        assert_eq!(lists, ["", "1", "1 and 2", "1, 2 and 3", "1, 2 and 2 more"]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Who waits for whom in a job that hangs, from the open rounds and barriers that the observer saw.
 
-use super::list;
 use crate::analysis::report::Finding;
+use crate::analysis::text::{SHOWN_NODES, short_list};
 use crate::timeline::Recording;
 use crate::trace::Hang;
 
@@ -28,22 +28,25 @@ pub fn explain(recording: &Recording) -> Option<Finding> {
 
     let mut message = format!("Nothing moved in the {:.1} s that the job was watched.", hang.seconds);
     for Wait { what, awaited, .. } in waits.iter().take(SHOWN_WAITS) {
-        message += &format!(" {what} waits for {}.", list(awaited));
+        message += &format!(" {what} waits for {}.", short_list(awaited, SHOWN_NODES));
     }
     if is_held_by_servers {
         holders = silent_servers;
-        message += &format!(" Requests of {} have had no reply.", list(&hang.waiting));
+        message += &format!(" Requests of {} have had no reply.", short_list(&hang.waiting, SHOWN_NODES));
     }
     message += &if holders.is_empty() {
         " The workers wait for each other: check that all push the same keys, and enter the same barriers, in \
          the same order."
             .to_owned()
     } else if holders.iter().all(|node| hang.silent.contains(node)) {
-        format!(" There was no answer from {}: look for a stopped process or a cut link.", list(&holders))
+        format!(
+            " There was no answer from {}: look for a stopped process or a cut link.",
+            short_list(&holders, SHOWN_NODES)
+        )
     } else {
         format!(
             " Look at the stack of {}. A long evaluation or checkpoint looks the same, until it ends.",
-            list(&holders)
+            short_list(&holders, SHOWN_NODES)
         )
     };
     Some(Finding {

@@ -15,16 +15,3 @@ pub fn explain(recording: &Recording) -> Vec<Finding> {
         .flatten()
         .collect()
 }
-
-/// Names for a sentence, of which only the first few are spelled out.
-fn list(nodes: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 4;
-    let nodes: Vec<&str> = nodes.iter().map(AsRef::as_ref).collect();
-    match &nodes[..] {
-        _ if nodes.len() > SHOWN + 1 => {
-            format!("{} and {} more", nodes[..SHOWN].join(", "), nodes.len() - SHOWN)
-        }
-        [others @ .., last] if !others.is_empty() => format!("{} and {last}", others.join(", ")),
-        _ => nodes.concat(),
-    }
-}

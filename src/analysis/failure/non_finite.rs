@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::list;
 use crate::analysis::report::Finding;
+use crate::analysis::text::{SHOWN_NODES, short_list};
 use crate::timeline::Recording;
 use crate::trace::NonFinite;
 
@@ -39,7 +39,10 @@ pub fn explain(recording: &Recording) -> Option<Finding> {
                 .to_owned()
         }
         others => {
-            format!("So did {} in that round. Look at their batches and losses in that step.", list(others))
+            format!(
+                "So did {} in that round. Look at their batches and losses in that step.",
+                short_list(others, SHOWN_NODES)
+            )
         }
     };
     Some(finding(first, (!is_everyone).then(|| first.node.clone()), format!("{first}. {advice}")))

@@ -1,9 +1,9 @@
 //! The words that the findings share: where the time went, and what to do about it.
 
 use crate::analysis::run::{OTHER_PHASE, Run};
+use crate::analysis::text::{SHOWN_STEPS, short_list};
 use crate::timeline::activity::GC_PHASE;
 
-const SHOWN_STEPS: usize = 6;
 const WARM_UP_STEPS: u32 = 2;
 
 /// The phase's name, unless the job has no phases.
@@ -74,13 +74,5 @@ pub fn for_imbalance(phase: Option<&str>) -> &'static str {
 
 /// As in "steps 3, 9 and 15".
 pub fn list_steps(steps: &[u32]) -> String {
-    let shown: Vec<String> = steps.iter().take(SHOWN_STEPS).map(u32::to_string).collect();
-    match &shown[..] {
-        [only] => format!("step {only}"),
-        _ if steps.len() > SHOWN_STEPS => {
-            format!("steps {} and {} more", shown.join(", "), steps.len() - SHOWN_STEPS)
-        }
-        [earlier @ .., last] => format!("steps {} and {last}", earlier.join(", ")),
-        [] => "no step".to_owned(),
-    }
+    format!("step{} {}", if steps.len() == 1 { "" } else { "s" }, short_list(steps, SHOWN_STEPS))
 }

@@ -2,9 +2,7 @@
 
 use super::bars::percent;
 use crate::analysis::report::{Evidence, Finding, Report};
-use crate::analysis::text::human_ms;
-
-const LISTED_STEPS: usize = 6;
+use crate::analysis::text::{SHOWN_STEPS, human_ms, short_list};
 
 pub struct Card<'a> {
     pub finding: &'a Finding,
@@ -22,7 +20,7 @@ impl<'a> Card<'a> {
             ("Key", finding.key.clone()),
             ("Phase", finding.phase.clone()),
             ("From step", finding.from_step.map(|step| step.to_string())),
-            ("In steps", list_steps(&finding.steps)),
+            ("In steps", (!finding.steps.is_empty()).then(|| short_list(&finding.steps, SHOWN_STEPS))),
             ("Step if fixed", finding.fixed_step_ms.map(fixed)),
         ];
         let longest = finding.evidence.iter().map(|time| time.ms).fold(0.0, f64::max);
@@ -31,14 +29,5 @@ impl<'a> Card<'a> {
             facts: facts.into_iter().filter_map(|(label, value)| Some((label, value?))).collect(),
             evidence: finding.evidence.iter().map(|time| (time, percent(time.ms, longest))).collect(),
         }
-    }
-}
-
-fn list_steps(steps: &[u32]) -> Option<String> {
-    let listed: Vec<String> = steps.iter().take(LISTED_STEPS).map(u32::to_string).collect();
-    match steps.len() {
-        0 => None,
-        1..=LISTED_STEPS => Some(listed.join(", ")),
-        count => Some(format!("{} and {} more", listed.join(", "), count - LISTED_STEPS)),
     }
 }

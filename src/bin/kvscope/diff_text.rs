@@ -19,14 +19,8 @@ pub fn diff_text(diff: &Diff, [before, after]: [&Report; 2]) -> String {
         text.extend(run.findings.iter().map(|finding| wrap(lead, &printable(&finding.message))));
     }
     for (which, run) in [("earlier", &diff.removed), ("later", &diff.added)] {
-        let lists = [
-            ("Workers", &run.workers),
-            ("Servers", &run.servers),
-            ("Phases", &run.phases),
-            ("Keys", &run.keys),
-        ];
-        for (what, names) in lists.into_iter().filter(|(_, names)| !names.is_empty()) {
-            text += &wrap("", &format!("{what} only in the {which} run: {}.", list(names)));
+        for (what, names) in run.name_lists(SHOWN_ROWS) {
+            text += &wrap("", &format!("{what} only in the {which} run: {}.", printable(&names)));
         }
     }
     for (lead, notes) in [
@@ -49,14 +43,6 @@ pub fn diff_text(diff: &Diff, [before, after]: [&Report; 2]) -> String {
 
 fn signed_ms(ms: f64) -> String {
     format!("{}{}", if ms >= 0.0005 { "+" } else { "" }, human_ms(ms))
-}
-
-fn list(names: &[&str]) -> String {
-    let shown = printable(&names[..names.len().min(SHOWN_ROWS)].join(", "));
-    match names.len().saturating_sub(SHOWN_ROWS) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
 }
 
 fn summary(Diff { step, confidence, .. }: &Diff) -> String {
