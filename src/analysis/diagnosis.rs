@@ -86,9 +86,10 @@ impl<'a> Diagnosis<'a> {
     /// The saving if the longest worker's transfers took `ms` less per step, and the others' less in proportion.
     pub fn shorten_transfers(&self, ms: f64) -> Saving {
         let longest = self.replay.transfer_ms.iter().copied().fold(1e-9, f64::max);
-        self.saving(&self.replay.steps_with(&self.replay.own, (1.0 - ms / longest).clamp(0.0, 1.0)))
+        self.speed_up_transfers(longest / (longest - ms).clamp(0.0, longest))
     }
 
+    /// The saving if every transfer were `factor` times as fast, which may be infinite.
     pub fn speed_up_transfers(&self, factor: f64) -> Saving {
         self.saving(&self.replay.steps_with(&self.replay.own, 1.0 / factor))
     }
