@@ -41,17 +41,17 @@ pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, repor
     findings.extend(stalls.filter(|stalls| stalls.ms_per_step >= diagnosis.threshold));
     findings.extend(input.and_then(|input| input.finding(&diagnosis, &usual)));
 
-    let imbalance = shared::imbalance(&diagnosis, &usual).map(|finding| (finding, diagnosis.threshold));
-    let network =
-        of_store.is_empty().then(|| shared::network_bound(&diagnosis, report, stalled_ms)).flatten();
-    let candidates =
-        imbalance.into_iter().chain(network.map(|finding| (finding, diagnosis.shared_threshold())));
-    let (costly, slight): (Vec<_>, Vec<_>) =
-        candidates.partition(|(finding, least)| finding.ms_per_step >= *least);
-    findings.extend(of_store.into_iter().chain(costly.into_iter().map(|(finding, _)| finding)));
-    if findings.is_empty() && report.split.blocked_ms() >= MUCH_WAITING * report.step_ms {
-        let slight = slight.into_iter().map(|(finding, _)| finding);
-        findings.extend(slight.filter(|finding| finding.ms_per_step >= diagnosis.threshold));
+    let is_exchange_explained = !of_store.is_empty();
+    findings.extend(of_store);
+    let imbalance = shared::imbalance(&diagnosis, &usual);
+    findings.extend(imbalance.filter(|finding| finding.ms_per_step >= diagnosis.threshold));
+    if !is_exchange_explained {
+        // Much waiting that nothing else explains lowers the bar.
+        let is_last_resort =
+            findings.is_empty() && report.split.blocked_ms() >= MUCH_WAITING * report.step_ms;
+        let least = if is_last_resort { diagnosis.threshold } else { diagnosis.shared_threshold() };
+        let network = shared::network_bound(&diagnosis, report, stalled_ms);
+        findings.extend(network.filter(|finding| finding.ms_per_step >= least));
     }
     costliest_first(findings)
 }
