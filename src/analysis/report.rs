@@ -173,6 +173,13 @@ pub struct StepRange {
     pub late_ms: Vec<f64>,
 }
 
+impl Finding {
+    /// Whether it says that the job has gone wrong, and not merely slowly.
+    pub fn is_fault(&self) -> bool {
+        matches!(self.kind, "failure" | "hang" | "non_finite")
+    }
+}
+
 impl Evidence {
     /// A time that is too long, and what it is measured against.
     pub fn pair(what: impl Into<String>, ms: f64, usual: impl Into<String>, usual_ms: f64) -> Vec<Self> {

@@ -47,7 +47,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     })?;
     let Some(limit) = options.max_slowdown else { return Ok(ExitCode::SUCCESS) };
     // The steps that a run made before it broke say nothing of the rest.
-    match after.findings.iter().find(|finding| finding.fixed_step_ms.is_none()) {
+    match after.findings.iter().find(|finding| finding.is_fault()) {
         Some(fault) => Ok(gate::fail(&format!("--max-slowdown: the later run has a {} finding", fault.kind))),
         None => check_slowdown(&diff.step, limit),
     }
