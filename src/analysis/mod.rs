@@ -9,7 +9,6 @@ mod diff;
 mod failure;
 mod findings;
 mod html;
-mod noise;
 mod notable;
 mod own_time;
 mod readers;

@@ -1,24 +1,24 @@
-//! What changed between two runs' reports, as data, which is also its JSON. `noise` says what chance
-//! could explain, and `docs/diff.md` gives the method.
+//! What changed between two runs' reports, as data, which is also its JSON. `docs/diff.md` gives the method.
+//!
+//! This module pairs up the runs' workers, servers, phases and keys. `threshold` tests each pair of times against its
+//! `noise`, and the result is a `change`.
+
+mod change;
+mod noise;
+mod threshold;
 
 use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::noise::{Batches, LEAST_BATCHED_STEPS, margin, mean};
-use super::report::{Finding, KeyRow, PhaseTime, Report, ServerRow, Split, Verdict, WorkerRow};
+pub use self::change::{Change, ChangeVerdict, LoadChange};
+use self::noise::LEAST_BATCHED_STEPS;
+use self::threshold::{CONFIDENCE, Figure, PARTS, Sample, Threshold};
+use super::report::{Finding, Report, Verdict, WorkerRow};
 use super::text::short_list;
 
 /// The version of the diff's JSON.
 const VERSION: u32 = 1;
-/// How sure it is that nothing in a list is called a change by chance.
-const CONFIDENCE: f64 = 0.95;
-/// A change of less than this share of the earlier step counts as noise, however steady the runs are.
-const NOISE_FLOOR: f64 = 0.01;
-/// Sparse pushes vary in size, so a size has changed only if it is off by more than this share.
-const SIZE_TOLERANCE: f64 = 0.05;
-/// The names of `Split::parts` in JSON.
-const PARTS: [&str; 4] = ["compute", "transfer", "wait", "server"];
 
 /// The differences between two runs. Times are in milliseconds per step.
 #[derive(Serialize)]
@@ -63,60 +63,11 @@ pub struct RunSummary<'a> {
     pub notes: &'a [String],
 }
 
-/// One time in both runs.
-#[derive(Serialize)]
-pub struct Change<'a> {
-    /// What takes the time.
-    pub name: &'a str,
-    /// The earlier mean, which is zero for a phase that is new.
-    pub before_ms: f64,
-    /// The later mean.
-    pub after_ms: f64,
-    /// The later less the earlier.
-    pub change_ms: f64,
-    /// The largest change of the mean that counts as noise.
-    pub noise_ms: Option<f64>,
-    /// As much of the change as is established: all of it, or the change of the medians, or zero.
-    pub established_ms: f64,
-    /// Which way it went.
-    pub verdict: ChangeVerdict,
-}
-
-/// Whether a time changed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ChangeVerdict {
-    /// It takes longer, beyond noise.
-    Slower,
-    /// It takes less time, beyond noise.
-    Faster,
-    /// Chance could explain the difference.
-    WithinNoise,
-    /// The noise cannot be estimated.
-    TooFewSteps,
-}
-
 #[derive(Serialize)]
 pub struct WorkerChange<'a> {
     pub node: &'a str,
     pub split: Vec<Change<'a>>,
     pub phases: Vec<Change<'a>>,
-}
-
-/// A server's sums and updates, or a key's update, and what one worker pushes to it.
-#[derive(Serialize)]
-pub struct LoadChange<'a> {
-    /// The name and the time.
-    #[serde(flatten)]
-    pub time: Change<'a>,
-    /// The earlier size.
-    pub before_bytes: u64,
-    /// The later size.
-    pub after_bytes: u64,
-    /// Whether the sizes differ by more than sparse pushes do.
-    pub resized: bool,
-    /// Whether it is a key that is now on other servers.
-    pub moved: bool,
 }
 
 /// What one run has and the other lacks.
@@ -128,152 +79,6 @@ pub struct Unmatched<'a> {
     pub workers: Vec<&'a str>,
     pub servers: Vec<&'a str>,
     pub keys: Vec<&'a str>,
-}
-
-/// A time that a worker spends in each step.
-#[derive(Clone, Copy)]
-enum Figure<'a> {
-    Step,
-    /// Its place in `Split::parts`.
-    Part(usize),
-    Phase(&'a str),
-}
-
-/// The workers of one run whose times are compared, which is all of them or one, and their means.
-#[derive(Clone, Copy)]
-struct Sample<'a> {
-    workers: &'a [WorkerRow],
-    step_ms: f64,
-    split: &'a Split,
-    phases: &'a [PhaseTime],
-}
-
-impl<'a> Sample<'a> {
-    fn of_job(report: &'a Report) -> Self {
-        Self {
-            workers: &report.workers,
-            step_ms: report.step_ms,
-            split: &report.split,
-            phases: &report.phases,
-        }
-    }
-
-    fn of_worker(row: &'a WorkerRow) -> Self {
-        Self {
-            workers: std::slice::from_ref(row),
-            step_ms: row.step_ms,
-            split: &row.split,
-            phases: &row.phases,
-        }
-    }
-
-    fn phase_index(&self, name: &str) -> Option<usize> {
-        self.phases.iter().position(|time| time.phase == name)
-    }
-
-    fn mean_ms(&self, figure: Figure) -> f64 {
-        match figure {
-            Figure::Step => self.step_ms,
-            Figure::Part(at) => self.split.parts()[at].1,
-            Figure::Phase(name) => self.phase_index(name).map_or(0.0, |at| self.phases[at].ms),
-        }
-    }
-
-    fn batches(&self, figure: Figure) -> Option<Batches> {
-        let steps = |WorkerRow { series, .. }: &WorkerRow| match figure {
-            Figure::Step => series.step_ms.clone(),
-            Figure::Part(at) => series.splits.iter().map(|split| split.parts()[at].1).collect(),
-            Figure::Phase(name) => self
-                .phase_index(name)
-                .and_then(|at| series.phase_ms.get(at).cloned())
-                .unwrap_or_else(|| vec![0.0; series.step_ms.len()]),
-        };
-        Batches::new(&self.workers.iter().map(steps).collect::<Vec<_>>())
-    }
-}
-
-/// What a change must exceed, in a list of times.
-#[derive(Clone, Copy)]
-struct Threshold {
-    floor_ms: f64,
-    /// The chance that one test calls noise a change.
-    risk: f64,
-}
-
-impl Threshold {
-    /// The risk is divided among the tests (Bonferroni's correction), of which each time has two.
-    fn new(step_ms: f64, times: usize) -> Self {
-        Self { floor_ms: NOISE_FLOOR * step_ms, risk: (1.0 - CONFIDENCE) / (2 * times.max(1)) as f64 }
-    }
-
-    fn noise_ms(self, before: &[f64], after: &[f64]) -> f64 {
-        margin(before, after, self.risk).max(self.floor_ms)
-    }
-
-    fn compare<'a>(self, figure: Figure<'a>, before: Sample, after: Sample) -> Change<'a> {
-        let name = match figure {
-            Figure::Step => "step",
-            Figure::Part(at) => PARTS[at],
-            Figure::Phase(name) => name,
-        };
-        let batches = before.batches(figure).zip(after.batches(figure));
-        let noise_ms = batches.as_ref().map(|(old, new)| self.noise_ms(&old.means, &new.means));
-        let mut change = Change::new(name, before.mean_ms(figure), after.mean_ms(figure), noise_ms);
-        // One very long step makes the mean so uncertain that it would hide a change in all the others.
-        if let Some((old, new)) = batches.filter(|_| change.verdict == ChangeVerdict::WithinNoise) {
-            let sign = change.change_ms.signum();
-            let median_ms = sign * (mean(&new.medians) - mean(&old.medians));
-            if median_ms > self.noise_ms(&old.medians, &new.medians) && change.change_ms.abs() > self.floor_ms
-            {
-                change.establish(sign * median_ms.min(change.change_ms.abs()));
-            }
-        }
-        change
-    }
-
-    fn compare_all<'a>(self, figures: &[Figure<'a>], before: Sample, after: Sample) -> Vec<Change<'a>> {
-        figures.iter().map(|&figure| self.compare(figure, before, after)).collect()
-    }
-}
-
-impl<'a> Change<'a> {
-    fn new(name: &'a str, before_ms: f64, after_ms: f64, noise_ms: Option<f64>) -> Self {
-        let change_ms = after_ms - before_ms;
-        let verdict = noise_ms.map_or(ChangeVerdict::TooFewSteps, |_| ChangeVerdict::WithinNoise);
-        let mut change =
-            Self { name, before_ms, after_ms, change_ms, noise_ms, established_ms: 0.0, verdict };
-        if noise_ms.is_some_and(|noise_ms| change_ms.abs() > noise_ms) {
-            change.establish(change_ms);
-        }
-        change
-    }
-
-    fn establish(&mut self, ms: f64) {
-        self.established_ms = ms;
-        self.verdict = if ms > 0.0 { ChangeVerdict::Slower } else { ChangeVerdict::Faster };
-    }
-
-    /// Whether it is slower or faster, beyond noise.
-    pub fn is_real(&self) -> bool {
-        matches!(self.verdict, ChangeVerdict::Slower | ChangeVerdict::Faster)
-    }
-}
-
-impl<'a> LoadChange<'a> {
-    fn new(time: Change<'a>, before_bytes: u64, after_bytes: u64, moved: bool) -> Self {
-        let resized = before_bytes.abs_diff(after_bytes) as f64 > SIZE_TOLERANCE * before_bytes as f64;
-        Self { time, before_bytes, after_bytes, resized, moved }
-    }
-
-    fn of_server(old: &'a ServerRow, new: &ServerRow, noise_ms: Option<f64>) -> Self {
-        let time = Change::new(&old.node, old.sum_ms + old.update_ms, new.sum_ms + new.update_ms, noise_ms);
-        Self::new(time, old.bytes, new.bytes, false)
-    }
-
-    fn of_key(old: &'a KeyRow, new: &KeyRow, noise_ms: Option<f64>) -> Self {
-        let time = Change::new(&old.key, old.update_ms, new.update_ms, noise_ms);
-        Self::new(time, old.bytes, new.bytes, old.servers != new.servers)
-    }
 }
 
 impl<'a> RunSummary<'a> {
@@ -403,8 +208,9 @@ fn notes(before: &Report, after: &Report, step: &Change) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::ChangeVerdict::{Faster, Slower, TooFewSteps, WithinNoise};
+    use super::noise::mean;
     use super::*;
-    use crate::analysis::report::Series;
+    use crate::analysis::report::{Series, Split};
 
     /// A job whose workers only compute, for as long as `ms` says for a worker and a step.
     fn job(workers: usize, steps: usize, mut ms: impl FnMut(usize, usize) -> f64) -> Report {

@@ -1,11 +1,11 @@
-//! How far apart two runs' averages can be by chance, for `diff`.
+//! How far apart two runs' averages can be by chance, for `threshold`.
 //!
 //! A step resembles its neighbours, so steps are not independent samples. The averages of long batches of
 //! steps nearly are, and Welch's t-test compares those.
 
 use std::f64::consts::FRAC_PI_2;
 
-use super::statistics::{self, median, variance};
+use crate::analysis::statistics::{self, median, variance};
 
 const LEAST_BATCHES: usize = 5;
 const MOST_BATCHES: usize = 20;
