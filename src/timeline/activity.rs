@@ -6,7 +6,10 @@ use serde::Deserialize;
 
 use super::event::{RawEvent, unquote};
 use super::names::Numbering;
-use crate::trace::{API_CATEGORY, BLOCKED_CATEGORY, COLLECTIVE_CATEGORY, PHASE_CATEGORY, STEP_CATEGORY};
+use crate::trace::{
+    API_CATEGORY, BLOCKED_CATEGORY, COLLECTIVE_CATEGORY, COPY_CATEGORY, GPU_WAIT_CATEGORY, PHASE_CATEGORY,
+    STEP_CATEGORY,
+};
 
 // The categories that only the PyTorch recorder writes.
 const OPTIMIZER_STEP_CATEGORY: &str = "kvscope.optimizer_step";
@@ -66,6 +69,8 @@ pub struct Activity {
     /// They may nest, and then the innermost counts.
     pub phases: Vec<Span>,
     pub blocked: Vec<Span>,
+    /// When a copy waited for the program's own work on a GPU. They may overlap.
+    pub gpu_waits: Vec<Span>,
     pub collectives: Vec<Collective>,
     /// By name, as JSON.
     pub annotations: FxHashMap<Box<str>, Annotation>,
@@ -116,13 +121,14 @@ impl Activity {
             PHASE_CATEGORY => self.phases.push(named(&unquote(event.name))),
             GC_CATEGORY => self.phases.push(named(GC_PHASE)),
             BLOCKED_CATEGORY => self.blocked.push(span),
+            GPU_WAIT_CATEGORY => self.gpu_waits.push(span),
             COLLECTIVE_CATEGORY => self.collectives.push(Collective {
                 span: named(&unquote(event.name)),
                 bytes: event.arguments().map_or(0.0, |SizeArguments { bytes }| bytes),
             }),
             BUSY_LOADER_CATEGORY => self.busy_fetches += 1,
             LAUNCH_CATEGORY => self.has_unseen_collectives = true,
-            API_CATEGORY => {}
+            API_CATEGORY | COPY_CATEGORY => {}
             _ => self
                 .annotate(event.name, Annotation { count: 1, total_ns: span.length() as f64, longest: span }),
         }
@@ -144,6 +150,7 @@ impl Activity {
         append(&mut self.optimizer_steps, other.optimizer_steps);
         append(&mut self.phases, other.phases);
         append(&mut self.blocked, other.blocked);
+        append(&mut self.gpu_waits, other.gpu_waits);
         append(&mut self.collectives, other.collectives);
         other.annotations.iter().for_each(|(name, &annotation)| self.annotate(name, annotation));
         self.busy_fetches += other.busy_fetches;
@@ -155,11 +162,12 @@ impl Activity {
         let lists = [&mut self.marked_steps, &mut self.optimizer_steps, &mut self.phases, &mut self.blocked];
         let collectives = self.collectives.iter_mut().map(|collective| &mut collective.span);
         let longest = self.annotations.values_mut().map(|annotation| &mut annotation.longest);
-        lists.into_iter().flatten().chain(collectives).chain(longest).for_each(|span| span.convert(&convert));
+        let spans = lists.into_iter().flatten().chain(&mut self.gpu_waits).chain(collectives).chain(longest);
+        spans.for_each(|span| span.convert(&convert));
     }
 
-    /// Orders every list by start, with a span before those inside it. Two captures of one process may hold the
-    /// same span, and then one is dropped.
+    /// Orders every list but the GPU waits by start, with a span before those inside it. Two captures of one
+    /// process may hold the same span, and then one is dropped.
     pub fn put_in_order(&mut self) {
         const SAME_NS: u64 = 2_000;
         let order = |span: &Span| (span.start, std::cmp::Reverse(span.end));
@@ -190,4 +198,33 @@ pub fn union(mut spans: Vec<Span>, least_gap: i64) -> Vec<Span> {
         meets
     });
     spans
+}
+
+/// The parts of `spans` that lie in none of `holes`. In each list the spans lie apart and in order.
+pub fn difference(spans: &[Span], holes: &[Span]) -> Vec<Span> {
+    let mut parts = Vec::with_capacity(spans.len());
+    for &span in spans {
+        let later = &holes[holes.partition_point(|hole| hole.end <= span.start)..];
+        let mut start = span.start;
+        for hole in later.iter().take_while(|hole| hole.start < span.end) {
+            parts.extend((start < hole.start).then_some(Span { start, end: hole.start, ..span }));
+            start = hole.end;
+        }
+        parts.extend((start == span.start || start < span.end).then_some(Span { start, ..span }));
+    }
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hole_may_cut_split_or_cover_a_span() {
+        let spans = |ends: &[(i64, i64)]| Vec::from_iter(ends.iter().map(|&(a, b)| Span::unnamed(a, b)));
+        let whole = spans(&[(0, 10), (20, 30), (40, 50), (60, 70)]);
+        let holes = spans(&[(2, 4), (8, 22), (40, 50), (55, 60), (70, 80)]);
+        assert_eq!(difference(&whole, &holes), spans(&[(0, 2), (4, 8), (22, 30), (60, 70)]));
+        assert_eq!(difference(&whole, &[]), whole);
+    }
 }

@@ -85,3 +85,7 @@ pub const PHASE_CATEGORY: &str = "kvscope.phase";
 pub const BLOCKED_CATEGORY: &str = "kvscope.blocked";
 /// The category of the operations that every worker takes part in, from call to return.
 pub const COLLECTIVE_CATEGORY: &str = "kvscope.collective";
+/// The category of the spans in which a copy waits for the work that the program has queued on a GPU.
+pub const GPU_WAIT_CATEGORY: &str = "kvscope.gpu_wait";
+/// The category of copies to and from a GPU.
+pub const COPY_CATEGORY: &str = "kvscope.copy";

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
 use crate::analysis::statistics::mean;
 use crate::analysis::store::RecordedStore;
-use crate::timeline::activity::{Activity, GC_PHASE, Span, union};
-use crate::timeline::{ProcessTrace, Recording, number_collectives};
+use crate::timeline::activity::{Activity, GC_PHASE, Span, difference, union};
+use crate::timeline::{ProcessTrace, Recording, RequestRecord, number_collectives};
 use crate::trace::Operation;
 
 /// The phases that come first in a report, if a job has them.
@@ -36,7 +36,9 @@ pub fn read<'a>(
         ..Run::default()
     };
     let steps = find_steps(&activities, &recording.span_names, store);
-    for (&process, steps) in processes.iter().zip(steps) {
+    // A worker is computing while its GPU is, even if its host has run ahead and waits.
+    let gpu_waits: Vec<_> = activities.iter().map(|activity| union(activity.gpu_waits.clone(), 2)).collect();
+    for ((&process, steps), gpu_waits) in processes.iter().zip(steps).zip(&gpu_waits) {
         let activity = &process.activity;
         let renumber = |span: &Span| Some(Span { number: *places.get(&span.number)?, ..*span });
         let fetches =
@@ -46,12 +48,12 @@ pub fn read<'a>(
             node: process.origin.node.clone(),
             steps: in_order(steps),
             phases: activity.phases.iter().filter_map(renumber).collect(),
-            blocked: union(activity.blocked.clone(), 2),
+            blocked: difference(&union(activity.blocked.clone(), 2), gpu_waits),
             process: Some(process),
             ..Worker::default()
         });
     }
-    add_transfers(&mut run, processes, &activities);
+    add_transfers(&mut run, processes, &activities, &gpu_waits);
     if !run.is_async {
         let most = run.steps();
         keep_common_steps(&mut run.workers);
@@ -137,7 +139,12 @@ fn in_order(mut steps: Vec<Span>) -> Vec<Span> {
     steps
 }
 
-fn add_transfers(run: &mut Run, processes: &[&ProcessTrace], activities: &[&Activity]) {
+fn add_transfers(
+    run: &mut Run,
+    processes: &[&ProcessTrace],
+    activities: &[&Activity],
+    gpu_waits: &[Vec<Span>],
+) {
     let numbers = number_collectives(activities);
     let mut next = numbers.iter().flatten().max().map_or(0, |last| last + 1);
     let mut rounds = FxHashMap::default();
@@ -151,10 +158,18 @@ fn add_transfers(run: &mut Run, processes: &[&ProcessTrace], activities: &[&Acti
             let round = (request.key, request.round, request.is_async.then_some(at as u32));
             let exchange = *rounds.entry(round).or_insert(next);
             next += u32::from(exchange == next);
-            let (launch, end) = (request.start, request.at(request.end));
+            let (launch, end) = (launch_of(request, &gpu_waits[at]), request.at(request.end));
             worker.transfers.push(Transfer { exchange, contributes: request.is_push(), launch, end });
         }
     }
+}
+
+/// A request is launched by its call. But one that is queued while the GPU computes is launched when that has ended,
+/// or else the others' wait for this GPU would look like a transfer.
+fn launch_of(request: &RequestRecord, gpu_waits: &[Span]) -> i64 {
+    let sent = request.at(request.ready);
+    let begun = &gpu_waits[..gpu_waits.partition_point(|wait| wait.start < sent)];
+    begun.last().map_or(request.start, |wait| wait.end.min(sent).max(request.start))
 }
 
 /// The number of the step that holds a time.
