@@ -72,3 +72,11 @@ def test_a_trace_without_its_kernels_gives_no_all_clear(tmp_path):
     found = report(tmp_path)
     assert (found["verdict"], found["findings"]) == ("inconclusive", [])
     assert "torch.profiler with CUDA activity" in found["notes"][0]
+
+
+@pytest.mark.parametrize("spell", [float, str])
+def test_whole_numbers_may_have_been_rewritten_as_floats_or_text(tmp_path, spell):
+    expected = report(write_traces(tmp_path, [20, 20, 35, 20]))
+    for path in tmp_path.iterdir():
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=spell)))
+    assert report(tmp_path) == expected

@@ -102,6 +102,14 @@ pub fn nanoseconds(json: &str) -> Option<i64> {
     (-MAX_TIME..=MAX_TIME).contains(&time).then_some(time)
 }
 
+/// Reads a whole number, which a tool that rewrote the trace may have spelled as `12.0`, `1.2e1` or `"12"`.
+pub fn whole_number<T: TryFrom<i64>>(json: &str) -> Option<T> {
+    let text = json.trim_matches('"');
+    let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() < i64::MAX as f64;
+    let exact = text.strip_suffix(".0").unwrap_or(text).parse().ok();
+    exact.or_else(|| text.parse().ok().filter(is_whole).map(|number| number as i64))?.try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -111,5 +119,11 @@ mod tests {
         assert_eq!(nanoseconds("1798167032521323.0019"), Some(1_798_167_032_521_323_001));
         assert_eq!(["7", "\"7.5\"", "-0.5", "1.5e2"].map(nanoseconds), [7000, 7500, -500, 150_000].map(Some));
         assert_eq!(["", "null", "1e300", "\"inf\""].map(nanoseconds), [None; 4]);
+    }
+
+    #[test]
+    fn a_whole_number_may_be_spelled_in_any_way() {
+        assert_eq!(["12", "12.0", "1.2e1", "\"12\""].map(whole_number), [Some(12u32); 4]);
+        assert_eq!(["", "null", "1.5", "-1", "1e30", "\"inf\""].map(whole_number::<u32>), [None; 6]);
     }
 }

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Deserializer;
 
-use super::event::RawEvent;
+use super::event::{RawEvent, whole_number};
 use super::repair::{self, MAX_EVENT_BYTES, Repairs};
 use crate::base::{Error, Result, bail, ensure, error};
 use crate::trace::{Description, FORMAT_VERSION, Origin};
@@ -106,11 +106,15 @@ impl<R: Read> JsonReader<R> {
             match name.as_str() {
                 "traceEvents" if self.peek()? == b'[' => self.events(&mut metadata.repairs, visit)?,
                 "kvscope" => metadata.description = Some(describe(self.value()?)?),
-                "baseTimeNanoseconds" => metadata.base_time = self.value::<serde_json::Value>()?.as_i64(),
+                "baseTimeNanoseconds" => metadata.base_time = number_in(&name, &self.value()?)?,
                 "distributedInfo" => {
                     let info = self.value::<serde_json::Value>()?;
-                    [metadata.pytorch.rank, metadata.pytorch.workers] =
-                        ["rank", "world_size"].map(|name| info[name].as_u64()?.try_into().ok());
+                    // PyTorch gives -1 for a process outside the group.
+                    let count = |name| -> Result<Option<u32>> {
+                        Ok(number_in(name, &info[name])?.and_then(|number| number.try_into().ok()))
+                    };
+                    metadata.pytorch.rank = count("rank")?;
+                    metadata.pytorch.workers = count("world_size")?;
                 }
                 "host_name" => {
                     metadata.pytorch.host =
@@ -258,6 +262,13 @@ impl<R: Read> JsonReader<R> {
     }
 }
 
+/// The value of a member that may be missing. Without it the file would be another process's, or from another time.
+fn number_in(name: &str, member: &serde_json::Value) -> Result<Option<i64>> {
+    let number = whole_number(&member.to_string());
+    ensure!(number.is_some() || member.is_null(), "its {name} is {member}, which is not a whole number");
+    Ok(number)
+}
+
 fn describe(member: serde_json::Value) -> Result<Description> {
     let version = member["version"].as_u64().unwrap_or(0);
     ensure!(
@@ -363,6 +374,7 @@ mod tests {
             ("[{\"a\": x}, {}]", "at byte 1"),
             ("[] []", "more after the end"),
             ("{\"traceEvents\":[],\"kvscope\":{\"version\":99}}", "upgrade kvscope"),
+            ("{\"traceEvents\":[],\"distributedInfo\":{\"rank\":\"n/a\"}}", "its rank is \"n/a\""),
         ] {
             let error = count(text.as_bytes()).err().unwrap().to_string();
             assert!(error.contains(cause), "{text:?}: {error}");

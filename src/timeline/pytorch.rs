@@ -5,9 +5,10 @@
 //! are moved to when the GPU reached them.
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::activity::{Activity, Collective, Span, append, step_number, union};
-use super::event::{RawEvent, unquote};
+use super::event::{RawEvent, unquote, whole_number};
 use super::names::Numbering;
 
 /// A shorter pause between two operators is the interpreter at work.
@@ -37,8 +38,9 @@ pub struct ProfilerEvents {
 }
 
 #[derive(Deserialize)]
-struct DeviceArguments {
-    correlation: u64,
+struct DeviceArguments<'a> {
+    #[serde(borrow)]
+    correlation: &'a RawValue,
     #[serde(rename = "Process Group Ranks")]
     ranks: Option<String>,
 }
@@ -62,7 +64,8 @@ impl ProfilerEvents {
     /// Takes in a span, if it is one of this profiler's. Releases before 1.13 spelled the categories differently.
     pub fn take(&mut self, event: &RawEvent, span: Span, names: &mut Numbering) -> bool {
         let device = || event.arguments::<DeviceArguments>();
-        let correlated = || device().map(|arguments| Span { number: arguments.correlation as u32, ..span });
+        let correlated =
+            || Some(Span { number: whole_number::<u64>(device()?.correlation.get())? as u32, ..span });
         match event.cat.trim_matches('"') {
             category @ ("user_annotation" | "cpu_op" | "Operator") => {
                 self.take_host_span(event, span, category == "user_annotation", names)

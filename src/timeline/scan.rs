@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::activity::{Activity, Span};
-use super::event::{RawEvent, nanoseconds, unquote};
+use super::event::{RawEvent, nanoseconds, unquote, whole_number};
 use super::input::{Input, OnProgress};
 use super::json;
 use super::names::Names;
@@ -201,7 +201,7 @@ impl FileScan {
         let mut origin = described.or_else(guessed).unwrap_or_else(profiled);
         if !self.is_merged() {
             let own = if self.is_ours() { source } else { self.host_process() };
-            origin.pid = own.and_then(|source| source.pid.parse().ok());
+            origin.pid = own.and_then(|source| whole_number(&source.pid));
         }
         match &input.label {
             Some(label) if self.is_merged() => origin.node = format!("{label}: {}", origin.node),
