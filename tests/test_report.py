@@ -152,3 +152,20 @@ def test_a_trace_without_steps_is_refused_with_how_to_record_them(tmp_path):
     refusal = kvscope("report", tmp_path / "other.json", status=1).stderr
     assert "no step, collective or push" in refusal
     assert "kvscope record -o DIR" in refusal
+
+
+@pytest.mark.parametrize(
+    ("change", "loss"),
+    [
+        ({"ts": None}, 'left out 1 of its events, for lack of a valid "ts"'),
+        ({"dur": "n/a"}, 'gave 1 of its spans no length, for lack of a valid "dur"'),
+        ({"args": {"peer": "worker0"}}, 'cannot analyse 1 of its requests, for lack of valid "args"'),
+    ],
+    ids=["ts", "dur", "args"],
+)
+def test_what_cannot_be_read_of_an_event_is_counted_in_a_note(tmp_path, change, loss):
+    path = Simulation(PACKED).write(tmp_path / "traces") / "server0.json"
+    trace = json.loads(path.read_text())
+    next(event for event in trace["traceEvents"] if event.get("cat") == "request").update(change)
+    path.write_text(json.dumps(trace))
+    assert f"{path}: {loss}" in report(path.parent)["notes"]

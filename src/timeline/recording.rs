@@ -86,14 +86,9 @@ impl Recording {
         warnings.extend(files.iter().filter_map(|(input, scanned)| {
             Some(format!("{}: {}", input.path.display(), scanned.repairs.warning()?))
         }));
-        let untimed = files.iter().filter(|(_, scanned)| scanned.untimed > 0);
-        warnings.extend(untimed.map(|(input, scanned)| {
-            format!(
-                "{}: left out {} of its events, for lack of a valid \"ts\"",
-                input.path.display(),
-                scanned.untimed
-            )
-        }));
+        for (input, scanned) in &files {
+            warnings.extend(scanned.losses().map(|loss| format!("{}: {loss}", input.path.display())));
+        }
 
         let mut recording = Self {
             files: Vec::new(),

@@ -83,7 +83,10 @@ pub struct FileScan {
     pub damage: Option<Error>,
     pub repairs: Repairs,
     /// How many events have no time that can be read.
-    pub untimed: u64,
+    untimed: u64,
+    /// How many have a duration that cannot be read, and how many requests have such arguments.
+    bad_durations: u64,
+    bad_requests: u64,
     pub sources: Vec<FileProcess>,
     pub tracks: Tracks,
     has_requests: bool,
@@ -148,6 +151,23 @@ impl FileScan {
     pub fn is_merged(&self) -> bool {
         self.is_bare_timeline
             || self.description.as_ref().is_some_and(|description| !description.nodes.is_empty())
+    }
+
+    /// What could not be read of events that are valid JSON.
+    pub fn losses(&self) -> impl Iterator<Item = String> {
+        let Self { untimed, bad_durations, bad_requests, .. } = *self;
+        let losses = [
+            (untimed, format!("left out {untimed} of its events, for lack of a valid \"ts\"")),
+            (
+                bad_durations,
+                format!("gave {bad_durations} of its spans no length, for lack of a valid \"dur\""),
+            ),
+            (
+                bad_requests,
+                format!("cannot analyse {bad_requests} of its requests, for lack of valid \"args\""),
+            ),
+        ];
+        losses.into_iter().filter(|&(count, _)| count > 0).map(|(_, loss)| loss)
     }
 
     /// Whether kvscope wrote it. One that was cut short has lost its description.
@@ -260,13 +280,17 @@ impl FileScan {
         let Some(start) = start.filter(|_| !event.is_derived()) else { return Ok(()) };
         track.is_used = true;
         source.earliest = Some(source.earliest.map_or(start, |earliest| earliest.min(start)));
-        let duration = nanoseconds(event.dur).unwrap_or(0).max(0);
+        let duration = nanoseconds(event.dur);
+        self.bad_durations += u64::from(kind == b'X' && duration.is_none() && !event.dur.is_empty());
+        let duration = duration.unwrap_or(0).max(0);
         track.note_order(kind, start, duration);
         match (kind, event.cat) {
             (b'X', "\"request\"") => {
                 let request =
                     RequestRecord::begin(event, start, duration, track.number, |key| names.keys.number(key));
                 self.has_requests |= request.is_some();
+                // One that stays inside a local store has no peer.
+                self.bad_requests += u64::from(request.is_none() && event.args.contains("\"peer\""));
                 source.requests.extend(request);
             }
             // A request's phases follow it at once.
