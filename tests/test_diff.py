@@ -163,6 +163,21 @@ def test_a_limit_must_be_a_percentage(limit):
     assert "such as 5%" in kvscope("diff", "a", "b", f"--max-slowdown={limit}", status=2).stderr
 
 
+def test_a_negative_limit_is_not_taken_for_an_option():
+    assert "such as 5%" in kvscope("diff", "a", "b", "--max-slowdown", "-5%", status=2).stderr
+
+
+@pytest.mark.parametrize("limit", ["15 %", " 15% ", "15%\r"])
+def test_a_limit_may_have_spaces(runs, limit):
+    failed = kvscope("diff", runs["base"], runs["slow data"], "--max-slowdown", limit, status=FAILED_GATE)
+    assert "over 15%" in failed.stderr
+
+
+@pytest.mark.parametrize("kinds", ["pauses, slow_worker", "slow_worker\r", "Slow-Worker", "ANY"])
+def test_kinds_may_be_typed_loosely(runs, kinds):
+    kvscope("report", runs["slow data"], "--fail-on", kinds, status=FAILED_GATE)
+
+
 @pytest.mark.parametrize(
     ("run", "options", "status"),
     [

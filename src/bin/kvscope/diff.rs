@@ -24,14 +24,15 @@ pub struct Options {
     /// Exit with status 3 if the mean step is slower by more than this, such as 5%, and beyond noise.
     ///
     /// It is an error, with status 1, if there are too few steps to tell.
-    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    #[arg(long, value_name = "PERCENT", allow_hyphen_values = true, value_parser = parse_percent)]
     max_slowdown: Option<f64>,
 }
 
 /// The sign is required, since 0.05 could mean either 5% or 0.05%.
 fn parse_percent(text: &str) -> std::result::Result<f64, &'static str> {
-    text.strip_suffix('%')
-        .and_then(|number| number.parse::<f64>().ok())
+    text.trim()
+        .strip_suffix('%')
+        .and_then(|number| number.trim_end().parse::<f64>().ok())
         .filter(|percent| percent.is_finite() && *percent >= 0.0)
         .ok_or("give a percentage of zero or more, such as 5%")
 }

@@ -1,11 +1,11 @@
 //! `kvscope report`: reads the traces through `traces`, prints the report, and applies `--fail-on`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::Args;
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Args, Command};
 use kvscope::internal::{Input, KINDS, Report, Verdict};
 use kvscope::{Error, Result};
 
@@ -28,13 +28,36 @@ pub struct Options {
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
     /// Exit with status 3 if there is a finding of this kind. Repeat it, or list kinds with commas.
-    #[arg(
-        long,
-        value_name = "KIND",
-        value_delimiter = ',',
-        value_parser = PossibleValuesParser::new([ANY_KIND].into_iter().chain(KINDS))
-    )]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = KindParser::new())]
     fail_on: Vec<String>,
+}
+
+/// Reads a kind of finding in any letter case, with hyphens for its underscores, and with spaces around it.
+#[derive(Clone)]
+struct KindParser(PossibleValuesParser);
+
+impl KindParser {
+    fn new() -> Self {
+        Self(PossibleValuesParser::new([ANY_KIND].into_iter().chain(KINDS)))
+    }
+}
+
+impl TypedValueParser for KindParser {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        option: Option<&Arg>,
+        text: &OsStr,
+    ) -> clap::error::Result<String> {
+        let kind = text.to_string_lossy().trim().to_lowercase().replace('-', "_");
+        self.0.parse_ref(command, option, kind.as_ref())
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        self.0.possible_values()
+    }
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
