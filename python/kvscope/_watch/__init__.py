@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from . import collectives, phases
+from .gpu_clock import GpuClock
 from .watcher import Sink, Watcher
 
 
@@ -19,6 +20,9 @@ def current() -> Watcher | None:
 
 def install(sink: Sink, first_step: int = 0) -> None:
     """Sends events to `sink` from now on. PyTorch is patched the first time, and stays so."""
+    # A build with no CUDA is spared the extra call for each span.
+    if torch.backends.cuda.is_built():
+        sink = GpuClock(sink)
     watcher = current()
     if watcher:
         watcher.redirect(sink)

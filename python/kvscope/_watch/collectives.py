@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .gpu_clock import Moment
 from .patching import Function, is_compiling, leave_uncompiled, patch, uncompiled
 from .watcher import BLOCKED, COLLECTIVE, LAUNCH, Watcher
 
@@ -78,7 +79,7 @@ def _tensors(value: Any) -> list[Any]:
     """An operator's argument is a tensor, a list of them, or a list of such lists."""
     if not isinstance(value, list):
         return [value]
-    return sum(value, []) if value and isinstance(value[0], list) else value
+    return [each for inner in value for each in inner] if value and isinstance(value[0], list) else value
 
 
 def _name(kind: str, group: Any, peer: object) -> str:
@@ -139,12 +140,16 @@ class _Collectives:
         size = 0
         for tensor in tensors:
             size += 0 if tensor.is_sparse else tensor.nbytes
-        if not example.is_cpu and group._get_backend(example.device).name() != "gloo":
+        launched = start
+        if example.is_cpu:
+            # The other ranks see it begin and end by the host's clock.
+            start = int(start)
+        elif not self._is_on_compute_stream(start) and group._get_backend(example.device).name() != "gloo":
             watcher.record(LAUNCH, name, start, size)
             return
         if work is None:
-            watcher.record(COLLECTIVE, name, start)
-            watcher.record(BLOCKED, name, start)
+            watcher.record(COLLECTIVE, name, start, size)
+            watcher.record(BLOCKED, name, launched)
             return
         work = dist.Work.unbox(work)
         try:
@@ -177,6 +182,11 @@ class _Collectives:
             # It raises on a thread that is not the pass's, as when a comm hook's callback launches.
             torch.autograd.Variable._execution_engine.queue_callback(self._note_last_gradient)
             watcher.gradients_done = 0
+
+    def _is_on_compute_stream(self, start: int) -> bool:
+        """A wait for another stream's collective, as in FSDP, passes no function of ours."""
+        edge = self._watcher.last_phase_edge
+        return isinstance(start, Moment) and start.stream == getattr(edge, "stream", start.stream)
 
     def _let_callbacks_end(self) -> None:
         """A thread of gloo's that wants the interpreter while it is being torn down aborts the process."""

@@ -9,7 +9,7 @@ STEP = "kvscope.optimizer_step"
 PHASE = "kvscope.phase"
 BLOCKED = "kvscope.blocked"
 COLLECTIVE = "kvscope.collective"
-# A collective that was only queued on a device, whose end the host does not see.
+# A collective that was only queued on a device, with no way to see who waits for it.
 LAUNCH = "kvscope.launch"
 GC = "kvscope.gc"
 # A fetch that finds all of its loader's worker processes at work.
@@ -47,7 +47,7 @@ class Watcher:
         # The collectives under way, by their futures: each one's name, start and size.
         self._running: dict[Any, tuple[str, int, int]] = {}
         self._step_start = 0
-        self._last_phase_edge = 0
+        self.last_phase_edge = 0
         self._has_forward = False
         # The optimizer whose updates end steps, and the others that have updated since its last.
         self._leader: int | None = None
@@ -57,7 +57,7 @@ class Watcher:
     def redirect(self, sink: Sink) -> None:
         self.sink.flush()
         self.sink = sink
-        self._step_start = self._last_phase_edge = 0
+        self._step_start = self.last_phase_edge = 0
 
     def is_training_thread(self) -> bool:
         return threading.get_ident() == self._training_thread
@@ -85,10 +85,10 @@ class Watcher:
         self.record(BLOCKED, name, start)
 
     def begin_phase(self, start: int) -> None:
-        self._last_phase_edge = start
+        self.last_phase_edge = start
 
     def end_phase(self, name: str, start: int) -> None:
-        end = self._last_phase_edge = self.record(PHASE, name, start)
+        end = self.last_phase_edge = self.record(PHASE, name, start)
         self._has_forward |= name == "forward"
         if self._ends_step and name == "optimizer":
             if self._step_start and end:
@@ -105,7 +105,7 @@ class Watcher:
         self.sink.activate()
         self.is_in_backward = True
         self.gradients_done = None
-        return self.record(PHASE, "forward", 0 if self._has_forward else self._last_phase_edge)
+        return self.record(PHASE, "forward", 0 if self._has_forward else self.last_phase_edge)
 
     def end_backward(self, start: int) -> None:
         self.is_in_backward = self._has_forward = False

@@ -17,10 +17,11 @@ macro_rules! source {
 }
 
 /// Each file's place on the module path, and its text.
-const MODULES: [(&str, &str); 7] = [
+const MODULES: [(&str, &str); 8] = [
     ("sitecustomize.py", source!("startup.py")),
     ("_kvscope_watch/__init__.py", source!("__init__.py")),
     ("_kvscope_watch/collectives.py", source!("collectives.py")),
+    ("_kvscope_watch/gpu_clock.py", source!("gpu_clock.py")),
     ("_kvscope_watch/patching.py", source!("patching.py")),
     ("_kvscope_watch/phases.py", source!("phases.py")),
     ("_kvscope_watch/trace_file.py", source!("trace_file.py")),
