@@ -60,6 +60,7 @@ kvscope_job_test(valgrind.job NEEDS valgrind
 kvscope_job_test(valgrind.server_callbacks NEEDS valgrind SERVER ${valgrind} ${callbacks} WORKER ${callbacks})
 
 include(adoption/Tests.cmake)
+include(cuda/Tests.cmake)
 
 foreach(part local job compressed_job)
   kvscope_test(conformance.${part} NEEDS mxnet LABELS quick both_transports

@@ -6,6 +6,7 @@
 mod analysis;
 mod base;
 mod cluster;
+mod cuda;
 mod engine;
 mod ffi;
 #[cfg(any(test, fuzzing))]

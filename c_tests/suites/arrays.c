@@ -93,7 +93,7 @@ TEST(a_placeholder_can_be_described_but_not_used) {
 TEST(a_bad_description_is_refused) {
   NDArrayHandle out = NULL;
   const uint32_t shape[] = {2, 2};
-  FAILS(MXNDArrayCreate(shape, 2, GPU, 0, 0, &out), "GPU");
+  FAILS(MXNDArrayCreate(shape, 2, GPU, 99, 0, &out), "GPU 99");
   FAILS(MXNDArrayCreate(shape, 2, 9, 0, 0, &out), "dev_type 9");
   FAILS(MXNDArrayCreate(shape, 2, CPU, -1, 0, &out), "device id");
   FAILS(MXNDArrayCreateEx(shape, 2, CPU, 0, 0, 99, &out), "dtype 99");

@@ -121,7 +121,7 @@ TEST(a_failure_elsewhere_in_the_library) {
   int key = key_with(VECTOR(1, 2));
   FAILS(MXKVStoreCreate("nccl", &(KVStoreHandle){0}), "unknown store type", "nccl");
   FAILS(MXSetProcessProfilerConfig(1, TEXTS("colour"), TEXTS("red"), store()), "colour");
-  FAILS(MXNDArrayCreate((uint32_t[]){2}, 1, GPU, 0, 0, &(NDArrayHandle){0}), "GPU");
+  FAILS(MXNDArrayCreate((uint32_t[]){2}, 1, GPU, 99, 0, &(NDArrayHandle){0}), "GPU 99");
   FAILS(MXNDArrayFree(store()), "a store");
   check_untouched_and_usable(key);
 }

@@ -1,17 +1,6 @@
 /* DLPack in both directions, without a copy. */
+#include "dlpack.h"
 #include "store.h"
-
-/* The layout of DLPack's DLManagedTensor. */
-typedef struct Tensor {
-  void *data;
-  int device_type, device_id, ndim;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-  void *context;
-  void (*deleter)(struct Tensor *);
-} Tensor;
 
 /* Memory to lend, which counts how often it is given back. */
 typedef struct {
@@ -101,8 +90,10 @@ TEST(a_refused_tensor_stays_with_its_owner) {
   Loan loan;
   NDArrayHandle array;
   Tensor good = lend(&loan), bad;
-  bad = good, bad.device_type = GPU;
-  FAILS(MXNDArrayFromDLPack(&bad, &array), "device type 2");
+  bad = good, bad.device_type = 4;
+  FAILS(MXNDArrayFromDLPack(&bad, &array), "device type 4");
+  bad = good, bad.device_type = GPU, bad.device_id = 99;
+  FAILS(MXNDArrayFromDLPack(&bad, &array), "GPU 99");
   bad = good, bad.strides = (int64_t[]){1, 2};
   FAILS(MXNDArrayFromDLPack(&bad, &array), "not contiguous");
   bad = good, bad.lanes = 4;

@@ -50,6 +50,7 @@ TEST(a_pull_does_not_overwrite_what_an_earlier_push_has_yet_to_read) {
 
 TEST(each_pull_of_a_queue_sees_its_own_round) {
   int key = key_with(VECTOR(0));
+  ONLY_ON_THE_CPU;
   NDArrayHandle outs[20];
   let_rank_0_go_first();
   for (int round = 0; round < (int)COUNT(outs); round++) {
@@ -85,6 +86,7 @@ TEST(a_view_shares_its_arrays_place_and_may_be_freed_in_flight) {
 }
 
 TEST(writing_an_array_waits_for_the_push_that_reads_it) {
+  ONLY_ON_THE_CPU;
   List shape = LIST(200000);
   NDArrayHandle array = filled(F32, shape, share());
   int key = key_with(array);

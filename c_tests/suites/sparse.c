@@ -51,7 +51,7 @@ TEST(what_does_not_suit_a_table_is_refused) {
   NDArrayHandle table = table_of(LIST(5, 2), LIST(1), LIST(7, 8)), out;
   const uint32_t shape[] = {5, 2};
   FAILS(MXNDArrayCreateSparseEx(2, shape, 2, CPU, 0, 0, F32, 0, NULL, NULL, NULL, &out), "storage type is 2");
-  FAILS(MXNDArrayCreateSparseEx(1, shape, 2, GPU, 0, 0, F32, 0, NULL, NULL, NULL, &out), "GPU");
+  FAILS(MXNDArrayCreateSparseEx(1, shape, 2, GPU, 99, 0, F32, 0, NULL, NULL, NULL, &out), "GPU 99");
   FAILS(MXNDArrayCreateSparseEx(1, shape, 2, CPU, 0, 0, F32, 1, (int[]){I32}, NULL, NULL, &out), "int64");
   FAILS(MXNDArraySyncCopyFromNDArray(table, VECTOR(1, 2, 3), -1), "whole rows");
   FAILS(MXNDArraySyncCopyFromNDArray(table, VECTOR(0.5), 0), "0.5");

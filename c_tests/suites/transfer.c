@@ -90,6 +90,7 @@ TEST(scalars_empty_values_and_empty_calls_work) {
 }
 
 TEST(a_value_over_the_big_array_bound_keeps_its_order) {
+  ONLY_ON_THE_CPU;
   enum { LENGTH = 1000003 };
   NDArrayHandle array = zeros(I32, LIST(LENGTH));
   int key = key_with(array), factor = (int)share(), total = (int)all_shares();

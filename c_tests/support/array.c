@@ -4,6 +4,7 @@
 
 enum { MAX_DIMENSIONS = 8 };
 
+int array_device = CPU;
 static NDArrayHandle arrays[4096];
 static void *blocks[16384];
 static size_t array_count, block_count;
@@ -85,7 +86,7 @@ static const uint32_t *extents(List shape) {
 
 NDArrayHandle zeros(int dtype, List shape) {
   NDArrayHandle array;
-  OK(MXNDArrayCreateEx(extents(shape), (uint32_t)shape.count, CPU, 0, 0, dtype, &array));
+  OK(MXNDArrayCreateEx(extents(shape), (uint32_t)shape.count, array_device, 0, 0, dtype, &array));
   return keep(array);
 }
 
@@ -112,8 +113,8 @@ NDArrayHandle filled(int dtype, List shape, double value) {
 /* MXNet must be told at once how many rows a table will be given. */
 static NDArrayHandle table_for(List shape, size_t rows) {
   NDArrayHandle table;
-  OK(MXNDArrayCreateSparseEx(1, extents(shape), (uint32_t)shape.count, CPU, 0, rows == 0, F32, 1, (int[]){I64},
-                             (uint32_t[]){1}, (uint32_t[]){(uint32_t)rows}, &table));
+  OK(MXNDArrayCreateSparseEx(1, extents(shape), (uint32_t)shape.count, array_device, 0, rows == 0, F32, 1,
+                             (int[]){I64}, (uint32_t[]){1}, (uint32_t[]){(uint32_t)rows}, &table));
   return keep(table);
 }
 

@@ -5,7 +5,13 @@
 #include "check.h"
 
 enum { F32, F64, F16, U8, I32, I8, I64, BOOL, BF16 = 12 };
-enum { CPU = 1, GPU = 2 };
+enum { CPU = 1, GPU = 2, PINNED = 3 };
+
+/* Where the functions below make arrays. */
+extern int array_device;
+/* Leaves out a test that touches an array's memory itself. */
+#define ONLY_ON_THE_CPU \
+  if (array_device != CPU) return
 
 typedef struct {
   size_t count;

@@ -1,4 +1,4 @@
-/* Runs suites in the order given:  suites SUITE[,SUITE]... [STORE_TYPE [numbers|names]] */
+/* Runs suites in the order given:  suites SUITE[,SUITE]... [STORE_TYPE [numbers|names [gpu]]] */
 #include "store.h"
 
 typedef struct {
@@ -33,6 +33,7 @@ int main(int argc, char **argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
   CHECK(argc >= 2);
   choose_store(argc > 2 ? argv[2] : "local", argc > 3 && strcmp(argv[3], "names") == 0);
+  if (argc > 4 && strcmp(argv[4], "gpu") == 0) array_device = GPU;
   for (char *suite; (suite = strsep(&argv[1], ","));) run_suite(suite);
   free_store();
   OK(MXNotifyShutdown());

@@ -160,7 +160,8 @@ int MXNDArrayCreate(const uint32_t *shape,
 /**
  * Creates a dense array of zeros with the `ndim` extents in `shape`.
  *
- * `dev_type` must be 1 (CPU), 3 (pinned) or 5 (shared); all three are ordinary memory. `dtype` is
+ * `dev_type` is 1 (CPU), 2 (the CUDA GPU `dev_id`), 3 (page-locked, if there is such a GPU) or 5
+ * (shared, which is the same as 1). `dtype` is
  * 0 float32, 1 float64, 2 float16, 3 uint8, 4 int32, 5 int8, 6 int64, 7 bool or 12 bfloat16.
  * `delay_alloc` has no effect, because a large array takes memory only as it is filled.
  */
@@ -241,6 +242,7 @@ int MXNDArrayGetShapeEx64(NDArrayHandle handle, int *out_dim, const int64_t **ou
  * Stores the address of the array's elements in `*out_pdata`. Call `MXNDArrayWaitToRead` or
  * `MXNDArrayWaitToWrite` before touching them. A dense array's elements never move. For a
  * row-sparse array this waits, and gives its stored rows, to read until it is next written.
+ * On a GPU the address is the GPU's, and a row-sparse array has none.
  */
 int MXNDArrayGetData(NDArrayHandle handle, void **out_pdata);
 
@@ -347,6 +349,14 @@ int KVScopeLoadCheckpoint(KVStoreHandle handle, const char *path);
 int KVScopeGetUpdateCount(KVStoreHandle handle, const char *key, uint64_t *out);
 
 /**
+ * Names the CUDA stream, a `CUstream` or `cudaStream_t`, on which this thread queues its work for
+ * GPU `dev_id`. The thread's later calls read and write that GPU's arrays only after the work that
+ * was queued there before them. At first it is null, the default stream. Name another before
+ * destroying it.
+ */
+int KVScopeSetStream(int dev_id, void *stream);
+
+/**
  * Creates a `DLManagedTensor` that shares a dense array's memory and keeps it alive until its
  * deleter is called. Wait for the array before touching the memory.
  */
@@ -358,7 +368,7 @@ int MXNDArrayToDLPack(NDArrayHandle handle, DLManagedTensorHandle *out_dlpack);
 int MXNDArrayFromDLPack(DLManagedTensorHandle dlpack, NDArrayHandle *out_handle);
 
 /**
- * Creates an array over the memory of a contiguous CPU tensor. On success the array owns the
+ * Creates an array over the memory of a contiguous CPU or CUDA tensor. On success the array owns the
  * tensor, and calls its deleter, from any thread, when the memory is no longer used. With
  * `transient_handle` the struct itself may go once this returns, and the deleter gets a copy.
  */

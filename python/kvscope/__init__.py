@@ -2,12 +2,14 @@
 
 from . import kv, lr_scheduler, nd, optimizer, profiler
 from ._library import Error, version
-from .nd._dense import cpu
+from .nd._context import cpu, cpu_pinned, gpu
 
 __all__ = [
     "Error",
     "MXNetError",
     "cpu",
+    "cpu_pinned",
+    "gpu",
     "kv",
     "kvstore",
     "lr_scheduler",

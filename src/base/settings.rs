@@ -90,6 +90,11 @@ impl Environment {
         self.switch("KVSCOPE_SHM", true)
     }
 
+    /// The most host memory to page-lock for GPUs.
+    pub fn max_pinned_bytes(&self) -> Result<usize> {
+        Ok(self.number("KVSCOPE_MAX_PINNED_MB", 0, 1 << 24)?.unwrap_or(4096) << 20)
+    }
+
     /// Whether the switch `name` is on.
     pub fn flag(&self, name: &str) -> Result<bool> {
         self.switch(name, false)

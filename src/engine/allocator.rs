@@ -35,9 +35,11 @@ impl Allocator {
 
     /// `len` shareable zeros, if they are wanted and can be had.
     pub(super) fn shareable(&self, len: usize) -> Option<Arc<Block>> {
-        if len < MIN_SHARED_BYTES || !self.0.lock().is_sharing {
-            return None;
-        }
+        (len >= MIN_SHARED_BYTES && self.0.lock().is_sharing).then(|| self.block(len))?
+    }
+
+    /// `len` zeros in pages of their own, if they can be had.
+    pub(super) fn block(&self, len: usize) -> Option<Arc<Block>> {
         ensure_memory(len).ok()?;
         let block = self.arena().and_then(|arena| arena.allocate(len));
         block.inspect_err(|cause| log::debug!("an array cannot be shared: {cause}")).ok()

@@ -36,7 +36,11 @@ impl Array {
         ensure!(memory.len() == layout.bytes(), "{} bytes cannot hold {layout}", memory.len());
         let aligned = memory.is_empty() || memory.addr().get().is_multiple_of(layout.dtype.size());
         ensure!(aligned, "the memory is not aligned for {}", layout.dtype);
-        Ok(Self { storage, offset: 0, layout })
+        Ok(Self::whole(storage, layout))
+    }
+
+    pub(super) fn whole(storage: Arc<Storage>, layout: Layout) -> Self {
+        Self { storage, offset: 0, layout }
     }
 
     /// Lets `borrower` use `buffer` as an array, and leaves the result in `buffer`. That takes a
@@ -58,7 +62,7 @@ impl Array {
 
     /// A row-sparse array that holds `rows`.
     pub fn from_rows(engine: &Arc<Engine>, layout: Layout, rows: Rows) -> Self {
-        Self { storage: Storage::new(engine, Body::Sparse(Mutex::new(Arc::new(rows)))), offset: 0, layout }
+        Self::whole(Storage::new(engine, Body::Sparse(Mutex::new(Arc::new(rows)))), layout)
     }
 
     /// The shape, element type and storage type.
@@ -87,20 +91,27 @@ impl Array {
         (a, a_len) != (b, b_len) && a < b + b_len && b < a + a_len
     }
 
-    /// Where a dense array's elements are. They never move.
+    #[inline]
+    pub fn is_on_gpu(&self) -> bool {
+        self.storage.is_on_gpu
+    }
+
+    /// Where a dense array's elements are in host memory. They never move. An array on a GPU has none there.
     pub fn memory(&self) -> NonNull<[u8]> {
         let whole = self.storage.memory();
-        let len = if self.layout.is_sparse() { 0 } else { self.layout.bytes() };
+        let len = if self.layout.is_sparse() || self.is_on_gpu() { 0 } else { self.layout.bytes() };
         NonNull::slice_from_raw_parts(
             whole.cast::<u8>().map_addr(|start| start.saturating_add(self.offset)),
             len,
         )
     }
 
-    /// As [`memory`](Self::memory), for the program to keep.
-    pub fn expose(&self) -> NonNull<[u8]> {
+    /// The address of a dense array's elements, on the host or on its GPU, for the program to keep.
+    pub fn expose(&self) -> *mut u8 {
         self.storage.expose();
-        self.memory()
+        let on_gpu =
+            self.gpu_address().map(|(_, address)| std::ptr::without_provenance_mut(address as usize));
+        on_gpu.unwrap_or_else(|| self.memory().as_ptr().cast())
     }
 
     /// Waits for earlier writes, and holds off later ones while the result lives.

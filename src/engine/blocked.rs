@@ -1,4 +1,4 @@
-//! The operations that are first in line for their keys, and still cannot start.
+//! Operations that cannot start yet: a worker's that are first in line for their keys, or a GPU's copies.
 //!
 //! Most wait for their turn at an array. They are kept by that array, so that a thousand operations on
 //! views of one array cost a thousand looks and not a million.
@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 
-use crate::engine::{Claim, StorageId};
+use super::{Claim, StorageId};
 
 /// Operations are known here by their slots.
 #[derive(Default)]

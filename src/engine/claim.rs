@@ -75,6 +75,11 @@ impl<'a> Issuer<'a> {
         taken.into()
     }
 
+    /// Claims an array for an operation that has no other of the same storage.
+    pub(super) fn claim_one(&self, array: &Array, write: bool) -> Claim {
+        Claim::take(array, write)
+    }
+
     /// Adds an output to an operation that has claimed only `source`, if the output is free at once. It may
     /// be the source itself. So the operation waits for nothing more, and overtakes nothing.
     pub fn add_output(&self, source: &mut Claim, output: &Array) -> Option<Claim> {
@@ -118,7 +123,11 @@ impl Drop for Claim {
         if self.is_holder {
             // Finishing out of turn would let later claims in beside earlier ones.
             debug_assert!(self.has_turn() || std::thread::panicking());
-            self.array.storage.finished.of(self.ticket.write).fetch_add(1, SeqCst);
+            let storage = &self.array.storage;
+            storage.finished.of(self.ticket.write).fetch_add(1, SeqCst);
+            if let Some(copier) = storage.copier() {
+                copier.release(storage.id());
+            }
         }
     }
 }
@@ -215,9 +224,17 @@ impl Claim {
             *self.array.storage.fault.lock() = Some(fault.clone());
         }
     }
+
+    pub(super) fn has_fault(&self) -> bool {
+        self.array.storage.fault.lock().is_some()
+    }
+
+    pub(super) fn take_fault(&self) -> Option<Fault> {
+        self.array.storage.fault.lock().take()
+    }
 }
 
-/// A ready claim that a caller holds on its own thread.
+/// A ready claim that is held outside the driver: by a caller, or by a GPU's copier.
 pub struct Access(Option<Claim>);
 
 impl Access {
@@ -245,8 +262,17 @@ impl Access {
     /// Waits for the array, and reports the failure of an operation that should have written it.
     pub(super) fn wait(array: &Array, write: bool) -> Result<Self> {
         let access = Self::acquire(array, write)?;
-        let fault = array.storage.fault.lock().take();
-        fault.and_then(|fault| fault.report()).map_or(Ok(access), Err)
+        if !write {
+            access.check_downloaded()?;
+        }
+        access.take_fault().and_then(|fault| fault.report()).map_or(Ok(access), Err)
+    }
+}
+
+impl From<Claim> for Access {
+    /// For a claim whose turn has come, so that dropping it wakes whoever waits behind it.
+    fn from(claim: Claim) -> Self {
+        Self(Some(claim))
     }
 }
 

@@ -14,7 +14,7 @@ impl Claim {
     pub fn rows(&self) -> Arc<Rows> {
         match &*self.array().storage.body {
             Body::Sparse(rows) => rows.lock().clone(),
-            Body::Dense(_) => Arc::default(),
+            Body::Dense(_) | Body::Gpu(_) => Arc::default(),
         }
     }
 
@@ -74,7 +74,7 @@ impl Claim {
     pub fn set_rows(&self, rows: Arc<Rows>) {
         match &*self.array().storage.body {
             Body::Sparse(current) => *current.lock() = rows,
-            Body::Dense(_) => {
+            Body::Dense(_) | Body::Gpu(_) => {
                 let mut table = self.write();
                 table.fill(0);
                 rows.scatter(&mut table);

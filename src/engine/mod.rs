@@ -5,10 +5,12 @@
 
 mod allocator;
 mod array;
+mod blocked;
 mod claim;
 mod contents;
 mod deleters;
 mod fault;
+mod gpu;
 mod sparse;
 mod storage;
 
@@ -20,9 +22,11 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::allocator::Allocator;
 pub use self::array::Array;
+pub use self::blocked::Blocked;
 pub use self::claim::{Access, Claim, Claims, Issuer, check_not_awaited};
 pub use self::deleters::{DeleterThread, run_deleters};
 pub use self::fault::Fault;
+pub use self::gpu::{Copier, Gpus, Mirrors};
 pub use self::storage::{Memory, StorageId};
 use crate::base::{Error, Pool, Result, error};
 use crate::trace::{Event, Name, recorder};
@@ -53,6 +57,7 @@ pub struct Engine {
     faults: Mutex<Vec<Fault>>,
     interrupt_check: Mutex<Option<InterruptCheck>>,
     pub allocator: Allocator,
+    pub gpus: Gpus,
     pub deleter_thread: Arc<DeleterThread>,
     pool: Pool,
     array_bytes: AtomicI64,
@@ -69,6 +74,7 @@ impl Engine {
             faults: Mutex::new(Vec::new()),
             interrupt_check: Mutex::new(None),
             allocator: Allocator::default(),
+            gpus: Gpus::default(),
             deleter_thread: Arc::default(),
             pool: Pool::default(),
             array_bytes: AtomicI64::new(0),
@@ -106,7 +112,7 @@ impl Engine {
 
     /// Gives up the job, if there is one.
     pub fn abort(&self, reason: &str) -> Result<()> {
-        self.driver().map_or(Ok(()), |driver| driver.abort(reason))
+        self.driver().map_or(Ok(()), |driver| driver.abort(reason).and_then(|()| self.wait_for_copies()))
     }
 
     /// Notes an operation's failure, for [`wait_all`](Self::wait_all) to report if nothing else does.
@@ -124,8 +130,9 @@ impl Engine {
     pub fn wait_all(&self) -> Result<()> {
         if let Some(driver) = self.driver() {
             driver.drain(None)?;
-            self.deleter_thread.wait();
         }
+        self.wait_for_copies()?;
+        self.deleter_thread.wait();
         let faults = std::mem::take(&mut *self.faults.lock());
         let mut errors = faults.iter().filter_map(Fault::report);
         match (errors.next(), errors.count()) {
@@ -140,9 +147,11 @@ impl Engine {
     /// Lets the operations issued so far finish, unless they are stuck. A profiler is stopped after
     /// this, so that it sees the work that the program asked for but never holds the program up.
     pub fn settle(&self) {
+        const PATIENCE: Duration = Duration::from_secs(2);
         if let Some(driver) = self.driver() {
-            driver.drain(Some(Duration::from_secs(2))).ok();
+            driver.drain(Some(PATIENCE)).ok();
         }
+        self.gpus.settle(PATIENCE);
     }
 
     fn wait_until(&self, done: &dyn Fn() -> bool) -> Result<()> {

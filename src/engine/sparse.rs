@@ -22,8 +22,7 @@ impl Array {
         let values = source.values()?;
         if !own.is_sparse() {
             ensure!(values.len() == own.bytes(), "cannot copy {given} into {own}");
-            self.write()?.write().copy_from_slice(&values);
-            return Ok(());
+            return self.copy_from(&values);
         }
         let fits = values.len().is_multiple_of(own.row_bytes()) && values.len() <= own.bytes();
         ensure!(fits, "{given} does not hold whole rows of {own}");
@@ -36,7 +35,8 @@ impl Array {
     pub fn set_row_ids(&self, source: &Array) -> Result<()> {
         ensure!(self.layout().is_sparse(), "a dense array has no row ids");
         ensure!(!source.layout().is_sparse(), "row ids must come from a dense array");
-        let ids = source.read()?.integers()?;
+        let on_host = source.is_on_gpu().then(|| source.copy_of_values()).transpose()?;
+        let ids = on_host.as_ref().unwrap_or(source).read()?.integers()?;
         let access = self.write()?;
         let rows = access.rows();
         // With the array's own reference gone, the values can usually move instead of being copied.
@@ -48,7 +48,7 @@ impl Array {
         Ok(())
     }
 
-    /// A dense copy of the stored values: for a row-sparse array, of the rows that it holds.
+    /// A dense copy, in host memory, of the stored values: for a row-sparse array, of the rows that it holds.
     pub fn copy_of_values(&self) -> Result<Array> {
         let (values, layout) = (self.values()?, self.layout());
         let mut extents = layout.shape.extents().to_vec();
@@ -67,11 +67,11 @@ impl Array {
     }
 
     fn values(&self) -> Result<Buffer> {
-        let (access, pool) = (self.read()?, self.engine().pool());
+        let pool = self.engine().pool();
         if self.layout().is_sparse() {
-            pool.copy_of(&access.rows().values)
-        } else {
-            pool.copy_of(&access.read())
+            return pool.copy_of(&self.read()?.rows().values);
         }
+        let mut values = pool.take(self.layout().bytes())?;
+        self.copy_to(&mut values).map(|()| values)
     }
 }

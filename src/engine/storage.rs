@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::deleters::Deferred;
 use super::fault::Fault;
+use super::gpu::{Copier, GpuMemory, Mirror, Staging};
 use crate::base::{Buffer, Result};
+use crate::cuda::Gpu;
 use crate::shm::Block;
 use crate::tensor::Rows;
 
@@ -28,7 +30,8 @@ struct Elements(NonNull<[u8]>);
 
 enum Owner {
     Heap(Mutex<Buffer>),
-    Arena(Arc<Block>),
+    Arena { block: Arc<Block>, _page_lock: Option<Deferred> },
+    Mirror { _staging: Box<Staging> },
     Program { _deleter: Deferred },
 }
 
@@ -48,9 +51,28 @@ impl Memory {
 
     pub(super) fn zeroed(engine: &Engine, len: usize) -> Result<Self> {
         match engine.allocator.shareable(len) {
-            Some(block) => Ok(Self { bytes: Elements(block.memory()), owner: Owner::Arena(block) }),
+            Some(block) => Ok(Self::in_arena(block, None)),
             None => Buffer::zeroed(len).map(Self::from),
         }
+    }
+
+    /// Zeros that are page-locked, if the limit and the driver allow.
+    pub fn pinned(engine: &Engine, gpu: &'static Gpu, len: usize) -> Result<Self> {
+        let Some(block) = (len > 0).then(|| engine.allocator.block(len)).flatten() else {
+            return Self::zeroed(engine, len);
+        };
+        let locked = engine.gpus.pinned.lock(&block, gpu).unwrap_or(None);
+        Ok(Self::in_arena(block, locked.map(|locked| Deferred::new(Box::new(locked)))))
+    }
+
+    fn in_arena(block: Arc<Block>, page_lock: Option<Deferred>) -> Self {
+        Self { bytes: Elements(block.memory()), owner: Owner::Arena { block, _page_lock: page_lock } }
+    }
+}
+
+impl From<Staging> for Memory {
+    fn from(staging: Staging) -> Self {
+        Self { bytes: Elements(staging.memory()), owner: Owner::Mirror { _staging: Box::new(staging) } }
     }
 }
 
@@ -65,13 +87,16 @@ pub(super) enum Body {
     Dense(Memory),
     /// Replaced as a whole by each write, so that readers can keep what they took.
     Sparse(Mutex<Arc<Rows>>),
+    Gpu(Box<GpuMemory>),
 }
 
 impl Body {
     fn memory(&self) -> NonNull<[u8]> {
         match self {
             Body::Dense(dense) => dense.bytes.0,
-            Body::Sparse(_) => NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 0),
+            Body::Sparse(_) | Body::Gpu(_) => {
+                NonNull::slice_from_raw_parts(NonNull::<u64>::dangling().cast(), 0)
+            }
         }
     }
 }
@@ -119,17 +144,25 @@ pub(super) struct Storage {
     pub finished: Tally,
     /// The failure of the last operation that should have written here.
     pub fault: Mutex<Option<Fault>>,
+    pub mirror: Option<Box<Mirror>>,
+    pub is_on_gpu: bool,
 }
 
 impl Storage {
     pub fn new(engine: &Arc<Engine>, body: Body) -> Arc<Self> {
+        Self::with_mirror(engine, body, None)
+    }
+
+    pub fn with_mirror(engine: &Arc<Engine>, body: Body, mirror: Option<Box<Mirror>>) -> Arc<Self> {
         let body = Arc::new(body);
         let storage = Self {
             engine: engine.clone(),
             readers: Windows(Arc::new(body.clone())),
             writers: Windows(Arc::new(body.clone())),
             elements: Elements(body.memory()),
+            is_on_gpu: matches!(*body, Body::Gpu(_)),
             body,
+            mirror,
             issued: Tally::default(),
             finished: Tally::default(),
             fault: Mutex::new(None),
@@ -142,9 +175,18 @@ impl Storage {
         StorageId(std::ptr::from_ref(self).addr())
     }
 
+    /// The copier whose jobs may be waiting for a turn here.
+    #[inline]
+    pub fn copier(&self) -> Option<&Copier> {
+        match self.is_on_gpu.then(|| &*self.body) {
+            Some(Body::Gpu(memory)) => Some(&memory.copier),
+            _ => self.mirror.as_ref().map(|mirror| &*mirror.copier),
+        }
+    }
+
     /// Notes that the program may now reach the memory without a call.
     pub fn expose(&self) {
-        if let Body::Dense(Memory { owner: Owner::Arena(block), .. }) = &*self.body {
+        if let Body::Dense(Memory { owner: Owner::Arena { block, .. }, .. }) = &*self.body {
             block.expose();
         }
     }
@@ -156,7 +198,7 @@ impl Storage {
         (self.readers.is_closed() && self.writers.is_closed()).then(|| std::mem::take(&mut *buffer.lock()))
     }
 
-    /// The dense elements. Empty for row-sparse storage.
+    /// The dense elements. Empty for row-sparse storage, and for that on a GPU.
     pub fn memory(&self) -> NonNull<[u8]> {
         self.elements.0
     }

@@ -5,8 +5,9 @@ use std::ffi::{c_int, c_void};
 
 use bytemuck::{Pod, cast_slice_mut};
 
+use super::device::{Device, GPU};
 use super::guard::api;
-use super::handles::{ARRAYS, ArrayObject, Device, NDArrayHandle, derive, export};
+use super::handles::{ARRAYS, ArrayObject, NDArrayHandle, derive, export};
 use super::pointer::{self, slice};
 use super::process::runtime;
 use crate::base::{Result, ensure, error};
@@ -23,7 +24,7 @@ pub(super) unsafe fn create(
 ) -> Result<()> {
     let (out, device) = (unsafe { pointer::out(out, "out") }?, Device::new(device[0], device[1])?);
     let layout = Layout { shape, dtype: DType::from_code(dtype)?, storage };
-    out.set(export(Array::zeros(&runtime().engine, layout)?, device)?)
+    out.set(export(device.zeros(layout)?, device)?)
 }
 
 /// Creates a float32 array, as `MXNDArrayCreateEx` does with `dtype` 0.
@@ -41,7 +42,8 @@ pub unsafe extern "C" fn MXNDArrayCreate(
 
 /// Creates a dense array of zeros with the `ndim` extents in `shape`.
 ///
-/// `dev_type` must be 1 (CPU), 3 (pinned) or 5 (shared); all three are ordinary memory. `dtype` is
+/// `dev_type` is 1 (CPU), 2 (the CUDA GPU `dev_id`), 3 (page-locked, if there is such a GPU) or 5
+/// (shared, which is the same as 1). `dtype` is
 /// 0 float32, 1 float64, 2 float16, 3 uint8, 4 int32, 5 int8, 6 int64, 7 bool or 12 bfloat16.
 /// `delay_alloc` has no effect, because a large array takes memory only as it is filled.
 #[unsafe(no_mangle)]
@@ -118,6 +120,9 @@ pub unsafe extern "C" fn MXNDArraySyncCopyFromCPU(
     api!(MXNDArraySyncCopyFromCPU, || {
         let object = ARRAYS.get(handle)?;
         let (array, len) = (object.array()?, copied_bytes(object.array()?, size)?);
+        if array.is_on_gpu() {
+            return array.copy_from(unsafe { slice(data.cast(), len, "data") }?);
+        }
         let _access = array.write()?;
         unsafe { pointer::copy(data.cast(), array.memory().as_ptr().cast(), len, "data") }
     })
@@ -134,6 +139,9 @@ pub unsafe extern "C" fn MXNDArraySyncCopyToCPU(
     api!(MXNDArraySyncCopyToCPU, || {
         let object = ARRAYS.get(handle)?;
         let (array, len) = (object.array()?, copied_bytes(object.array()?, size)?);
+        if array.is_on_gpu() {
+            return array.copy_to(unsafe { pointer::bytes_mut(data.cast(), len, "data") }?);
+        }
         let _access = array.read()?;
         unsafe { pointer::copy(array.memory().as_ptr().cast(), data.cast(), len, "data") }
     })
@@ -224,15 +232,21 @@ pub unsafe extern "C" fn MXNDArrayGetShapeEx64(
 /// Stores the address of the array's elements in `*out_pdata`. Call `MXNDArrayWaitToRead` or
 /// `MXNDArrayWaitToWrite` before touching them. A dense array's elements never move. For a
 /// row-sparse array this waits, and gives its stored rows, to read until it is next written.
+/// On a GPU the address is the GPU's, and a row-sparse array has none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXNDArrayGetData(handle: NDArrayHandle, out_pdata: *mut *mut c_void) -> c_int {
     api!(MXNDArrayGetData, || {
-        unsafe { pointer::out(out_pdata, "out_pdata") }?.set(match &ARRAYS.get(handle)?.array {
+        let (out, object) = (unsafe { pointer::out(out_pdata, "out_pdata") }?, ARRAYS.get(handle)?);
+        out.set(match &object.array {
             None => std::ptr::null_mut(),
             Some(array) if array.layout().is_sparse() => {
+                ensure!(
+                    object.device.0 != GPU,
+                    "a row-sparse array's rows have no address on the GPU; use MXNDArrayGetDataNDArray"
+                );
                 array.read()?.rows().values.as_ptr().cast_mut().cast()
             }
-            Some(array) => array.expose().as_ptr().cast(),
+            Some(array) => array.expose().cast(),
         })
     })
 }

@@ -3,8 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
+use super::device::Device;
 use super::guard::api;
-use super::handles::{Device, KVStoreHandle, NDArrayHandle, export, store};
+use super::handles::{KVStoreHandle, NDArrayHandle, export, store};
 use super::pointer::c_string;
 use super::process::runtime;
 use crate::base::{Result, bail, ensure};

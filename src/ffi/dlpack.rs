@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
+use super::device::{CPU, Device, GPU, PINNED};
 use super::guard::api;
-use super::handles::{ARRAYS, Device, NDArrayHandle, export};
+use super::handles::{ARRAYS, NDArrayHandle, export};
 use super::pointer::{self, slice};
 use super::process::runtime;
 use crate::base::{Result, ensure, error};
@@ -82,8 +83,8 @@ unsafe extern "C" fn release(tensor: *mut Tensor) {
 unsafe fn describe(tensor: &Tensor) -> Result<(Layout, NonNull<[u8]>)> {
     let &Tensor { device_type, code, bits, lanes, .. } = tensor;
     ensure!(
-        matches!(device_type, 1 | 3),
-        "the tensor is on device type {device_type}; only the CPU is supported"
+        matches!(device_type, CPU | GPU | PINNED),
+        "the tensor is on device type {device_type}; expected 1 (CPU), 2 (CUDA) or 3 (pinned)"
     );
     let spelling = if (code, bits) == (6, 8) { type_code(DType::Bool) } else { (code, bits) };
     let dtype = DType::ALL.into_iter().find(|&dtype| type_code(dtype) == spelling && lanes == 1);
@@ -127,8 +128,8 @@ pub unsafe extern "C" fn MXNDArrayToDLPack(
         let extents: Vec<i64> = layout.shape.extents().iter().map(|&extent| extent as i64).collect();
         let (code, bits) = type_code(layout.dtype);
         let tensor = Tensor {
-            data: array.expose().as_ptr().cast(),
-            device_type: 1,
+            data: array.expose(),
+            device_type: if array.is_on_gpu() { GPU } else { CPU },
             device_id: object.device.1,
             ndim: extents.len() as c_int,
             code,
@@ -153,7 +154,7 @@ pub unsafe extern "C" fn MXNDArrayFromDLPack(
     unsafe { MXNDArrayFromDLPackEx(dlpack, false, out_handle) }
 }
 
-/// Creates an array over the memory of a contiguous CPU tensor. On success the array owns the
+/// Creates an array over the memory of a contiguous CPU or CUDA tensor. On success the array owns the
 /// tensor, and calls its deleter, from any thread, when the memory is no longer used. With
 /// `transient_handle` the struct itself may go once this returns, and the deleter gets a copy.
 #[unsafe(no_mangle)]
@@ -167,10 +168,18 @@ pub unsafe extern "C" fn MXNDArrayFromDLPackEx(
             (pointer::out(out_handle, "out_handle")?, slice(dlpack.cast::<Tensor>(), 1, "dlpack")?[0])
         };
         let (layout, memory) = unsafe { describe(&copy) }?;
+        let device = Device(if copy.device_type == GPU { GPU } else { CPU }, copy.device_id);
+        // A tensor that is refused stays the caller's, so this comes before it has an owner.
+        let (engine, copier) = (&runtime().engine, device.copier()?);
         let owner = Borrowed { original: NonNull::new(dlpack.cast()).filter(|_| !transient_handle), copy };
-        // SAFETY: DLPack keeps the memory valid until the deleter is called.
-        let memory = unsafe { Memory::borrowed(memory, Box::new(owner)) };
-        out.set(export(Array::over(&runtime().engine, memory, layout)?, Device(1, copy.device_id))?)
+        let array = match copier {
+            Some(copier) => {
+                Array::over_gpu(engine, copier, memory.addr().get() as u64, layout, Box::new(owner))
+            }
+            // SAFETY: DLPack keeps the memory valid until the deleter is called.
+            None => Array::over(engine, unsafe { Memory::borrowed(memory, Box::new(owner)) }, layout)?,
+        };
+        out.set(export(array, device)?)
     })
 }
 

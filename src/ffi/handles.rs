@@ -1,13 +1,14 @@
 //! The handles of arrays and stores. A call keeps its object alive even if another thread frees it.
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::device::Device;
 use super::table::{Kind, Table};
 use crate::base::limits::ensure_memory;
-use crate::base::{Result, bail, ensure, error};
+use crate::base::{Result, error};
 use crate::engine::Array;
 use crate::store::Store;
 
@@ -36,23 +37,6 @@ impl<T> Objects<T> {
     /// Ends a handle. As with `free`, a null one is ignored.
     pub fn remove(&self, handle: *mut c_void) -> Result<Option<Arc<T>>> {
         if handle.is_null() { Ok(None) } else { self.0.remove(handle, |slot| slot.lock().take()) }
-    }
-}
-
-/// MXNet's device type and number. All memory is the CPU's, so they are only remembered.
-#[derive(Clone, Copy, Default)]
-pub struct Device(pub c_int, pub c_int);
-
-impl Device {
-    pub(super) const CPU: Device = Device(1, 0);
-
-    pub fn new(dev_type: c_int, dev_id: c_int) -> Result<Self> {
-        ensure!(dev_id >= 0, "the device id is {dev_id}");
-        match dev_type {
-            1 | 3 | 5 => Ok(Self(dev_type, dev_id)),
-            2 => bail!("a GPU context is not supported; kvscope's arrays live on the CPU (dev_type 1)"),
-            _ => bail!("unknown dev_type {dev_type}; expected 1 (CPU)"),
-        }
     }
 }
 

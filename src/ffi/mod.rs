@@ -12,6 +12,7 @@ mod array;
 mod backend;
 mod callbacks;
 mod checkpoint;
+mod device;
 mod dlpack;
 mod guard;
 mod handles;

@@ -46,6 +46,13 @@ pub unsafe fn slice<'a, T>(
     }
 }
 
+pub unsafe fn bytes_mut<'a>(pointer: *mut u8, len: usize, what: &str) -> Result<&'a mut [u8]> {
+    match len {
+        0 => Ok(&mut []),
+        _ => check(pointer, what).map(|()| unsafe { std::slice::from_raw_parts_mut(pointer, len) }),
+    }
+}
+
 /// Copies `len` bytes. The two ranges may overlap.
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, what: &str) -> Result<()> {
     if len > 0 {

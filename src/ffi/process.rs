@@ -43,7 +43,8 @@ pub fn check_usable() -> Result<()> {
     match DISABLED.load(Relaxed) {
         0 => Ok(()),
         HAD_THREADS => bail!(
-            "kvscope cannot be used in a process forked from one that has joined a job or run the profiler"
+            "kvscope cannot be used in a process forked from one that has joined a job or run the profiler, \
+             or that has arrays on a GPU"
         ),
         _ => bail!(
             "out of memory: this process was forked with no room for its own copies of the shared arrays"

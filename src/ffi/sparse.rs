@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::array::create;
 use super::guard::api;
-use super::handles::{ARRAYS, NDArrayHandle, derive};
+use super::handles::{ARRAYS, NDArrayHandle, export};
 use super::pointer::{self, slice};
 use crate::base::{Result, ensure};
 use crate::engine::Array;
@@ -26,6 +26,12 @@ unsafe fn check_kind(storage_type: c_int, num_aux: u32, aux_type: *const c_int) 
 fn check_aux_index(i: i64) -> Result<()> {
     ensure!(i == 0, "there is no aux array {i}; a row-sparse array has only 0, its row ids");
     Ok(())
+}
+
+/// A handle for the copy of a part of an array, on the array's device.
+fn copy_part(handle: NDArrayHandle, copy: fn(&Array) -> Result<Array>) -> Result<NDArrayHandle> {
+    let object = ARRAYS.get(handle)?;
+    export(object.device.adopt(copy(object.array()?)?)?, object.device)
 }
 
 /// Creates a row-sparse array that holds no rows yet. Fill it with `MXNDArraySyncCopyFromNDArray`.
@@ -159,7 +165,7 @@ pub unsafe extern "C" fn MXNDArrayGetAuxNDArray64(
 ) -> c_int {
     api!(MXNDArrayGetAuxNDArray, || {
         check_aux_index(i)?;
-        unsafe { pointer::out(out, "out") }?.set(derive(handle, Array::copy_of_row_ids)?)
+        unsafe { pointer::out(out, "out") }?.set(copy_part(handle, Array::copy_of_row_ids)?)
     })
 }
 
@@ -167,5 +173,5 @@ pub unsafe extern "C" fn MXNDArrayGetAuxNDArray64(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXNDArrayGetDataNDArray(handle: NDArrayHandle, out: *mut NDArrayHandle) -> c_int {
     api!(MXNDArrayGetDataNDArray, || unsafe { pointer::out(out, "out") }?
-        .set(derive(handle, Array::copy_of_values)?))
+        .set(copy_part(handle, Array::copy_of_values)?))
 }

@@ -12,7 +12,7 @@ use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result};
 use crate::engine::Array;
 use crate::protocol::Key;
-use crate::store::TransferList;
+use crate::store::{AnyDevice, TransferList};
 
 /// Most calls list no more keys than this, and allocate nothing for them.
 const FEW: usize = 2;
@@ -68,22 +68,22 @@ impl<'a> Listed<'a> {
 }
 
 fn init(handle: KVStoreHandle, values: Listed) -> Result<()> {
-    store(handle)?.transfers("initialise keys")?.init(&values.entries()?)
+    AnyDevice(store(handle)?.transfers("initialise keys")?).init(&values.entries()?)
 }
 
 fn push(handle: KVStoreHandle, values: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfers("push or pull")?.transfer(&TransferList::new(&values.entries()?, &[]), priority)
+    AnyDevice(store(handle)?.transfers("push or pull")?)
+        .transfer(&TransferList::new(&values.entries()?, &[]), priority)
 }
 
 fn pull(handle: KVStoreHandle, outputs: Listed, priority: c_int, ignore_sparse: bool) -> Result<()> {
     let mut outputs = outputs.entries()?;
     outputs.retain(|(_, output)| !(ignore_sparse && output.layout().is_sparse()));
-    store(handle)?.transfers("push or pull")?.transfer(&TransferList::new(&[], &outputs), priority)
+    AnyDevice(store(handle)?.transfers("push or pull")?).transfer(&TransferList::new(&[], &outputs), priority)
 }
 
 fn pull_rows(handle: KVStoreHandle, outputs: Listed, ids: Listed, priority: c_int) -> Result<()> {
-    store(handle)?
-        .transfers("push or pull")?
+    AnyDevice(store(handle)?.transfers("push or pull")?)
         .transfer(&TransferList::rows(&outputs.entries()?, &ids.entries()?), priority)
 }
 
@@ -94,7 +94,8 @@ unsafe fn push_pull<K: RawKey>(
     outputs: (u32, *const K, *const NDArrayHandle),
     priority: c_int,
 ) -> Result<()> {
-    let exchange = |list: &TransferList| store(handle)?.transfers("push or pull")?.transfer(list, priority);
+    let exchange =
+        |list: &TransferList| AnyDevice(store(handle)?.transfers("push or pull")?).transfer(list, priority);
     let listed = unsafe { Listed::read(len, keys, arrays, "vals") }?;
     if values == outputs {
         return exchange(&TransferList::in_place(&listed.entries()?));
@@ -104,7 +105,11 @@ unsafe fn push_pull<K: RawKey>(
 }
 
 fn broadcast(handle: KVStoreHandle, values: Listed, outputs: Listed, priority: c_int) -> Result<()> {
-    store(handle)?.transfers("initialise keys")?.broadcast(&values.entries()?, &outputs.entries()?, priority)
+    AnyDevice(store(handle)?.transfers("initialise keys")?).broadcast(
+        &values.entries()?,
+        &outputs.entries()?,
+        priority,
+    )
 }
 
 /// Gives `num` new keys their first values, and with them their shapes and types. A store has

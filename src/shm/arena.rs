@@ -39,6 +39,12 @@ pub(super) struct ArenaFile {
     ranges: Mutex<Ranges>,
 }
 
+impl ArenaFile {
+    fn is_usable(&self) -> bool {
+        self.process == std::process::id() && !self.is_retired.load(Relaxed)
+    }
+}
+
 #[derive(Default)]
 struct Ranges {
     /// The length of each free range, by its offset. No two touch.
@@ -88,6 +94,11 @@ impl Block {
         self.mapping.memory()
     }
 
+    /// Whether it may be used for something new. See [`Arena::retire`].
+    pub fn is_usable(&self) -> bool {
+        self.file.is_usable()
+    }
+
     /// Notes that the program knows the address, and so can reach the block without a call.
     pub fn expose(&self) {
         self.is_exposed.store(true, Relaxed);
@@ -128,7 +139,7 @@ impl Arena {
 
     /// Whether this process can allocate from it.
     pub fn is_usable(&self) -> bool {
-        self.file.process == std::process::id() && !self.file.is_retired.load(Relaxed)
+        self.file.is_usable()
     }
 
     /// `len` zeros.

@@ -3,6 +3,7 @@
 //! A `local` store works on its caller's thread. A worker's `dist` store hands its calls to the node of
 //! its `job`. In a server's or the scheduler's process the store is only `serving`. Any other is a `backend`.
 
+mod any_device;
 pub mod backend;
 mod built_in;
 mod checkpoint;
@@ -16,6 +17,7 @@ mod transfer_list;
 
 use std::sync::Arc;
 
+pub use self::any_device::AnyDevice;
 use self::built_in::BuiltIn;
 pub use self::interface::{OptimizerCall, Store};
 pub use self::runtime::Runtime;

@@ -45,9 +45,14 @@ impl Runtime {
         self.environment.lock().clone()
     }
 
-    /// Whether a job or the profiler has ever started a thread. It takes no lock that could be held.
+    /// Reads the limit on page-locked memory, before an array that may need some is made.
+    pub fn read_pinned_limit(&self) -> Result<()> {
+        self.environment.lock().max_pinned_bytes().map(|bytes| self.engine.gpus.pinned.set_limit(bytes))
+    }
+
+    /// Whether a job, the profiler or a GPU has ever started a thread. It takes no lock that could be held.
     pub fn has_had_threads(&self) -> bool {
-        self.job.has_had_thread() || self.profiler.has_thread()
+        self.job.has_had_thread() || self.profiler.has_thread() || self.engine.gpus.are_in_use()
     }
 
     /// Overrides environment variables, for this library only.

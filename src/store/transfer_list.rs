@@ -72,6 +72,21 @@ impl<'a> TransferList<'a> {
         Self(targets.iter().zip(ids).map(group).collect())
     }
 
+    /// The same transfers, with other arrays.
+    pub fn map<'b>(&self, replace: impl Fn(&'b Array) -> &'b Array) -> TransferList<'b>
+    where
+        'a: 'b,
+    {
+        let all = |arrays: &[&'a Array]| arrays.iter().map(|array| replace(array)).collect();
+        let group = |Group { key, sources, targets, rows }: &Group<'a>| Group {
+            key: *key,
+            sources: all(sources),
+            targets: all(targets),
+            rows: rows.map(&replace),
+        };
+        TransferList(self.0.iter().map(group).collect())
+    }
+
     /// Every array, and whether it is written.
     pub fn arrays(&self) -> impl Iterator<Item = (&Array, bool)> {
         self.0.iter().flat_map(|Group { sources, targets, rows, .. }| {

@@ -52,7 +52,8 @@ impl DeadlockWatch {
         let has_own_call = calls.len() > usize::from(self.probe.is_some());
         let is_waiting = member.open_barrier().is_some() || operations.unfinished() > 0;
         let movement = operations.finished() + member.barriers_passed() + self.wakings;
-        let movement = (self.is_blocked && is_waiting && !has_own_call).then_some(movement);
+        let is_moving = has_own_call || operations.engine.gpus.are_busy();
+        let movement = (self.is_blocked && is_waiting && !is_moving).then_some(movement);
         if self.since.map(|(_, seen)| seen) != movement {
             self.since = movement.map(|movement| (now, movement));
             self.question = Some(0);

@@ -4,7 +4,6 @@
 //! ones. `operations` starts it when its arrays come free: it sends each shard's server a request with a
 //! source and a sink, and ends when all have answered. How those bytes travel is for `routing` to choose.
 
-mod blocked;
 mod calls;
 mod completions;
 mod deadlock;

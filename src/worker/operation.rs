@@ -153,6 +153,7 @@ impl Op {
         let operation = self.operation;
         let placement = entry.placement(&route.home, member);
         self.id = id;
+        self.inputs.iter().try_for_each(Claim::check_downloaded)?;
         let payload = match (operation, self.inputs.first()) {
             (Operation::Pull, None) => Payload::Nothing,
             (Operation::Pull, Some(ids)) => Payload::RowIds(ids.row_ids(entry.layout.shape.rows())?),

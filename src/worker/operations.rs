@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::blocked::Blocked;
 use super::directory::{Directory, Entry};
 use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
@@ -20,7 +19,7 @@ use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, KEPT_CAPACITY, Result, error};
 use crate::cluster::Member;
-use crate::engine::{Array, Engine, Fault, StorageId};
+use crate::engine::{Array, Blocked, Engine, Fault, StorageId};
 use crate::protocol::{Key, NodeId, Outbox, StoreId};
 use crate::trace::flight::{self, Flight};
 use crate::trace::{self, Name, Operation, Probe, Side};

@@ -9,8 +9,8 @@ from ctypes import c_char_p, c_int, c_void_p
 from typing import Any, NamedTuple, TypeAlias
 
 from .._library import ArrayHandle, Error, c_array, c_string, call, checked_int
-from ..nd._layout import Array, NumpyArray
-from ..nd._memory import as_numpy, release_unused, wrap_numpy
+from ..nd._layout import Array
+from ..nd._memory import as_numpy, is_cuda_tensor, release_unused, wrap_cuda_tensor, wrap_numpy
 
 Keys: TypeAlias = int | str | Sequence[int] | Sequence[str]
 _LISTS = (list, tuple)
@@ -76,7 +76,7 @@ class ArrayArguments:
     def __init__(self) -> None:
         self.wrapped: dict[int, ArrayHandle] = {}
         # Outputs that are not contiguous, each with the copy that the library writes.
-        self._staged_outputs: list[tuple[NumpyArray, NumpyArray]] = []
+        self._staged_outputs: list[tuple[Any, Any]] = []
 
     def handles(self, listed: Entries, *, written: bool) -> Any:
         """The C array of their handles. List the outputs first, since an input may be one of them."""
@@ -88,18 +88,25 @@ class ArrayArguments:
             return kind(arrays[0]._handle)
         return kind.from_buffer(packed.array("L", map(_address, arrays)))
 
-    def _handle(self, key: object, array: object, written: bool) -> ArrayHandle:
+    def _handle(self, key: object, array: Any, written: bool) -> ArrayHandle:
         if isinstance(array, Array):
             return array._handle
-        if id(array) not in self.wrapped:
+        if id(array) in self.wrapped:
+            return self.wrapped[id(array)]
+        if is_cuda_tensor(array):
+            values = array.detach()
+            dense = values.contiguous()
+            handle = wrap_cuda_tensor(dense)
+        else:
             values = as_numpy(array)
             if written and not values.flags.writeable:
                 raise ValueError(f"the output for the key {key!r} is read-only")
             dense = values if values.flags.c_contiguous and values.flags.aligned else values.copy()
-            if written and dense is not values:
-                self._staged_outputs.append((values, dense))
-            self.wrapped[id(array)] = wrap_numpy(dense)
-        return self.wrapped[id(array)]
+            handle = wrap_numpy(dense)
+        if written and dense is not values:
+            self._staged_outputs.append((values, dense))
+        self.wrapped[id(array)] = handle
+        return handle
 
     def finish(self) -> None:
         """Waits until the library has finished with every wrapped array, and fills the outputs."""

@@ -9,6 +9,7 @@ from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any, Literal, Self
 
 from .._library import Error, c_settings, c_string, call, call_out, checked_int, enum_index
+from ..nd._context import follow_torch_streams, gpus_in_use
 from ..optimizer import Optimizer
 from ._arguments import ArrayArguments, Entries, Keys, entries, keys
 from ._backend import is_python_backend
@@ -146,6 +147,8 @@ class KVStore(KVStoreBase):
         self._run(arrays, function + suffix, *lists, *handles, *rest)
 
     def _run(self, arrays: ArrayArguments, function: str, *arguments: object) -> None:
+        if gpus_in_use:
+            follow_torch_streams()
         try:
             try:
                 self._call(function, *arguments)

@@ -1,6 +1,7 @@
 """Arrays that stores read and write in the background: the part of `mx.nd` that store scripts use."""
 
 from . import sparse
+from ._context import set_stream
 from ._create import (
     array,
     empty,
@@ -23,6 +24,7 @@ __all__ = [
     "from_numpy",
     "full",
     "ones",
+    "set_stream",
     "sparse",
     "to_dlpack_for_read",
     "to_dlpack_for_write",

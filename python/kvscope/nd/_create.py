@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._library import call, enum_index
-from ._dense import Context, NDArray, allocate, check_context, copy_of
+from ._context import Context
+from ._dense import NDArray, allocate, copy_of
 from ._dlpack import from_capsule
 from ._layout import STORAGE_TYPES, NumpyArray, Shape
-from ._memory import as_numpy, is_torch_tensor, release_unused, wrap_numpy
+from ._memory import as_numpy, is_cuda_tensor, is_torch_tensor, release_unused, wrap_cuda_tensor, wrap_numpy
 from .sparse import RowSparseNDArray
 from .sparse import zeros as sparse_zeros
 
@@ -28,8 +29,7 @@ def zeros(
     """An array of zeros, by default dense and of float32."""
     if stype is not None and enum_index(stype, "stype", *STORAGE_TYPES):
         return sparse_zeros(stype, shape, ctx, dtype)
-    check_context(ctx)
-    return allocate(shape, dtype)
+    return allocate(shape, dtype, ctx)
 
 
 # The library's new arrays are always zero.
@@ -48,10 +48,9 @@ def ones(shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None) -> N
 
 def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
     """A copy. As in MXNet it is of float32, unless `dtype` is given or the source is an NDArray."""
-    check_context(ctx)
     if dtype is None:
         dtype = source_array.dtype if isinstance(source_array, NDArray) else np.float32
-    return copy_of(np.asarray(source_array, dtype))
+    return copy_of(np.asarray(source_array, dtype), ctx)
 
 
 def from_numpy(ndarray: NumpyArray) -> NDArray:
@@ -68,8 +67,10 @@ def from_numpy(ndarray: NumpyArray) -> NDArray:
 
 
 def from_dlpack(tensor: Any) -> NDArray:
-    """As `from_numpy`, for a DLPack capsule or an object with `__dlpack__`, such as a tensor on the CPU."""
+    """As `from_numpy`, for a DLPack capsule or an object with `__dlpack__`, on the CPU or a GPU."""
     # Their own exports refuse some that can be shared, such as a tensor that requires a gradient.
+    if is_cuda_tensor(tensor):
+        return NDArray(wrap_cuda_tensor(tensor))
     if isinstance(tensor, np.ndarray) or is_torch_tensor(tensor):
         return from_numpy(tensor)
     return NDArray(from_capsule(tensor.__dlpack__() if hasattr(tensor, "__dlpack__") else tensor))

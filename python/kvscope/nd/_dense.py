@@ -1,46 +1,31 @@
-"""Dense arrays. The library holds the memory and orders the waits; NumPy does the arithmetic."""
+"""Dense arrays. The library holds the memory and orders the waits; NumPy does the arithmetic.
 
+For an array on a GPU, NumPy works on a copy.
+"""
+
+import contextlib
 import math
-from collections.abc import Callable
-from ctypes import c_int64, c_void_p
-from typing import Any
+from collections.abc import Callable, Iterator
+from ctypes import c_int64, c_size_t, c_void_p
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._library import ArrayHandle, call_out
+from .._library import ArrayHandle, call, call_out
+from ._context import CPU, GPU, Context, follow_torch_streams
 from ._dlpack import to_capsule
-from ._layout import CPU, Array, NumpyArray, Shape, c_shape, dtype_code
+from ._layout import Array, NumpyArray, Shape, c_shape, create, dtype_code
 from ._memory import numpy_view
 
 
-class Context:
-    """The CPU, which is the only device."""
-
-    def __repr__(self) -> str:
-        return "cpu(0)"
-
-
-_CPU = Context()
-
-
-def cpu(device_id: int = 0) -> Context:
-    """What MXNet's scripts pass as `ctx`."""
-    return _CPU
-
-
-def check_context(ctx: object) -> None:
-    if ctx is not None and ctx is not _CPU:
-        raise TypeError(f"ctx is {ctx!r}; expected kvscope.cpu() or None")
-
-
-def allocate(shape: Shape, dtype: DTypeLike) -> "NDArray":
+def allocate(shape: Shape, dtype: DTypeLike, ctx: Context | None = None) -> "NDArray":
     """An array of zeros."""
-    return NDArray(ArrayHandle.create("MXNDArrayCreateEx64", *c_shape(shape), CPU, 0, 0, dtype_code(dtype)))
+    return NDArray(create(ctx, "MXNDArrayCreateEx64", c_shape(shape), (0, dtype_code(dtype))))
 
 
-def copy_of(values: NumpyArray) -> "NDArray":
-    copy = allocate(values.shape, values.dtype)
+def copy_of(values: NumpyArray, ctx: Context | None = None) -> "NDArray":
+    copy = allocate(values.shape, values.dtype, ctx)
     copy[...] = values
     return copy
 
@@ -54,8 +39,9 @@ def _operand(value: Any) -> Any:
 def _operator(function: np.ufunc, *, reflected: bool = False) -> Callable[["NDArray", Any], "NDArray"]:
     def apply(self: "NDArray", other: Any) -> "NDArray":
         operands = [self._read(), _operand(other)]
-        result = allocate(np.broadcast_shapes(*map(np.shape, operands)), self.dtype)
-        function(*operands[:: -1 if reflected else 1], out=result._write(), casting="unsafe")
+        result = allocate(np.broadcast_shapes(*map(np.shape, operands)), self.dtype, self.context)
+        with result._changing() as values:
+            function(*operands[:: -1 if reflected else 1], out=values, casting="unsafe")
         return result
 
     return apply
@@ -63,8 +49,8 @@ def _operator(function: np.ufunc, *, reflected: bool = False) -> Callable[["NDAr
 
 def _in_place(function: np.ufunc) -> Callable[["NDArray", Any], "NDArray"]:
     def apply(self: "NDArray", other: Any) -> "NDArray":
-        values = self._write()
-        function(values, _operand(other), out=values, casting="unsafe")
+        with self._changing() as values:
+            function(values, _operand(other), out=values, casting="unsafe")
         return self
 
     return apply
@@ -81,21 +67,39 @@ class NDArray(Array):
     __array_priority__ = 1000.0
 
     @classmethod
-    def _from_dense(cls, values: NumpyArray) -> "NDArray":
-        return copy_of(values)
+    def _from_dense(cls, values: NumpyArray, ctx: Context) -> "NDArray":
+        return copy_of(values, ctx)
 
     def _memory(self) -> NumpyArray:
+        if self._is_on_gpu:
+            raise TypeError(f"the CPU cannot reach the memory of an array on {self.context}")
         return numpy_view(
             call_out(c_void_p, "MXNDArrayGetData", self._handle), self.shape, self.dtype, self._handle
         )
 
     def _read(self) -> NumpyArray:
+        if self._is_on_gpu:
+            values = np.empty(self.shape, self.dtype)
+            self._copy_values("MXNDArraySyncCopyToCPU", values)
+            return values
         self.wait_to_read()
         return self._memory()
 
     def _write(self) -> NumpyArray:
         self.wait_to_write()
         return self._memory()
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[NumpyArray]:
+        """The values, to change."""
+        values = self._read() if self._is_on_gpu else self._write()
+        yield values
+        if self._is_on_gpu:
+            self._copy_values("MXNDArraySyncCopyFromCPU", values)
+
+    def _copy_values(self, function: str, values: NumpyArray) -> None:
+        follow_torch_streams()
+        call(function, self._handle, c_void_p(values.ctypes.data), c_size_t(values.size))
 
     @property
     def size(self) -> int:
@@ -109,8 +113,8 @@ class NDArray(Array):
         """The only element."""
         return self._read().item()
 
-    def copy(self) -> "NDArray":
-        return copy_of(self._read())
+    def _copy_to(self, ctx: Context) -> Self:
+        return type(self)(copy_of(self._read(), ctx)._handle)
 
     def to_dlpack_for_read(self) -> Any:
         """Waits for the operations that write the array, and gives a DLPack capsule over its memory."""
@@ -130,25 +134,27 @@ class NDArray(Array):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if stream is not None or dl_device not in (None, self.__dlpack_device__()):
+        # The library's own work has ended when this returns, so the caller's stream need not wait for it.
+        if (stream is not None and not self._is_on_gpu) or dl_device not in (None, self.__dlpack_device__()):
+            where = self.context if self._is_on_gpu else "the CPU"
             raise BufferError(
-                f"an NDArray is on the CPU, but stream is {stream} and dl_device is {dl_device}"
+                f"the NDArray is on {where}, but stream is {stream} and dl_device is {dl_device}"
             )
         return (self.copy() if copy else self).to_dlpack_for_write()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU, 0
+        return (GPU, self.context.device_id) if self._is_on_gpu else (CPU, 0)
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NumpyArray:
         if copy is False:
             raise ValueError("NumPy can only copy an NDArray; to share memory, start from nd.from_numpy")
         return np.array(self._read(), dtype)
 
-    def __reduce__(self) -> tuple[Callable[[NumpyArray], "NDArray"], tuple[NumpyArray]]:
-        return copy_of, (self.asnumpy(),)
+    def __reduce__(self) -> tuple[Callable[..., "NDArray"], tuple[NumpyArray, Context]]:
+        return copy_of, (self.asnumpy(), self.context)
 
     def __len__(self) -> int:
-        return len(self._memory())
+        return len(np.broadcast_to(0, self.shape))
 
     def __bool__(self) -> bool:
         return bool(self._read())
@@ -166,13 +172,15 @@ class NDArray(Array):
         return NDArray(ArrayHandle.create(function, self._handle, *map(c_int64, rows)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._write()[... if isinstance(index, slice) and index == slice(None) else index] = _operand(value)
+        with self._changing() as values:
+            values[... if isinstance(index, slice) and index == slice(None) else index] = _operand(value)
 
     def __repr__(self) -> str:
-        return f"{self._read()}\n<NDArray {'x'.join(map(str, self.shape))} {self.dtype}>"
+        where = f" @{self.context}" if self._is_on_gpu else ""
+        return f"{self._read()}\n<NDArray {'x'.join(map(str, self.shape))} {self.dtype}{where}>"
 
     def __neg__(self) -> "NDArray":
-        return copy_of(np.asarray(-self._read()))
+        return copy_of(np.asarray(-self._read()), self.context)
 
     def __hash__(self) -> int:
         return id(self)

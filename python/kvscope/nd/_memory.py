@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._library import ArrayHandle, c_array, call
-from ._layout import BFLOAT16, CPU, NumpyArray, dtype_code
+from ._context import CPU, GPU, gpus_in_use
+from ._layout import BFLOAT16, NumpyArray, dtype_code
 
 
 class _ArrayInterface:
@@ -32,6 +33,15 @@ def numpy_view(
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_cuda_tensor(value: Any) -> bool:
+    return is_torch_tensor(value) and bool(value.is_cuda)
+
+
+def numpy_dtype(tensor: Any) -> np.dtype[Any]:
+    """The element type of a torch tensor on any device."""
+    return as_numpy(sys.modules["torch"].empty(0, dtype=tensor.dtype, device="cpu")).dtype
 
 
 def as_numpy(array: Any) -> NumpyArray:
@@ -92,9 +102,24 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 def wrap_numpy(values: NumpyArray) -> ArrayHandle:
     """A library array over contiguous values, which stay alive for as long as it uses them."""
-    dtype = type_code(values.dtype), 8 * values.itemsize, 1
-    shape = c_array(c_int64, values.shape)
-    return wrap_tensor(DLManagedTensor(values.ctypes.data, CPU, 0, values.ndim, *dtype, shape), values)
+    return _wrap(values, values.ctypes.data, (CPU, 0), values.dtype)
+
+
+def wrap_cuda_tensor(tensor: Any) -> ArrayHandle:
+    """The same for a torch tensor on a GPU."""
+    if tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"expected a dense tensor, not a {tensor.layout} one")
+    if not tensor.is_contiguous():
+        raise ValueError(f"cannot share a tensor that is not contiguous: its strides are {tensor.stride()}")
+    # A view of its own keeps the memory, even if the tensor is given other data.
+    return _wrap(tensor.detach(), tensor.data_ptr(), (GPU, tensor.device.index), numpy_dtype(tensor))
+
+
+def _wrap(owner: Any, address: int, device: tuple[int, int], dtype: np.dtype[Any]) -> ArrayHandle:
+    element = type_code(dtype), 8 * dtype.itemsize, 1
+    return wrap_tensor(
+        DLManagedTensor(address, *device, owner.ndim, *element, c_array(c_int64, owner.shape)), owner
+    )
 
 
 def wrap_tensor(tensor: DLManagedTensor, owner: object) -> ArrayHandle:
@@ -108,6 +133,8 @@ def wrap_tensor(tensor: DLManagedTensor, owner: object) -> ArrayHandle:
     finally:
         if not handle.value:
             del _wrapped[ctypes.addressof(tensor)]
+    if tensor.device_type == GPU:
+        gpus_in_use.add(tensor.device_id)
     return handle
 
 

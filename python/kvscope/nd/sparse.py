@@ -1,14 +1,15 @@
 """Row-sparse arrays: tables that hold only some of their rows."""
 
 from ctypes import c_bool, c_int, c_int64
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .._library import ArrayHandle, c_array, call, enum_index
-from ._dense import Context, NDArray, check_context
-from ._layout import CPU, STORAGE_TYPES, Array, NumpyArray, Shape, c_shape, dtype_code
+from ._context import Context
+from ._dense import NDArray
+from ._layout import STORAGE_TYPES, Array, NumpyArray, Shape, c_shape, create, dtype_code
 from ._memory import release_unused, wrap_numpy
 
 __all__ = ["RowSparseNDArray", "row_sparse_array", "zeros"]
@@ -23,12 +24,12 @@ class RowSparseNDArray(Array):
     stype = "row_sparse"
 
     @classmethod
-    def _from_dense(cls, values: NumpyArray) -> "RowSparseNDArray":
+    def _from_dense(cls, values: NumpyArray, ctx: Context) -> "RowSparseNDArray":
         ids = np.flatnonzero(values.astype(bool).any(axis=tuple(range(1, values.ndim))))
-        return row_sparse_array((np.atleast_1d(values)[ids], ids), values.shape)
+        return row_sparse_array((np.atleast_1d(values)[ids], ids), values.shape, ctx)
 
-    def copy(self) -> "RowSparseNDArray":
-        return row_sparse_array((self.data, self.indices), self.shape)
+    def _copy_to(self, ctx: Context) -> Self:
+        return type(self)(row_sparse_array((self.data, self.indices), self.shape, ctx)._handle)
 
     @property
     def indices(self) -> NDArray:
@@ -50,10 +51,9 @@ class RowSparseNDArray(Array):
 def zeros(stype: str, shape: Shape, ctx: Context | None = None, dtype: DTypeLike = None) -> RowSparseNDArray:
     """An array with no rows. `stype` must be `row_sparse`."""
     enum_index(stype, "stype", RowSparseNDArray.stype)
-    check_context(ctx)
-    layout = *c_shape(shape), CPU, 0, 0, dtype_code(dtype)
     ids = 1, c_array(c_int, [dtype_code(np.int64)]), c_array(c_int, [1]), c_array(c_int64, [0])
-    return RowSparseNDArray(ArrayHandle.create("MXNDArrayCreateSparseEx64", _ROW_SPARSE, *layout, *ids))
+    before, after = (_ROW_SPARSE, *c_shape(shape)), (0, dtype_code(dtype), *ids)
+    return RowSparseNDArray(create(ctx, "MXNDArrayCreateSparseEx64", before, after))
 
 
 def row_sparse_array(
