@@ -1,5 +1,7 @@
 """Factorises a made-up matrix of ratings. The servers hold and update the two tables of factors.
 
+It computes on GPUs if there are any.
+
 torchrun --nproc-per-node 2 examples_py/embedding_ratings.py
 """
 
@@ -11,10 +13,10 @@ import kvscope.torch
 USERS, ITEMS, FACTORS, BATCH = 2000, 500, 4, 2048
 
 
-def train(store: kvscope.kv.KVStore, steps: int = 300) -> tuple[float, float]:
+def train(store: kvscope.kv.KVStore, device: str = "cpu", steps: int = 300) -> tuple[float, float]:
     """Returns the mean squared error on the first batch and on the last."""
     torch.manual_seed(0)
-    tastes, traits = torch.randn(USERS, FACTORS), torch.randn(ITEMS, FACTORS)
+    tastes, traits = torch.randn(USERS, FACTORS).to(device), torch.randn(ITEMS, FACTORS).to(device)
 
     store.set_optimizer(kvscope.optimizer.Adam(learning_rate=0.05))
     users = kvscope.torch.Embedding(store, "users", USERS, 2 * FACTORS)
@@ -23,7 +25,7 @@ def train(store: kvscope.kv.KVStore, steps: int = 300) -> tuple[float, float]:
     torch.manual_seed(1 + store.rank)
     losses = []
     for _ in range(steps):
-        user, item = torch.randint(USERS, [BATCH]), torch.randint(ITEMS, [BATCH])
+        user, item = torch.randint(USERS, [BATCH]).to(device), torch.randint(ITEMS, [BATCH]).to(device)
         ratings = (tastes[user] * traits[item]).sum(1)
         loss = torch.nn.functional.mse_loss((users(user) * items(item)).sum(1), ratings)
         loss.backward()
@@ -35,6 +37,7 @@ def train(store: kvscope.kv.KVStore, steps: int = 300) -> tuple[float, float]:
 
 if __name__ == "__main__":
     with kvscope.kv.create("dist_sync") as store:
-        first, last = train(store)
+        gpus = torch.cuda.device_count()
+        first, last = train(store, f"cuda:{store.rank % gpus}" if gpus else "cpu")
         if store.rank == 0:
             print(f"mean squared error: {first:.3f} at first, {last:.3f} at last")

@@ -15,7 +15,9 @@ from .build import C_FLAGS, ROOT
 def build(directory: Path) -> dict[str, str]:
     """Builds it, and gives the variables with which a process finds it before any real one."""
     source = ROOT / "c_tests/cuda/stand_in.c"
-    subprocess.run(["cc", *C_FLAGS, "-pthread", "-o", directory / "libcuda.so", source], check=True)
+    # With its own name, a process that has loaded it by its path finds it again.
+    flags = [*C_FLAGS, "-pthread", "-Wl,-soname,libcuda.so"]
+    subprocess.run(["cc", *flags, "-o", directory / "libcuda.so", source], check=True)
     paths = [str(directory), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     return {"LD_LIBRARY_PATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "0,1"}
 
@@ -37,6 +39,10 @@ class Stream:
         self.driver.cuCtxPushCurrent_v2(context)
         yield
         self.driver.cuCtxPopCurrent_v2(byref(context))
+
+    def synchronize(self) -> None:
+        with self._context():
+            assert self.driver.cuStreamSynchronize(self.handle) == 0
 
     def fill_late(self, address: int, count: int, value: float) -> None:
         """Queues about 20 ms of work, which ends by giving `count` floats this value."""

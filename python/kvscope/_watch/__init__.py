@@ -18,6 +18,12 @@ def current() -> Watcher | None:
     return getattr(torch, "_kvscope_watcher", None)
 
 
+def destination() -> Sink | None:
+    """The sink that was installed last."""
+    sink = getattr(current(), "sink", None)
+    return sink.sink if isinstance(sink, GpuClock) else sink
+
+
 def install(sink: Sink, first_step: int = 0) -> None:
     """Sends events to `sink` from now on. PyTorch is patched the first time, and stays so."""
     # A build with no CUDA is spared the extra call for each span.

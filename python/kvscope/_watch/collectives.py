@@ -99,6 +99,11 @@ def _name(kind: str, group: Any, peer: object) -> str:
         return f"{kind} in a group of {group.size()}"
 
 
+def _start_of(tensor: Any, now: int) -> int:
+    """A collective on the CPU begins and ends by the host's clock, whatever a GPU has yet to do."""
+    return int(now) if tensor.is_cpu else now
+
+
 class _Collectives:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -140,11 +145,9 @@ class _Collectives:
         size = 0
         for tensor in tensors:
             size += 0 if tensor.is_sparse else tensor.nbytes
-        launched = start
-        if example.is_cpu:
-            # The other ranks see it begin and end by the host's clock.
-            start = int(start)
-        elif not self._is_on_compute_stream(start) and group._get_backend(example.device).name() != "gloo":
+        launched, start = start, _start_of(example, start)
+        is_queued = not example.is_cpu and group._get_backend(example.device).name() != "gloo"
+        if is_queued and not self._is_on_compute_stream(start):
             watcher.record(LAUNCH, name, start, size)
             return
         if work is None:
@@ -162,14 +165,15 @@ class _Collectives:
         self._has_callbacks = True
         self._follow(name, future, start, size)
 
-    def follow(self, kind: str, group: Any, future: Any, size: int) -> None:
+    def follow(self, kind: str, group: Any, future: Any, tensors: Any) -> None:
         """Records a collective that begins now, and ends with its future."""
         sink = self._watcher.sink
         sink.activate()
         start = sink.now()
         if start:
             with contextlib.suppress(Exception):
-                self._follow(_name(kind, group, None), future, start, size)
+                size = sum(tensor.nbytes for tensor in tensors)
+                self._follow(_name(kind, group, None), future, _start_of(tensors[0], start), size)
 
     def _follow(self, name: str, future: Any, start: int, size: int) -> None:
         watcher = self._watcher
@@ -226,5 +230,5 @@ class _Collectives:
 
 
 leave_uncompiled(_Collectives)
-for _function in (_tensors, _name):
+for _function in (_tensors, _name, _start_of):
     uncompiled(_function)

@@ -8,7 +8,7 @@ import torch
 from .._library import Error
 from ..kv import KVStore
 from ..nd import sparse
-from ..nd._memory import as_numpy
+from ..nd._memory import as_numpy, numpy_dtype
 from ._arrays import as_tensor
 from ._recording import watch_if_capturing
 
@@ -32,7 +32,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._store, self._name, self._shape = store, name, (num_embeddings, embedding_dim)
         if weight is not None and tuple(weight.shape) != self._shape:
             raise ValueError(f"weight has the shape {tuple(weight.shape)}; expected {self._shape}")
-        self._dtype = np.dtype(np.float32) if weight is None else as_numpy(weight).dtype
+        self._dtype = np.dtype(np.float32) if weight is None else numpy_dtype(weight)
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._steps = 0
         watch_if_capturing(0)
@@ -49,16 +49,16 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         return sparse.zeros("row_sparse", self._shape, dtype=self._dtype)
 
     def _rows(self, ids: torch.Tensor, values: torch.Tensor) -> sparse.RowSparseNDArray:
-        return sparse.row_sparse_array((as_numpy(values), as_numpy(ids)), self._shape)
+        return sparse.row_sparse_array((as_numpy(values.cpu()), as_numpy(ids.cpu())), self._shape)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        """Pulls the rows that `ids` names. The result has one more dimension than `ids`."""
+        """Pulls the rows that `ids` names. The result has one more dimension, and is on their device."""
         if ids.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
         unique_ids, inverse = torch.unique(ids.long(), return_inverse=True)
         pulled = self._no_rows()
         self._store.row_sparse_pull(self._name, pulled, row_ids=unique_ids)
-        rows = as_tensor(pulled.data)
+        rows = as_tensor(pulled.data).to(ids.device)
         if torch.is_grad_enabled():
             gradients = self._gradients
             rows.requires_grad_().register_hook(lambda gradient: gradients.append((unique_ids, gradient)))

@@ -1,5 +1,6 @@
 """A hook that averages DistributedDataParallel's buckets through a store of the program's own."""
 
+import functools
 import gc
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._library import Error
 from .._watch.patching import leave_uncompiled, uncompiled
 from ..kv import KVStore
 from ._arrays import can_sum, share_with_servers
+from ._keys import bucket_parts
 from ._recording import watch_if_capturing
 from ._sums import Collective, Summer
 
@@ -59,7 +61,7 @@ class HookState:
         # The model would wait in C++, where Ctrl-C does not reach and an error loses its type.
         waits = bucket.is_last() and gradients.is_cpu
         future = self._summer.start(
-            collective, [gradients], lambda _: [(key, place[1])], 1 / self._workers, waits=waits
+            collective, [gradients], functools.partial(bucket_parts, key), 1 / self._workers, waits=waits
         )
         if bucket.is_last():
             watch_if_capturing(self._steps)

@@ -20,6 +20,17 @@ _LEAST_LARGE_PIECE = 1 << 16
 # A model's buckets are regrouped once, which makes twice its size. Buckets past these bounds go in pieces.
 _MOST_MODELS = 3
 _MOST_BUCKET_KEYS = 1024
+_GPU_PART_BYTES = 8 << 20
+
+
+def bucket_parts(key: str, bucket: torch.Tensor) -> list[tuple[str, int]]:
+    """A large bucket on a GPU has several keys, so that one part is summed while others are being copied.
+
+    A server also sums them on several threads.
+    """
+    count = max(1, bucket.nbytes // _GPU_PART_BYTES) if bucket.is_cuda else 1
+    ends = [bucket.numel() * part // count for part in range(count + 1)]
+    return [(f"{key}.{part}" if count > 1 else key, ends[part + 1] - ends[part]) for part in range(count)]
 
 
 def piece_lengths(length: int) -> list[int]:
@@ -82,4 +93,4 @@ class Keys:
                 return self.cut(bucket)
             self._bucket_keys[place] = f"bucket{len(self._bucket_keys)}"
             self._bucket_key_bytes += bucket.nbytes
-        return [(self._bucket_keys[place], bucket.numel())]
+        return bucket_parts(self._bucket_keys[place], bucket)

@@ -1,7 +1,7 @@
 """Turns the recorder on, and tells it of the sums and waits that do not pass through PyTorch's dispatcher."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _watch
@@ -17,8 +17,7 @@ def watch(directory: str | os.PathLike[str] | None = None) -> None:
     With a `directory`, each worker writes a trace there. Without one, they go into whichever captures of
     kvscope's profiler run. Under `kvscope record`, or after a call with a directory, it does nothing.
     """
-    watcher = _watch.current()
-    if watcher is None or isinstance(watcher.sink, CaptureSink):
+    if _watch.destination() in (None, _CAPTURES):
         _watch.install(_CAPTURES if directory is None else TraceFile(os.fspath(directory)))
 
 
@@ -33,10 +32,10 @@ def _collectives() -> Any:
     return getattr(_watch.current(), "collectives", None)
 
 
-def record_collective(kind: str, group: object, future: object, size: int) -> None:
-    """Records a collective of `size` bytes that begins now, and ends with its future."""
+def record_collective(kind: str, group: object, future: object, tensors: Sequence[Any]) -> None:
+    """Records a collective that begins now, and ends with its future."""
     if collectives := _collectives():
-        collectives.follow(kind, group, future, size)
+        collectives.follow(kind, group, future, tensors)
 
 
 def blocking(wait: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from ..kv import KVStore
 from ..kv._job import abort
 from ..nd import NDArray
 from ..nd._memory import release_unused
-from ._arrays import as_array
+from ._arrays import QueuedWork, as_array
 from ._futures import Future, callback_depth
 from ._recording import blocking, record_collective
 from ._serial import SerialThread
@@ -88,8 +88,7 @@ class Summer:
         with self._lock:
             lane = self._lanes.get(depth) or self._lanes.setdefault(depth, _Lane(depth))
             if tensors:
-                size = sum(tensor.nbytes for tensor in tensors)
-                record_collective(collective.kind + lane.suffix, collective.group, future, size)
+                record_collective(collective.kind + lane.suffix, collective.group, future, tensors)
             transfer = _Transfer(tensors, cut, scale, lane.suffix)
             task = functools.partial(future.complete, lambda: self._end(lane, collective, transfer))
             if not lane.unsent and lane.keys.issuperset(transfer.keys):
@@ -114,6 +113,7 @@ class Summer:
         try:
             if not transfer.is_sent:
                 try:
+                    transfer.queued.resume()
                     transfer.make_keys(self._store, lane.keys)
                     transfer.send(self._store)
                 finally:
@@ -122,7 +122,9 @@ class Summer:
             # The caller's tensors may have been made in this mode, and then need it.
             with torch.inference_mode():
                 transfer.wait()
-                return collective.finish()
+                outcome = collective.finish()
+            transfer.queued.finish()
+            return outcome
         finally:
             lane.current = None
 
@@ -172,6 +174,7 @@ class _Transfer:
                 self.keys.append(key + suffix)
                 self.arrays.append(as_array(flat[start : start + length]))
                 start += length
+        self.queued = QueuedWork(tensors)
 
     def make_keys(self, store: KVStore, known: set[str]) -> None:
         new = {key: array for key, array in zip(self.keys, self.arrays, strict=True) if key not in known}
@@ -202,6 +205,7 @@ class _Transfer:
         release_unused()
         if self._error:
             raise self._error
+        self.queued.resume()
         for tensor, dense in self._copies:
             tensor.copy_(dense)
 
