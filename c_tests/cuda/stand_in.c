@@ -315,8 +315,18 @@ static CUresult copy(CUstream stream, char *to, const char *from, size_t size, c
   return await(stream, stream->queued);
 }
 
+static Work interruption;
+static int downloads_until_interruption;
+
+void stand_in_before_download(int nth, CUhostFn function, void *argument) {
+  LOCK;
+  interruption = (Work){.function = function, .argument = argument};
+  downloads_until_interruption = nth;
+}
+
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
   ENTER_STREAM;
+  if (downloads_until_interruption > 0 && --downloads_until_interruption == 0) enqueue(stream, interruption);
   return copy(stream, to, bytes_at(from, size), size, to);
 }
 

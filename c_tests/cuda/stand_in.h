@@ -9,6 +9,8 @@
 long stand_in_count(const char *name);
 /* Makes a function's next `times` calls return `status`. */
 void stand_in_fail(const char *name, int times, CUresult status);
+/* Has a stream call `function` just before it makes the `nth` of the next copies to the host, counted from 1. */
+void stand_in_before_download(int nth, CUhostFn function, void *argument);
 /* An address on the GPU for memory that the caller keeps, and may change as if it were a kernel. */
 CUdeviceptr stand_in_adopt(void *bytes, size_t size);
 

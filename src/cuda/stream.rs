@@ -83,9 +83,44 @@ impl Stream {
 
     /// Makes the copies after the work queued so far, and waits for them. Returns how each has ended.
     pub fn copy<'a>(&self, copies: impl IntoIterator<Item = Memcpy<'a>>) -> Vec<Result<()>> {
+        // SAFETY: the host memory is borrowed until after `finish`.
+        let queued: Vec<_> = copies.into_iter().map(|copy| unsafe { self.queue(copy) }).collect();
+        let finished = self.finish();
+        queued.into_iter().map(|queued| queued.and(finished.clone())).collect()
+    }
+
+    /// As [`copy`](Self::copy), for one.
+    pub fn copy_one(&self, copy: Memcpy) -> Result<()> {
+        self.copy([copy]).into_iter().collect()
+    }
+
+    /// Copies to the host, and tells `reached` how many bytes are there after each `piece` but the last.
+    pub fn download_in_pieces(
+        &self,
+        from: u64,
+        to: &mut [u8],
+        piece: usize,
+        mut reached: impl FnMut(usize),
+    ) -> Result<()> {
+        let queue = |(to, at): (&mut [u8], usize)| {
+            // SAFETY: the host memory is borrowed until after `finish`.
+            unsafe { self.queue(Memcpy::ToHost(from.wrapping_add((at * piece) as u64), to)) }?;
+            self.mark()
+        };
+        let ends = to.chunks_mut(piece).zip(0..).map(queue).collect::<Result<Vec<_>>>();
+        let followed = ends.and_then(|ends| {
+            let mut all_but_last = ends.iter().zip(1..ends.len());
+            all_but_last.try_for_each(|(end, count)| end.wait().map(|()| reached(count * piece)))
+        });
+        followed.and(self.finish())
+    }
+
+    /// # Safety
+    /// The host memory must stay borrowed until the stream has finished.
+    unsafe fn queue(&self, copy: Memcpy) -> Result<()> {
         let stream = self.handle.0;
-        // SAFETY: the host memory is borrowed for the whole call, which returns only when the stream is done with it.
-        let queue = |copy| unsafe {
+        // SAFETY: the caller's contract. The driver checks the GPU's address.
+        self.gpu.enter(|| unsafe {
             match copy {
                 Memcpy::ToHost(_, []) | Memcpy::ToGpu([], _) => Ok(()),
                 Memcpy::ToHost(from, to) => {
@@ -95,15 +130,7 @@ impl Stream {
                     call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream))
                 }
             }
-        };
-        let queued: Vec<_> = copies.into_iter().map(|copy| self.gpu.enter(|| queue(copy))).collect();
-        let finished = self.finish();
-        queued.into_iter().map(|queued| queued.and(finished.clone())).collect()
-    }
-
-    /// As [`copy`](Self::copy), for one.
-    pub fn copy_one(&self, copy: Memcpy) -> Result<()> {
-        self.copy([copy]).into_iter().collect()
+        })
     }
 
     /// Fills `len` bytes of the GPU's with zeros, and waits for that.

@@ -166,6 +166,19 @@ impl Claim {
         self.has_turn() && storage.writers.is_closed() && (!self.ticket.write || storage.readers.is_closed())
     }
 
+    /// The same, except that a GPU is still copying into the array.
+    pub fn is_ready_but_filling(&self) -> bool {
+        let storage = &self.array.storage;
+        self.has_turn()
+            && storage.mirror.as_ref().is_some_and(|mirror| mirror.is_filling())
+            && (!self.ticket.write || storage.readers.is_closed())
+    }
+
+    /// Whether it waits for one write only.
+    pub(super) fn follows_one_write(&self) -> bool {
+        self.array.storage.finished.writes.load(SeqCst) + 1 == self.ticket.writes_before
+    }
+
     fn memory(&self, range: Range<usize>) -> NonNull<[u8]> {
         assert!(self.has_turn(), "an array was touched out of turn");
         let whole = self.array.memory();

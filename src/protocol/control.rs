@@ -107,6 +107,8 @@ pub struct Features {
     pub host_sums: bool,
     /// Small requests go in batches.
     pub batches: bool,
+    /// Memory may be lent a piece at a time.
+    pub pieces: bool,
 }
 
 impl Features {
@@ -116,6 +118,7 @@ impl Features {
             uneven_shards: settings.uneven_shards,
             host_sums: settings.host_sums && !settings.deterministic,
             batches: true,
+            pieces: true,
         }
     }
 
@@ -124,6 +127,7 @@ impl Features {
             uneven_shards: self.uneven_shards && other.uneven_shards,
             host_sums: self.host_sums && other.host_sums,
             batches: self.batches && other.batches,
+            pieces: self.pieces && other.pieces,
         }
     }
 }

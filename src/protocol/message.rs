@@ -8,7 +8,7 @@ use super::key::{KeyInfo, StoreId};
 use crate::base::Error;
 use crate::base::clock::Ticks;
 use crate::trace;
-use crate::transfer::{ArenaRanges, Chunk, Sink};
+use crate::transfer::{ArenaRanges, Chunk, Pieces, Sink};
 
 /// The most bytes in a message, apart from the rows and the values of a request or a reply.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -65,6 +65,8 @@ pub struct Request {
     pub values: Chunk,
     /// Where the pulled value goes. It does not travel: each end's `routing` stands in for the other's.
     pub sink: Sink,
+    /// If the values or the sink are a GPU's. It does not travel either.
+    pub pieces: Option<Box<Pieces>>,
     /// On a link: where the values and the sink lie, if they are lent.
     pub lent: Option<Box<ArenaRanges>>,
     /// When its first and its last byte were read, or zeros if nothing was being recorded.
@@ -81,6 +83,7 @@ impl Request {
             declaration: None,
             values,
             sink: Sink::Inline,
+            pieces: None,
             lent: None,
             arrived: [0; 2],
         }

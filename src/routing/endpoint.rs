@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::piecewise::PiecewiseSender;
 use crate::base::clock::Ticks;
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, Result, ensure, error};
 use crate::protocol::{Encoding, Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
-use crate::transfer::{Chunk, Loan, ReadTarget, Sink};
+use crate::transfer::{Chunk, Loan, PIECE_BYTES, Pieces, ReadTarget, Sink};
 
 /// A request whose reply will fill a sink, or end a loan.
 struct Pending {
@@ -24,6 +25,21 @@ struct Pending {
     is_push: bool,
     /// With the rest of the request, in case it has to be sent again.
     loan: Option<Box<(Loan, Request)>>,
+    pieces: Option<Box<Pieces>>,
+}
+
+impl Pending {
+    /// Notes that the reply has reached `end`, and hands on each piece that this completes.
+    fn reach(&mut self, end: usize, total: usize) {
+        let [from, to] = [self.received, end].map(|at| at / PIECE_BYTES * PIECE_BYTES);
+        self.received = end;
+        let Some(Pieces { start, deliver: Some(deliver), .. }) = self.pieces.as_deref() else { return };
+        let is_in_place = self.sink.read_target(0, 0, total).is_some()
+            && self.loan.as_ref().is_none_or(|loan| loan.0.has_sink_in_place());
+        if let Some(bytes) = self.sink.written(from..to).filter(|_| is_in_place && from < to) {
+            deliver(start + from, bytes);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -34,6 +50,7 @@ pub struct Endpoint {
     pub has_any_chunks: bool,
     pub shared: Option<SharedMemory>,
     pending: FxHashMap<i32, Pending>,
+    pub piecewise: PiecewiseSender,
 }
 
 /// What becomes of a message that has arrived.
@@ -49,11 +66,21 @@ impl Endpoint {
     #[inline]
     pub fn send(&mut self, mut message: Message, mut write: impl FnMut(Message)) -> usize {
         let mut lent = 0;
+        if let Message::Request(mut request) = message {
+            if !request.is_continuation() {
+                lent = self.open(&mut request);
+            }
+            if request.pieces.is_some() || !self.piecewise.is_empty() {
+                let Some(whole) = self.piecewise.take(request) else {
+                    self.piecewise.resume(write);
+                    return lent;
+                };
+                request = whole;
+            }
+            message = Message::Request(request);
+        }
         match &mut message {
             Message::Request(request) => {
-                if !request.is_continuation() {
-                    lent = self.open(request);
-                }
                 if let Some(chunks) = request.values.split().filter(|_| self.takes_in_ranges(request)) {
                     for chunk in chunks {
                         // Only the first chunk says what the values are.
@@ -97,7 +124,8 @@ impl Endpoint {
         let sink = std::mem::take(&mut request.sink);
         let loan = match &self.shared {
             Some(SharedMemory::Own(arena)) if self.takes_in_ranges(request) => {
-                Loan::new(arena, &mut request.values.bytes, &sink)
+                let is_filling = request.pieces.as_ref().is_some_and(|pieces| pieces.filled.is_some());
+                Loan::new(arena, &mut request.values.bytes, &sink, is_filling)
             }
             _ => None,
         };
@@ -112,10 +140,9 @@ impl Endpoint {
                 ..Request::dense(request.envelope, request.capture, Chunk::default())
             };
             let loan = loan.map(|loan| Box::new((loan, rest())));
-            self.pending.insert(
-                id,
-                Pending { sink, received: 0, total: None, began: None, is_push: operation.pushes(), loan },
-            );
+            let (is_push, pieces) = (operation.pushes(), request.pieces.clone());
+            self.pending
+                .insert(id, Pending { sink, received: 0, total: None, began: None, is_push, loan, pieces });
         }
         request.lent.as_ref().map_or(0, |lent| lent.len as usize)
     }
@@ -135,6 +162,10 @@ impl Endpoint {
         match &mut message {
             Message::Request(request) => {
                 if let Err(error) = self.accept(request) {
+                    // The request's first piece has been refused for the same reason.
+                    if request.is_continuation() && error.kind() == ErrorKind::TryAgain {
+                        return Ok(Arrival::Partial);
+                    }
                     ensure!(!request.is_continuation(), "{error}");
                     message = Message::Malformed(request.envelope.into(), error);
                 }
@@ -146,6 +177,7 @@ impl Endpoint {
                 }
             }
             &mut Message::Refusal(Refused::Request { id, .. }, ref error) => {
+                self.piecewise.cancel(id);
                 if let Some(request) = self.close(id).and_then(|pending| self.retry(pending, error)) {
                     return Ok(Arrival::Resend(Message::Request(request)));
                 }
@@ -174,11 +206,19 @@ impl Endpoint {
     fn fill(&mut self, Reply { envelope, values, arrived, .. }: &mut Reply) -> Result<bool> {
         let total = values.total;
         let is_delivered = values.is_delivered();
+        if is_delivered && !values.is_last() {
+            let pending = self.pending.get_mut(&envelope.id);
+            let is_next = |pending: &&mut Pending| pending.loan.is_some() && pending.received < values.offset;
+            let pending =
+                pending.filter(is_next).ok_or_else(|| error!("it wrote a piece that was not due"))?;
+            pending.reach(values.offset, total);
+            return Ok(false);
+        }
         if !(values.is_whole() || is_delivered) {
             let pending =
                 self.pending.get_mut(&envelope.id).ok_or_else(|| error!("its reply has no request"))?;
             values.check_follows(pending.received, *pending.total.get_or_insert(total))?;
-            pending.received = values.end();
+            pending.reach(values.end(), total);
             *arrived = pending.began.filter(|_| !pending.is_push).unwrap_or(*arrived);
             pending.began = Some(*arrived);
             if !values.is_last() {
@@ -208,7 +248,7 @@ impl Endpoint {
     }
 
     /// The request again, with its bytes, if the server could not reach them. Nothing more is lent to it.
-    fn retry(&mut self, Pending { sink, loan, .. }: Pending, error: &Error) -> Option<Request> {
+    fn retry(&mut self, Pending { sink, loan, pieces, .. }: Pending, error: &Error) -> Option<Request> {
         let (loan, request) = *loan.filter(|_| error.kind() == ErrorKind::TryAgain)?;
         if self.shared.take().is_some() {
             log::info!(
@@ -216,6 +256,6 @@ impl Endpoint {
                 request.envelope.server
             );
         }
-        Some(Request { sink, values: Chunk::whole(loan.recall()), ..request })
+        Some(Request { sink, pieces, values: Chunk::whole(loan.recall()), ..request })
     }
 }

@@ -65,7 +65,9 @@ pub fn count(message: &Message, requests: &mut u64) -> u64 {
             *requests += u64::from(batch.count());
             batch.value_bytes() as u64
         }
-        Message::Reply(reply) if reply.values.bytes.is_empty() => reply.values.total as u64,
+        Message::Reply(reply) if reply.values.bytes.is_empty() => {
+            (reply.values.total * usize::from(reply.values.is_last())) as u64
+        }
         Message::Reply(reply) => reply.values.bytes.len() as u64,
         _ => 0,
     }

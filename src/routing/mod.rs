@@ -8,6 +8,7 @@ mod endpoint;
 mod flow;
 mod inbound;
 mod liveness;
+mod piecewise;
 mod resends;
 mod router;
 mod table;

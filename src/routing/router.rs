@@ -30,6 +30,8 @@ pub struct Router<N: Network> {
     liveness: LivenessMonitor,
     /// A worker has none. It always reads, or both ends of a link could wait for ever.
     flow: Option<FlowControl>,
+    /// The servers whose requests wait for more of their values.
+    piecewise_nodes: Vec<NodeId>,
     spare: Vec<Action>,
     readable: Vec<LinkId>,
     last_complaint: Option<Duration>,
@@ -51,6 +53,7 @@ impl<N: Network> Router<N> {
             dialer,
             liveness: LivenessMonitor::new(settings),
             flow: (settings.role != Role::Worker).then(FlowControl::default),
+            piecewise_nodes: Vec::new(),
             spare: Vec::new(),
             readable: Vec::new(),
             last_complaint: None,
@@ -126,6 +129,7 @@ impl<N: Network> Router<N> {
             self.end(link, Ending { cause, is_refusal: false }, machine);
         }
         let machines_deadline = machine.advance(now, &mut self.out);
+        self.resume_pieces();
         self.flush(machine);
         let deadlines = [
             machines_deadline,
@@ -134,6 +138,18 @@ impl<N: Network> Router<N> {
             Some(self.liveness.next_check()),
         ];
         self.deadline = deadlines.into_iter().flatten().min().filter(|_| self.closing_since.is_none());
+    }
+
+    /// Sends what GPUs have copied since the last turn.
+    fn resume_pieces(&mut self) {
+        let Peers { endpoints, table, .. } = &mut self.peers;
+        self.piecewise_nodes.retain(|node| {
+            let Some((endpoint, &link)) = endpoints.get_mut(node).zip(table.outgoing.get(node)) else {
+                return false;
+            };
+            endpoint.piecewise.resume(|message| _ = self.links.send(link, message));
+            !endpoint.piecewise.is_empty()
+        });
     }
 
     /// Sends heartbeats, for a node that cannot take a turn now. It passes no judgement on its peers.
@@ -210,8 +226,11 @@ impl<N: Network> Router<N> {
         let requests = if is_worker { &mut traffic.requests } else { &mut 0 };
         traffic.bytes_out += count(&message, requests);
         let mut ready = 0;
-        let lent =
-            endpoints.entry(to).or_default().send(message, |message| ready = self.links.send(link, message));
+        let endpoint = endpoints.entry(to).or_default();
+        let lent = endpoint.send(message, |message| ready = self.links.send(link, message));
+        if !endpoint.piecewise.is_empty() && !self.piecewise_nodes.contains(&to) {
+            self.piecewise_nodes.push(to);
+        }
         ready.max(lent)
     }
 

@@ -70,7 +70,7 @@ impl Work {
                 request.values.total() > 0
                     || request.encoding == Encoding::OnHost
                     || matches!(&request.encoding, Encoding::Rows(rows) if !rows.is_empty())
-                    || matches!(request.reply.sink, Sink::Shared(_))
+                    || matches!(request.reply.sink, Sink::Shared { .. })
             }
             Work::Chunk { .. } => true,
             Work::Review => false,

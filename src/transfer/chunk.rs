@@ -68,7 +68,7 @@ impl Chunk {
         Self { offset: total, total, bytes: Source::default() }
     }
 
-    /// Whether it is [`delivered`](Self::delivered).
+    /// Whether it is [`delivered`](Self::delivered), or says so of the bytes before its offset.
     pub fn is_delivered(&self) -> bool {
         self.bytes.is_empty() && self.total > 0
     }

@@ -1,6 +1,9 @@
 //! Where a reply's bytes go.
 
+use std::ops::Range;
+
 use super::chunk::{CACHED_BYTES, CHUNK_BYTES, Chunk, Source};
+use super::pieces::PIECE_BYTES;
 use crate::base::{Buffer, Bytes, BytesMut};
 use crate::shm::PeerRange;
 
@@ -16,14 +19,14 @@ pub enum Sink {
     Batched,
     /// Into a worker's own memory.
     Memory(BytesMut),
-    /// Into a worker's arena, as a server sees it.
-    Shared(PeerRange),
+    /// Into a worker's arena, as a server sees it. The worker may want to hear of each piece.
+    Shared { range: PeerRange, in_pieces: bool },
 }
 
 impl Sink {
     /// Whether a value of `total` bytes is copied into it at once, with no message to carry it.
     pub fn is_memory_for(&self, total: usize) -> bool {
-        matches!(self, Sink::Shared(range) if range.len() == total)
+        matches!(self, Sink::Shared { range, .. } if range.len() == total)
     }
 
     /// The shortest range of a value of `total` bytes that can be written at a time.
@@ -40,12 +43,21 @@ impl Sink {
     /// Memory of another size than the value is left alone, and the messages tell its owner the size.
     pub fn write(&mut self, offset: usize, total: usize, bytes: &Bytes) -> Option<Chunk> {
         match self {
-            Sink::Shared(range) if range.len() == total => {
+            Sink::Shared { range, in_pieces } if range.len() == total => {
                 range.write(offset, bytes);
-                (offset + bytes.len() == total).then(|| Chunk::delivered(total))
+                let end = offset + bytes.len();
+                let ends_piece = *in_pieces && end / PIECE_BYTES > offset / PIECE_BYTES;
+                (end == total || ends_piece).then(|| Chunk { offset: end, ..Chunk::delivered(total) })
             }
             _ => Some(Chunk { offset, total, bytes: Source::Borrowed(bytes.clone()) }),
         }
+    }
+
+    /// A range of a worker's own memory that has been written, and will not be again.
+    pub fn written(&self, range: Range<usize>) -> Option<Bytes> {
+        let Sink::Memory(memory) = self else { return None };
+        // SAFETY: a reply's ranges come in order, and each is written once.
+        (range.end <= memory.len()).then(|| unsafe { memory.alias(range) }.freeze())
     }
 
     /// Where a socket can put `len` bytes of a value of `total`, from `offset` on, with no further copy.

@@ -62,6 +62,7 @@ pub fn write_request(request: Request, extended: bool, addressing: Addressing) -
     let mut header = Header { request: true, capture, summands, ..header_of(envelope, form, &values) };
     if let Some(lent) = lent {
         (header.total, header.source, header.target) = (lent.len, lent.source, lent.sink);
+        [header.offset, header.piece_end] = lent.piece.unwrap_or_default();
     }
     if let Some(info) = declaration {
         header = header.with(Extension { keys: vec![KeyEntry::from(*info)], ..Extension::default() });
@@ -79,7 +80,8 @@ pub fn write_reply(
     let header =
         header_of(envelope, if rows.is_some() { ValueForm::Rows } else { ValueForm::Dense }, &values);
     if !header.pull || values.is_delivered() {
-        return header.into();
+        return Header { piece_end: if values.is_last() { 0 } else { values.offset as u64 }, ..header }
+            .into();
     }
     let key = addressing.encode(envelope.server, envelope.key.into());
     let keys = match rows.as_ref().filter(|_| !extended) {
@@ -165,9 +167,14 @@ fn parse_request(
             len: header.total,
             source: header.source,
             sink: header.target * u64::from(header.pull),
+            piece: (header.piece_end != 0).then_some([header.offset, header.piece_end]),
         })
     });
-    let values = if lent.is_some() { Chunk::whole(values) } else { chunk_of(&header, values)? };
+    let values = match lent.as_ref().map(|lent| lent.piece) {
+        Some(Some([start, _])) => Chunk { offset: start as usize, ..Chunk::default() },
+        Some(None) => Chunk::whole(values),
+        None => chunk_of(&header, values)?,
+    };
     let entry = header.extension.and_then(|mut extension| extension.keys.pop());
     let declaration = entry.map(|entry| KeyInfo::try_from(entry).map(Box::new)).transpose()?;
     Ok(Request {
@@ -177,6 +184,7 @@ fn parse_request(
         declaration,
         values,
         sink: Sink::Inline,
+        pieces: None,
         lent,
         arrived,
     })
@@ -187,7 +195,12 @@ fn parse_request(
 pub fn read_reply(Packet { header, frames }: Packet, arrived: Ticks) -> Result<Reply> {
     let values = match frames {
         Some(frames) => chunk_of(&header, frames.values)?,
-        None => Chunk::delivered(header.total as usize),
+        None if header.piece_end == 0 => Chunk::delivered(header.total as usize),
+        None => {
+            let (end, total) = (header.piece_end, header.total);
+            ensure!(end < total, "no piece of {total} bytes ends at {end}");
+            Chunk { offset: end as usize, ..Chunk::delivered(total as usize) }
+        }
     };
     let (id, priority) = (header.id.unwrap_or(0), header.priority);
     let envelope = Envelope {

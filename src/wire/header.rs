@@ -62,6 +62,9 @@ pub struct Header {
     /// Whether a pushpull stands for a push and the pull after it.
     #[prost(bool, tag = "109")]
     pub is_fused: bool,
+    /// If shared memory is lent in pieces: where the bytes end that the server may read, or that it has written.
+    #[prost(uint64, tag = "110")]
+    pub piece_end: u64,
 }
 
 /// ps-lite's `PBControl`.
@@ -168,6 +171,8 @@ pub struct Extension {
     pub host_sums: bool,
     #[prost(bool, tag = "21")]
     pub batches: bool,
+    #[prost(bool, tag = "22")]
+    pub pieces: bool,
 }
 
 /// The numbers of some keys.
@@ -271,7 +276,7 @@ impl Header {
     /// Removes what only kvscope nodes understand.
     pub fn strip(&mut self) {
         (self.extension, self.capture, self.priority) = (None, 0, 0);
-        (self.total, self.offset, self.source, self.target) = (0, 0, 0, 0);
+        (self.total, self.offset, self.source, self.target, self.piece_end) = (0, 0, 0, 0, 0);
         (self.summands, self.is_spliced, self.is_fused) = (None, false, false);
     }
 

@@ -19,7 +19,7 @@ use crate::protocol::{
 };
 use crate::tensor::{DType, Rows};
 use crate::trace::{self, Operation, Probe};
-use crate::transfer::{Chunk, Sink};
+use crate::transfer::{Chunk, Pieces, Sink};
 
 /// Where an operation stands among the others.
 #[derive(Clone, Copy)]
@@ -56,6 +56,8 @@ pub struct Op {
     pub is_fused: bool,
     /// Whether it is a push that is being held back for that.
     pub is_held: bool,
+    /// Whether its values may leave while a GPU is still copying them.
+    pub may_go_in_pieces: bool,
     pub position: Position,
     /// The number of its requests. One that gives a relay the values of its nth shard has n more.
     pub id: i32,
@@ -94,6 +96,7 @@ impl Op {
             operation,
             is_fused: false,
             is_held: false,
+            may_go_in_pieces: false,
             position,
             id: 0,
             next: None,
@@ -131,7 +134,32 @@ impl Op {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.claims().all(Claim::is_ready)
+        self.claims().all(Claim::is_ready) || self.is_ready_for_pieces()
+    }
+
+    #[cold]
+    fn is_ready_for_pieces(&self) -> bool {
+        let ([source], true) = (&self.inputs[..], self.may_go_in_pieces) else { return false };
+        let is_ready = |claim: &Claim| match claim.array().shares_storage(source.array()) {
+            true => claim.is_ready_but_filling(),
+            false => claim.is_ready(),
+        };
+        self.claims().all(is_ready)
+    }
+
+    /// How its requests follow the copies from and to a GPU, if there are any that are worth it.
+    #[inline]
+    fn pieces(&self) -> Option<Pieces> {
+        if !self.may_go_in_pieces {
+            return None;
+        }
+        let filled = if let [source] = &self.inputs[..] { source.follow_download() } else { None };
+        let deliver = self.targets.first().and_then(Claim::early_upload);
+        (filled.is_some() || deliver.is_some()).then(|| Pieces {
+            start: 0,
+            filled: filled.map(|filled| Arc::new(filled) as _),
+            deliver: deliver.map(|deliver| Arc::new(deliver) as _),
+        })
     }
 
     pub fn fail(&mut self, error: Error) {
@@ -153,6 +181,7 @@ impl Op {
         let operation = self.operation;
         let placement = entry.placement(&route.home, member);
         self.id = id;
+        let pieces = self.pieces();
         self.inputs.iter().try_for_each(Claim::check_downloaded)?;
         let payload = match (operation, self.inputs.first()) {
             (Operation::Pull, None) => Payload::Nothing,
@@ -186,7 +215,10 @@ impl Op {
         .map(|len| pool.take(len).map(SplitBuffer::new))
         .transpose()?;
         entry.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
-        let may_batch = member.features().batches && operation != Operation::Init && indirect.is_none();
+        let may_batch = member.features().batches
+            && operation != Operation::Init
+            && indirect.is_none()
+            && pieces.is_none();
         let may_relay = route.is_host_summed && matches!(operation, Operation::Push | Operation::PushPull);
         for shard in &placement.0 {
             let envelope = self.envelope(&route, shard.server, layout.dtype);
@@ -216,7 +248,8 @@ impl Op {
             };
             let declaration = (operation == Operation::Init).then(|| Box::new(entry.describe(key, &route)));
             let request = Request::dense(envelope, capture, Chunk::whole(source));
-            let mut request = Request { encoding, declaration, sink, ..request };
+            let pieces = pieces.clone().map(|pieces| Box::new(Pieces { start: bytes.start, ..pieces }));
+            let mut request = Request { encoding, declaration, sink, pieces, ..request };
             if let Some(relay) = relay {
                 let relayed = split_for_relay(&mut request, way, id + self.requests.len() as i32);
                 out.send(NodeId::server(relay), Message::Request(relayed));

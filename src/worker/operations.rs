@@ -221,6 +221,11 @@ impl Operations {
             self.probe.now(),
         ));
         let (_, entry) = directory.keys.get_mut(key);
+        self.slots[slot].may_go_in_pieces = self.engine.gpus.are_in_use()
+            && member.features().pieces
+            && entry.is_plain()
+            && operation != Operation::Init
+            && self.finite.is_none();
         let is_fusible = operation == Operation::Push
             && member.is_native()
             && entry.is_plain()

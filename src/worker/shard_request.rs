@@ -42,6 +42,7 @@ pub fn split_for_relay(request: &mut Request, way: Way, id: i32) -> Request {
     if way == Way::Relayed {
         std::mem::swap(&mut relayed.values, &mut request.values);
         std::mem::swap(&mut relayed.sink, &mut request.sink);
+        relayed.pieces = request.pieces.take();
         request.encoding = Encoding::OnHost;
     }
     relayed

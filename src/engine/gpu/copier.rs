@@ -1,19 +1,15 @@
-//! Copies between one GPU and the mirrors of its arrays. Each direction has a thread and a stream.
-//!
-//! A thread sleeps until the program's own work has ended, and only then queues the copy. So nothing of ours ever
-//! waits on the GPU, and a copy's span in the timeline is the copy alone.
+//! One GPU's copies. Each direction has a thread, which takes them from the `queue` and makes them on its `lane`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::queue::{Direction, Job, Queue};
-use crate::base::{Context, Error, Result};
-use crate::cuda::{Event, Gpu, Memcpy, Stream};
-use crate::engine::{Access, Array, Engine, StorageId};
-use crate::trace::{self, COPY_CATEGORY, GPU_WAIT_CATEGORY, Name, recorder};
+use super::lane::Lane;
+use super::queue::{Batch, Direction, Job, Queue};
+use crate::base::{Bytes, Context, Result};
+use crate::cuda::{Event, Gpu, Stream};
+use crate::engine::{Array, Engine, StorageId};
 
 const DIRECTIONS: [Direction; 2] = [Direction::ToHost, Direction::ToGpu];
 /// How often to look whether a link has let go of a mirror, which nobody announces.
@@ -56,7 +52,12 @@ impl Copier {
         let is_download = direction == Direction::ToHost;
         let (on_gpu, mirror) =
             (issuer.claim_one(on_gpu, !is_download), issuer.claim_one(mirror, is_download));
-        self.change(|queue| queue.add(Job { direction, on_gpu, mirror, after }));
+        self.change(|queue| queue.add(Job { direction, on_gpu, mirror, after, copied: Vec::new() }));
+    }
+
+    /// Lets a piece of a mirror go ahead of the rest.
+    pub(super) fn upload_early(&self, mirror: StorageId, offset: usize, bytes: Bytes) {
+        self.change(|queue| queue.add_piece(mirror, offset, bytes));
     }
 
     /// Notes that a turn has ended at one of this GPU's arrays, or at a mirror of one.
@@ -77,36 +78,32 @@ impl Copier {
     }
 
     fn run(&self, direction: Direction, engine: &Engine) {
-        let gpu = self.gpu;
-        let waiting = Name::new(GPU_WAIT_CATEGORY, &format!("wait for {gpu}"));
-        let copying = Name::new(COPY_CATEGORY, &format!("copy {} {gpu}", ["from", "to"][direction as usize]));
+        let lane = Lane::new(self.gpu, direction, &self.streams[direction as usize], engine);
         loop {
-            let (numbers, batch) = self.next_batch(direction);
-            let storage = batch[0].on_gpu.array().storage_id();
-            let work = || {
-                let after = &batch[0].after;
-                if !after.has_happened() {
-                    recorded(waiting, || after.wait())?;
+            match self.next_batch(direction) {
+                Batch::Jobs(numbers, jobs) => {
+                    let storage = jobs[0].on_gpu.array().storage_id();
+                    lane.run(jobs);
+                    self.queue.lock().finish(&numbers);
+                    engine.announce_release(storage);
                 }
-                Ok(recorded(copying, || self.copy(direction, &batch)))
-            };
-            let outcomes = catch_unwind(AssertUnwindSafe(work))
-                .unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
-                .unwrap_or_else(|error| vec![Err(error); batch.len()]);
-            batch.into_iter().zip(outcomes).for_each(|(job, outcome)| conclude(job, outcome, engine));
-            self.queue.lock().finish(&numbers);
-            engine.announce_release(storage);
+                Batch::Pieces(pieces) => {
+                    for piece in pieces {
+                        let is_copied = lane.upload_piece(&piece).is_ok();
+                        self.queue.lock().finish_piece(&piece, is_copied);
+                    }
+                }
+            }
             engine.deleter_thread.adopt();
         }
     }
 
-    fn next_batch(&self, direction: Direction) -> (Vec<usize>, Vec<Job>) {
+    fn next_batch(&self, direction: Direction) -> Batch {
         let has_due = &self.has_due[direction as usize];
         let mut queue = self.queue.lock();
         loop {
-            let (numbers, batch) = queue.take_batch(direction);
-            if !batch.is_empty() {
-                return (numbers, batch);
+            if let Some(batch) = queue.take_batch(direction) {
+                return batch;
             } else if queue.has_due(direction) {
                 has_due.wait_for(&mut queue, POLL_PERIOD);
             } else {
@@ -114,45 +111,4 @@ impl Copier {
             }
         }
     }
-
-    fn copy(&self, direction: Direction, batch: &[Job]) -> Vec<Result<()>> {
-        let stream = &self.streams[direction as usize];
-        let address = |job: &Job| job.on_gpu.array().gpu_address().map_or(0, |(_, address)| address);
-        match direction {
-            Direction::ToHost => {
-                let mut mirrors: Vec<_> = batch.iter().map(|job| job.mirror.write()).collect();
-                stream.copy(batch.iter().zip(&mut mirrors).map(|(job, to)| Memcpy::ToHost(address(job), to)))
-            }
-            Direction::ToGpu => {
-                // The output of an operation that has failed keeps its old values.
-                let values = |job: &Job| (!job.mirror.has_fault()).then(|| job.mirror.read());
-                let mirrors: Vec<_> = batch.iter().map(values).collect();
-                let copies = batch.iter().zip(&mirrors);
-                stream.copy(
-                    copies.map(|(job, from)| Memcpy::ToGpu(from.as_deref().unwrap_or(&[]), address(job))),
-                )
-            }
-        }
-    }
-}
-
-/// Passes a failure on to the array that was to be written, and lets go of both.
-fn conclude(Job { direction, on_gpu, mirror, .. }: Job, outcome: Result<()>, engine: &Engine) {
-    match direction {
-        Direction::ToHost => mirror.note_download(outcome),
-        Direction::ToGpu => {
-            let fault = mirror.take_fault().or_else(|| outcome.err().map(|error| engine.fail(error)));
-            on_gpu.conclude(fault.as_ref());
-        }
-    }
-    drop([mirror, on_gpu].map(Access::from));
-}
-
-fn recorded<T>(name: Name, work: impl FnOnce() -> T) -> T {
-    let start = recorder::now();
-    let outcome = work();
-    if start != 0 {
-        recorder::record(trace::Event::Span { name, start, end: recorder::now() });
-    }
-    outcome
 }

@@ -1,123 +1,88 @@
-//! The host arrays that stand in for one call's arrays on GPUs.
+//! The host array that stands in for one on a GPU, and how much of it has been copied.
 
-use std::collections::hash_map::Entry;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
-use super::queue::Direction;
-use super::{Copier, GpuMemory};
-use crate::base::{Context, Error, Result};
-use crate::cuda::{Event, Stream};
-use crate::engine::storage::{Body, Storage};
-use crate::engine::{Array, Claim, Memory, check_not_awaited};
+use super::Copier;
+use crate::base::{Bytes, Error, Result};
+use crate::engine::{Array, Claim};
+
+/// An array of over this many bytes is copied in pieces, so that its operation overlaps its copies.
+pub(super) const PIECE_BYTES: usize = 4 << 20;
+const WHOLE: usize = usize::MAX;
 
 /// What a mirror's storage has beyond an ordinary one's.
 pub struct Mirror {
     pub(in crate::engine) copier: Arc<Copier>,
-    /// Why it does not hold its array's values, if the latest copy into it has failed.
-    failure: Mutex<Option<Error>>,
+    /// How many bytes the latest copy into it has brought, or [`WHOLE`]. It changes only under the lock below.
+    filled: Arc<AtomicUsize>,
+    download: Mutex<Download>,
+}
+
+#[derive(Default)]
+struct Download {
+    /// Why the mirror does not hold its array's values.
+    failure: Option<Error>,
+    /// Whether an operation has begun to send them before they were all here.
+    is_followed: bool,
+}
+
+impl Mirror {
+    pub(super) fn new(copier: Arc<Copier>) -> Self {
+        Self { copier, filled: Arc::new(WHOLE.into()), download: Mutex::default() }
+    }
+
+    pub(in crate::engine) fn is_filling(&self) -> bool {
+        self.filled.load(SeqCst) != WHOLE && self.download.lock().failure.is_none()
+    }
+
+    /// Notes how far a copy into it has come.
+    pub(super) fn note_filled(&self, bytes: usize) {
+        let mut download = self.download.lock();
+        download.failure = None;
+        self.filled.store(bytes, SeqCst);
+    }
+
+    /// Notes how a copy into it has ended. Fails if that has failed and some of it has been sent.
+    pub(super) fn end_download(&self, outcome: Result<()>) -> Result<()> {
+        let mut download = self.download.lock();
+        if outcome.is_ok() {
+            self.filled.store(WHOLE, SeqCst);
+        }
+        download.failure = outcome.clone().err();
+        if std::mem::take(&mut download.is_followed) { outcome } else { Ok(()) }
+    }
+}
+
+impl Array {
+    pub(super) fn mirror(&self) -> Option<&Mirror> {
+        self.storage.mirror.as_deref()
+    }
 }
 
 impl Claim {
-    pub(super) fn note_download(&self, outcome: Result<()>) {
-        if let Some(mirror) = &self.array().storage.mirror {
-            *mirror.failure.lock() = outcome.err();
-        }
-    }
-
     /// Fails if this is a mirror that lacks its array's values.
     #[inline]
     pub fn check_downloaded(&self) -> Result<()> {
-        let mirror = self.array().storage.mirror.as_ref();
-        mirror.and_then(|mirror| mirror.failure.lock().clone()).map_or(Ok(()), Err)
-    }
-}
-
-/// A view of an array on a GPU that one call uses.
-struct View<'a> {
-    on_gpu: &'a Array,
-    memory: &'a GpuMemory,
-    mirror: Array,
-    /// Whether the call needs a copy in each direction.
-    is_copied: [bool; 2],
-    after: Arc<Event>,
-}
-
-/// The mirrors of one call's arrays, by the arrays' addresses.
-pub struct Mirrors(FxHashMap<*const Array, Array>);
-
-impl Mirrors {
-    /// Runs a `call` of a store on the mirrors of its `arrays`, each of which is written or read. The copies come
-    /// after the work on the caller's streams, and this waits for neither.
-    pub fn around<'a>(
-        arrays: impl Iterator<Item = (&'a Array, bool)>,
-        call: impl FnOnce(&Self) -> Result<()>,
-    ) -> Result<()> {
-        let mut mirrors = Self(FxHashMap::default());
-        let mut views = Vec::<View>::new();
-        let mut places = FxHashMap::default();
-        let mut events = FxHashMap::default();
-        for (on_gpu, is_written) in arrays {
-            let Some(memory) = on_gpu.gpu_memory() else { continue };
-            check_not_awaited([(on_gpu, is_written)])?;
-            let place = *places.entry((on_gpu.storage_id(), extent(on_gpu))).or_insert(views.len());
-            if place == views.len() {
-                let gpu = memory.copier.gpu;
-                let after = match events.entry(gpu.id()) {
-                    Entry::Occupied(event) => event.into_mut(),
-                    Entry::Vacant(slot) => slot.insert(Arc::new(Stream::callers(gpu)?.mark()?)),
-                };
-                let mirror =
-                    take_mirror(on_gpu, memory).context(|| format!("cannot copy an array of {gpu}"))?;
-                views.push(View { on_gpu, memory, mirror, is_copied: [false; 2], after: after.clone() });
-            }
-            let view = &mut views[place];
-            view.is_copied[if is_written { Direction::ToGpu } else { Direction::ToHost } as usize] = true;
-            mirrors.0.insert(on_gpu, Array::whole(view.mirror.storage.clone(), on_gpu.layout().clone()));
-        }
-        let issue = |direction| {
-            for view in views.iter().filter(|view| view.is_copied[direction as usize]) {
-                view.memory.copier.issue(direction, view.on_gpu, &view.mirror, view.after.clone());
-            }
-        };
-        issue(Direction::ToHost);
-        let outcome = call(&mirrors).map(|()| issue(Direction::ToGpu));
-        views.iter().for_each(offer_mirror);
-        outcome
+        self.array().mirror().and_then(|mirror| mirror.download.lock().failure.clone()).map_or(Ok(()), Err)
     }
 
-    /// What the store is to use for one of the call's arrays.
-    pub fn on_host<'a>(&'a self, array: &'a Array) -> &'a Array {
-        self.0.get(&std::ptr::from_ref(array)).unwrap_or(array)
+    /// If this is a mirror that is still being filled: what says how many of its bytes are there.
+    pub fn follow_download(&self) -> Option<impl Fn() -> usize + Send + Sync + use<>> {
+        let mirror = self.array().mirror()?;
+        let mut download = mirror.download.lock();
+        let filled = mirror.filled.clone();
+        let is_filling = filled.load(SeqCst) != WHOLE && download.failure.is_none();
+        download.is_followed |= is_filling;
+        is_filling.then_some(move || filled.load(SeqCst))
     }
-}
 
-fn extent(view: &Array) -> (usize, usize) {
-    (view.offset, view.layout().bytes())
-}
-
-/// A mirror that no other call can use until this one has issued all its operations.
-fn take_mirror(array: &Array, memory: &GpuMemory) -> Result<Array> {
-    let (engine, layout) = (array.engine(), array.layout().clone());
-    let offered = memory.mirrors.lock().remove(&extent(array));
-    if let Some(storage) = offered.as_ref().and_then(Weak::upgrade) {
-        return Ok(Array::whole(storage, layout));
+    /// If this is a large mirror: what takes the pieces that have been written, to copy them at once.
+    pub fn early_upload(&self) -> Option<impl Fn(usize, Bytes) + Send + Sync + use<>> {
+        let (array, storage) = (self.array(), self.array().storage_id());
+        let copier = array.mirror().filter(|_| array.layout().bytes() > PIECE_BYTES)?.copier.clone();
+        Some(move |offset, bytes| copier.upload_early(storage, offset, bytes))
     }
-    let elements = match engine.gpus.pinned.stage(layout.bytes(), memory.copier.gpu, &engine.allocator) {
-        Some(staging) => Memory::from(staging),
-        None => engine.pool().take(layout.bytes())?.into(),
-    };
-    let mirror = Mirror { copier: memory.copier.clone(), failure: Mutex::new(None) };
-    Ok(Array::whole(Storage::with_mirror(engine, Body::Dense(elements), Some(Box::new(mirror))), layout))
-}
-
-/// Lets later calls queue behind this one at its mirror, while that lasts. So a backlog takes no more memory.
-fn offer_mirror(view: &View) {
-    let mut mirrors = view.memory.mirrors.lock();
-    if mirrors.len() == mirrors.capacity() {
-        mirrors.retain(|_, storage| storage.strong_count() > 0);
-    }
-    mirrors.insert(extent(view.on_gpu), Arc::downgrade(&view.mirror.storage));
 }

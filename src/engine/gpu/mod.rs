@@ -1,10 +1,15 @@
 //! Arrays on a GPU. Stores never see one: they get a *mirror* of it in host memory.
 //!
 //! A call with such arrays becomes three operations, which claims put in order like any others: a copy into each
-//! source's mirror, the store's own operation on the mirrors, and a copy out of each output's. `mirror` arranges
+//! source's mirror, the store's own operation on the mirrors, and a copy out of each output's. `call` arranges
 //! that, `copier` makes the copies, and `pinned` keeps the mirrors' page-locked memory.
+//!
+//! For a large array the three overlap. The operation may start once the first piece of its `mirror` is there, and
+//! hands back each piece of its reply.
 
+mod call;
 mod copier;
+mod lane;
 mod memory;
 mod mirror;
 mod pinned;
@@ -16,9 +21,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+pub use self::call::Mirrors;
 pub use self::copier::Copier;
 pub use self::memory::GpuMemory;
-pub use self::mirror::{Mirror, Mirrors};
+pub use self::mirror::Mirror;
 pub use self::pinned::{PinnedPool, Staging};
 use super::Engine;
 use crate::base::Result;

@@ -1,8 +1,11 @@
 //! One GPU's unfinished copies, and which of them may start.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::mirror::PIECE_BYTES;
+use crate::base::Bytes;
 use crate::cuda::Event;
 use crate::engine::{Blocked, Claim, StorageId};
 
@@ -22,9 +25,42 @@ pub struct Job {
     pub mirror: Claim,
     /// The end of the work that the program had queued when it made the call.
     pub after: Arc<Event>,
+    /// The pieces that have gone ahead.
+    pub copied: Vec<Range<usize>>,
+}
+
+/// Part of a copy to the GPU, whose operation is still writing the rest.
+pub struct Piece {
+    job: usize,
+    offset: usize,
+    pub address: u64,
+    pub bytes: Bytes,
+    pub after: Arc<Event>,
+}
+
+/// What a thread does next.
+pub enum Batch {
+    Jobs(Vec<usize>, Vec<Job>),
+    Pieces(Vec<Piece>),
 }
 
 impl Job {
+    pub fn address(&self) -> u64 {
+        self.on_gpu.array().gpu_address().map_or(0, |(_, address)| address)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.mirror.array().layout().bytes()
+    }
+
+    /// The ranges that have not gone ahead.
+    pub fn uncopied(&mut self) -> Vec<Range<usize>> {
+        self.copied.sort_unstable_by_key(|range| range.start);
+        let starts = [0].into_iter().chain(self.copied.iter().map(|range| range.end));
+        let ends = self.copied.iter().map(|range| range.start).chain([self.bytes()]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+
     fn awaited_storage(&self) -> Option<StorageId> {
         let claims = [&self.on_gpu, &self.mirror];
         claims.into_iter().find(|claim| !claim.has_turn()).map(|claim| claim.array().storage_id())
@@ -40,11 +76,17 @@ pub struct Queue {
     blocked: Blocked,
     /// Those whose turn has come, for each direction.
     due: [VecDeque<usize>; 2],
+    /// The copies to the GPU that may be given pieces, and those pieces.
+    large_uploads: Vec<(StorageId, usize)>,
+    pieces: Vec<Piece>,
 }
 
 impl Queue {
     /// Jobs must come in the order of their claims.
     pub fn add(&mut self, job: Job) {
+        if job.direction == Direction::ToGpu && job.bytes() > PIECE_BYTES {
+            self.large_uploads.push((job.mirror.array().storage_id(), self.issued));
+        }
         self.jobs.insert(self.issued, Some(job));
         self.place(self.issued);
         self.issued += 1;
@@ -66,13 +108,38 @@ impl Queue {
         }
     }
 
+    /// Takes a piece that the operation which has its turn at a `mirror` has written. If it cannot go now, its job
+    /// copies it later.
+    pub fn add_piece(&mut self, mirror: StorageId, offset: usize, bytes: Bytes) {
+        let waiting = self.large_uploads.iter().filter(|(storage, _)| *storage == mirror);
+        let next = waiting.filter_map(|&(_, number)| Some((number, self.jobs[&number].as_ref()?))).next();
+        if let Some((number, job)) =
+            next.filter(|(_, job)| job.mirror.follows_one_write() && job.on_gpu.has_turn())
+        {
+            let (address, after) = (job.address().wrapping_add(offset as u64), job.after.clone());
+            self.pieces.push(Piece { job: number, offset, address, bytes, after });
+        }
+    }
+
+    /// Call it before dropping the piece, which holds its job back.
+    pub fn finish_piece(&mut self, piece: &Piece, is_copied: bool) {
+        self.taken -= 1;
+        if let Some(Some(job)) = self.jobs.get_mut(&piece.job).filter(|_| is_copied) {
+            job.copied.push(piece.offset..piece.offset + piece.bytes.len());
+        }
+    }
+
     pub fn has_due(&self, direction: Direction) -> bool {
-        !self.due[direction as usize].is_empty()
+        !self.due[direction as usize].is_empty() || (direction == Direction::ToGpu && !self.pieces.is_empty())
     }
 
     /// The next copies to make together, all of one call. A job that is due may still wait for a link to let go of
     /// its mirror.
-    pub fn take_batch(&mut self, direction: Direction) -> (Vec<usize>, Vec<Job>) {
+    pub fn take_batch(&mut self, direction: Direction) -> Option<Batch> {
+        if direction == Direction::ToGpu && !self.pieces.is_empty() {
+            self.taken += self.pieces.len();
+            return Some(Batch::Pieces(std::mem::take(&mut self.pieces)));
+        }
         let due = &mut self.due[direction as usize];
         let (mut numbers, mut batch) = (Vec::new(), Vec::<Job>::new());
         let (mut at, mut bytes) = (0, 0);
@@ -81,7 +148,7 @@ impl Queue {
                 at += 1;
                 continue;
             };
-            bytes += job.mirror.array().layout().bytes();
+            bytes += job.bytes();
             if batch
                 .first()
                 .is_some_and(|first| bytes > BATCH_BYTES || !Arc::ptr_eq(&first.after, &job.after))
@@ -92,7 +159,7 @@ impl Queue {
             numbers.extend(due.remove(at));
         }
         self.taken += batch.len();
-        (numbers, batch)
+        (!batch.is_empty()).then_some(Batch::Jobs(numbers, batch))
     }
 
     pub fn finish(&mut self, numbers: &[usize]) {
@@ -100,11 +167,12 @@ impl Queue {
         for number in numbers {
             self.jobs.remove(number);
         }
+        self.large_uploads.retain(|(_, number)| !numbers.contains(number));
     }
 
     pub fn is_busy(&self) -> bool {
         let is_ready = |number| self.jobs[number].as_ref().is_some_and(|job: &Job| job.mirror.is_ready());
-        self.taken > 0 || self.due.iter().flatten().any(is_ready)
+        self.taken > 0 || !self.pieces.is_empty() || self.due.iter().flatten().any(is_ready)
     }
 
     pub fn issued(&self) -> usize {

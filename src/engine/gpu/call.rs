@@ -1,0 +1,100 @@
+//! Gives one call's arrays on GPUs their mirrors, and issues the copies around it.
+
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::queue::Direction;
+use super::{GpuMemory, Mirror};
+use crate::base::{Context, Result};
+use crate::cuda::{Event, Stream};
+use crate::engine::storage::{Body, Storage};
+use crate::engine::{Array, Memory, check_not_awaited};
+
+/// A view of an array on a GPU that one call uses.
+struct View<'a> {
+    on_gpu: &'a Array,
+    memory: &'a GpuMemory,
+    mirror: Array,
+    /// Whether the call needs a copy in each direction.
+    is_copied: [bool; 2],
+    after: Arc<Event>,
+}
+
+/// The mirrors of one call's arrays, by the arrays' addresses.
+pub struct Mirrors(FxHashMap<*const Array, Array>);
+
+impl Mirrors {
+    /// Runs a `call` of a store on the mirrors of its `arrays`, each of which is written or read. The copies come
+    /// after the work on the caller's streams, and this waits for neither.
+    pub fn around<'a>(
+        arrays: impl Iterator<Item = (&'a Array, bool)>,
+        call: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut mirrors = Self(FxHashMap::default());
+        let mut views = Vec::<View>::new();
+        let mut places = FxHashMap::default();
+        let mut events = FxHashMap::default();
+        for (on_gpu, is_written) in arrays {
+            let Some(memory) = on_gpu.gpu_memory() else { continue };
+            check_not_awaited([(on_gpu, is_written)])?;
+            let place = *places.entry((on_gpu.storage_id(), extent(on_gpu))).or_insert(views.len());
+            if place == views.len() {
+                let gpu = memory.copier.gpu;
+                let after = match events.entry(gpu.id()) {
+                    Entry::Occupied(event) => event.into_mut(),
+                    Entry::Vacant(slot) => slot.insert(Arc::new(Stream::callers(gpu)?.mark()?)),
+                };
+                let mirror =
+                    take_mirror(on_gpu, memory).context(|| format!("cannot copy an array of {gpu}"))?;
+                views.push(View { on_gpu, memory, mirror, is_copied: [false; 2], after: after.clone() });
+            }
+            let view = &mut views[place];
+            view.is_copied[if is_written { Direction::ToGpu } else { Direction::ToHost } as usize] = true;
+            mirrors.0.insert(on_gpu, Array::whole(view.mirror.storage.clone(), on_gpu.layout().clone()));
+        }
+        let issue = |direction| {
+            for view in views.iter().filter(|view| view.is_copied[direction as usize]) {
+                view.memory.copier.issue(direction, view.on_gpu, &view.mirror, view.after.clone());
+            }
+        };
+        issue(Direction::ToHost);
+        let outcome = call(&mirrors).map(|()| issue(Direction::ToGpu));
+        views.iter().for_each(offer_mirror);
+        outcome
+    }
+
+    /// What the store is to use for one of the call's arrays.
+    pub fn on_host<'a>(&'a self, array: &'a Array) -> &'a Array {
+        self.0.get(&std::ptr::from_ref(array)).unwrap_or(array)
+    }
+}
+
+fn extent(view: &Array) -> (usize, usize) {
+    (view.offset, view.layout().bytes())
+}
+
+/// A mirror that no other call can use until this one has issued all its operations.
+fn take_mirror(array: &Array, memory: &GpuMemory) -> Result<Array> {
+    let (engine, layout) = (array.engine(), array.layout().clone());
+    let offered = memory.mirrors.lock().remove(&extent(array));
+    if let Some(storage) = offered.as_ref().and_then(Weak::upgrade) {
+        return Ok(Array::whole(storage, layout));
+    }
+    let elements = match engine.gpus.pinned.stage(layout.bytes(), memory.copier.gpu, &engine.allocator) {
+        Some(staging) => Memory::from(staging),
+        None => engine.pool().take(layout.bytes())?.into(),
+    };
+    let mirror = Mirror::new(memory.copier.clone());
+    Ok(Array::whole(Storage::with_mirror(engine, Body::Dense(elements), Some(Box::new(mirror))), layout))
+}
+
+/// Lets later calls queue behind this one at its mirror, while that lasts. So a backlog takes no more memory.
+fn offer_mirror(view: &View) {
+    let mut mirrors = view.memory.mirrors.lock();
+    if mirrors.len() == mirrors.capacity() {
+        mirrors.retain(|_, storage| storage.strong_count() > 0);
+    }
+    mirrors.insert(extent(view.on_gpu), Arc::downgrade(&view.mirror.storage));
+}
