@@ -4,15 +4,17 @@ import ctypes.util
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
-from support import stand_in
-from support.package import run
+from support import api, stand_in
+from support.layout import on_hosts
+from support.package import SETTINGS, mx, run
 
 pytestmark = pytest.mark.quick
 
 PRELUDE = """
-import ctypes, pickle
+import ctypes, os, pickle, time
 import numpy as np
 import pytest
 import kvscope as mx
@@ -78,6 +80,57 @@ def test_a_job_orders_its_calls_after_the_named_stream(driver, tmp_path):
             assert rows.asnumpy().tolist() == [[1], [0], [3]]
     """
     script(text, tmp_path, driver, ["kvscope", "launch", "-n", "2", "--"])
+
+
+def test_a_job_that_fails_waits_for_no_stream(driver, tmp_path):
+    text = """
+        store, stream, array = mx.kv.create("dist_sync"), Stream(), mx.nd.zeros(50000, gpu)
+        store.init(0, array)
+        mx.nd.set_stream(stream.cuda_stream)
+        stream.hold()
+        store.pushpull(0, array)
+        store.barrier()
+        if store.rank == 0:
+            mx._library.call("KVScopeAbort", b"given up")
+        with pytest.raises(mx.Error, match="given up"):
+            array.wait_to_read()
+        open(f"told{store.rank}", "w").close()
+        # Freeing the array would wait for the stream.
+        while not all(map(os.path.exists, ["told0", "told1"])):
+            time.sleep(0.01)
+        os._exit(0)
+    """
+    with pytest.raises(AssertionError, match="given up"):
+        script(text, tmp_path, driver, ["kvscope", "launch", "-n", "2", "--"])
+    assert sorted(path.name for path in tmp_path.glob("told*")) == ["told0", "told1"]
+
+
+def large_sums(kv):
+    """Whether three sums of 20 MB are right, each in place."""
+    ramp = np.arange(5 << 20, dtype="f") % 1000
+    array = mx.nd.array(ramp * (kv.rank + 1), mx.gpu())
+    key, handle = api.vector(ctypes.c_int, [0]), api.vector(ctypes.c_void_p, [array._handle])
+    kv.call("MXKVStoreInit", 1, key, handle)
+    for _ in range(3):
+        kv.call("MXKVStorePushPull", 1, key, 1, key, handle, handle, 0)
+    return np.array_equal(array.asnumpy(), ramp * 10 * 4 * 4)
+
+
+@pytest.mark.both_transports
+def test_pieces_go_through_the_sums_of_their_hosts(driver, cluster):
+    assert cluster.run(large_sums, env=driver | SETTINGS, **on_hosts((2, 1), (2, 1))).results == [True] * 4
+
+
+def test_pieces_are_sent_to_a_server_that_cannot_map_them(driver, cluster):
+    def work(kv):
+        mx.nd.zeros(60 << 20, mx.cpu_pinned()).wait_to_read()
+        return large_sums(kv)
+
+    limit = ["sh", "-c", '[ "$DMLC_ROLE" != server ] || ulimit -v 800000; exec "$@"', "sh"]
+    env = driver | SETTINGS | {"KVSCOPE_SHM": "1", "KVSCOPE_LOG": "info"}
+    job = cluster.run(work, workers=4, servers=1, env=env, wrapper=limit)
+    assert job.results == [True] * 4
+    assert "travel as messages" in job["worker1"].output
 
 
 def test_a_backend_takes_them(driver, tmp_path):

@@ -47,6 +47,24 @@ TEST(past_the_limit_copies_are_pageable_and_still_right) {
   OK(MXInitPSEnv(1, TEXTS("KVSCOPE_MAX_PINNED_MB"), TEXTS("")));
 }
 
+TEST(many_views_of_one_array_are_copied_together) {
+  enum { VIEWS = 200 };
+  if (workers() > 1) return;
+  NDArrayHandle flat = filled(F32, LIST(VIEWS), 3), views[VIEWS];
+  int keys[VIEWS];
+  for (int i = 0; i < VIEWS; i++) {
+    OK(MXNDArraySlice(flat, i, i + 1, &views[i]));
+    keys[i] = unused_key();
+    keep(views[i]);
+  }
+  OK(MXKVStoreInit(store(), VIEWS, keys, views));
+  set_values(flat, scaled(values_of(flat), 0));
+  long waits = stand_in_count("cuEventSynchronize");
+  OK(MXKVStorePull(store(), VIEWS, keys, views, 0));
+  HOLDS_ONLY(flat, 3);
+  CHECK(stand_in_count("cuEventSynchronize") - waits < VIEWS / 4);
+}
+
 TEST(a_pinned_array_is_locked_while_it_lives) {
   long before = stand_in_count("locked bytes");
   NDArrayHandle array;
@@ -71,7 +89,7 @@ static int push_pull_and_wait(int key, NDArrayHandle source, NDArrayHandle outpu
 }
 
 TEST(a_failed_call_of_the_driver_fails_its_operation_and_no_other) {
-  const char *functions[] = {"cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuMemcpyHtoDAsync_v2"};
+  const char *functions[] = {"cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuEventQuery", "cuMemcpyHtoDAsync_v2"};
   for (size_t i = 0; i < COUNT(functions); i++) {
     NDArrayHandle source = filled(F32, LIST(30000), share()), output = filled(F32, LIST(30000), -1);
     int key = key_with(filled(F32, LIST(30000), 7));
@@ -80,7 +98,7 @@ TEST(a_failed_call_of_the_driver_fails_its_operation_and_no_other) {
     FAILS(push_pull_and_wait(key, source, output), "GPU 0", "CUDA error 700");
     HOLDS_ONLY(output, -1);
     /* Only the last has failed after its push. */
-    HOLDS_ONLY(pulled(key, LIST(30000)), i == 2 ? all_shares() : 7);
+    HOLDS_ONLY(pulled(key, LIST(30000)), i == 3 ? all_shares() : 7);
     OK(MXKVStoreBarrier(store()));
     OK(push_pull_and_wait(key, source, output));
     HOLDS_ONLY(output, all_shares());
@@ -109,10 +127,10 @@ TEST(copies_and_their_waits_are_in_the_trace) {
   OK(MXNDArrayWaitAll());
   OK(MXSetProfilerConfig(1, TEXTS("filename"), TEXTS(file)));
   OK(MXSetProfilerState(1));
-  sem_t *gate = hold(stream);
+  _Atomic unsigned *gate = hold(stream);
   OK(push_pull(ONE(key, array), ONE(key, array)));
   usleep(200000);
-  sem_post(gate);
+  *gate = 1;
   /* Stopping waits for the operation, and for the copy after it. */
   OK(MXSetProfilerState(0));
   EQUAL(count_events_in(file, MATCHING(.cat = "kvscope.gpu_wait", .name = "wait for GPU 0")), 1);
@@ -133,4 +151,14 @@ TEST(a_long_kernel_is_no_deadlock) {
   CUstream stream = use_new_stream();
   if (rank() == 0) CUDA(cuLaunchHostFunc(stream, compute_for_long, NULL));
   OK(push_pull_and_wait(key, array, array));
+}
+
+/* This frees the store, so it comes last. */
+TEST(freeing_the_store_unlocks_its_memory) {
+  NDArrayHandle array = filled(F32, LIST(30000), 1);
+  key_with(array);
+  OK(MXNDArrayWaitAll());
+  long locked = stand_in_count("locked bytes");
+  free_store();
+  CHECK(stand_in_count("locked bytes") <= locked - 120000);
 }

@@ -60,16 +60,34 @@ TEST(calls_return_while_the_stream_is_held_up_and_touch_nothing_before_it_goes_o
   OK(push_pull(ONE(key, source), ENTRIES({key, output}, {key, other})));
   OK(MXNDArrayWaitAll());
 
-  sem_t *gate = hold(stream);
+  _Atomic unsigned *gate = hold(stream);
   fill(stream, source, share());
   fill(stream, other, -1);
   OK(pull(ONE(other_key, other), 0));
   OK(push_pull(ONE(key, source), ONE(key, output)));
   usleep(50000);
   CHECK(peek(output) == 0 && peek(other) == 0);
-  sem_post(gate);
+  *gate = 1;
   OK(MXNDArrayWaitAll());
   CHECK(peek(output) == all_shares() && peek(other) == 8);
+}
+
+TEST(a_stream_that_is_held_up_delays_no_other) {
+  if (!works_in_the_background()) return;
+  CUstream idle = use_new_stream(), held = use_new_stream();
+  NDArrayHandle slow = VECTOR(1), quick = VECTOR(2);
+  int slow_key = key_with(slow), quick_key = key_with(quick);
+  _Atomic unsigned *gate = hold(held);
+  OK(push_pull(ONE(slow_key, slow), ONE(slow_key, slow)));
+  OK(KVScopeSetStream(0, idle));
+  OK(push_pull(ONE(quick_key, quick), ONE(quick_key, quick)));
+  HOLDS(quick, 2 * workers());
+  /* Nor does a call that was refused keep its array waiting. */
+  OK(KVScopeSetStream(0, held));
+  FAILS(push(ONE(unused_key(), quick), 0), "initialised");
+  OK(MXNDArrayWaitToWrite(quick));
+  *gate = 1;
+  HOLDS(slow, workers());
 }
 
 TEST(a_source_is_free_once_it_has_been_copied) {
@@ -153,12 +171,17 @@ TEST(a_checkpoint_holds_what_was_pushed_from_the_gpu) {
   HOLDS_ONLY(pulled(key, LIST(30000)), all_shares());
 }
 
-TEST(a_stream_that_captures_a_graph_is_refused) {
+TEST(a_stream_that_captures_a_graph_is_refused_and_others_go_on) {
   CUstream stream = use_new_stream();
   NDArrayHandle array = VECTOR(1);
   int key = key_with(array);
-  CUDA(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CUstream other = use_new_stream();
+  CUDA(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  OK(push_pull(ONE(key, array), ONE(key, array)));
+  OK(MXNDArrayWaitToRead(array));
+  OK(KVScopeSetStream(0, stream));
   FAILS(push(ONE(key, array), 0), "CUDA graph");
+  OK(KVScopeSetStream(0, other));
   CUDA(cuStreamEndCapture(stream, &(CUgraph){0}));
   FAILS(KVScopeSetStream(-1, NULL), "-1");
 }

@@ -1,4 +1,5 @@
 /* A large array in a job, whose copies overlap its sum. It needs the stand-in, to stop a copy half way. */
+#include <semaphore.h>
 #include <unistd.h>
 
 #include "stand_in.h"

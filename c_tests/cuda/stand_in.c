@@ -68,6 +68,8 @@ static Range *allocations, *locked;
 static Counter counters[64];
 static _Thread_local CUcontext stack[8];
 static _Thread_local int depth;
+static _Thread_local CUstreamCaptureMode capture_mode;
+static int global_captures;
 
 static void unlock(const bool *unused) {
   (void)unused;
@@ -194,15 +196,35 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   ENTER_STREAM;
-  stream->is_capturing = mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+  if (mode != CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_INVALID_VALUE;
+  stream->is_capturing = true;
+  global_captures++;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
   ENTER_STREAM;
   stream->is_capturing = false;
+  global_captures--;
   *graph = NULL;
   return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  CUstreamCaptureMode previous = capture_mode;
+  capture_mode = *mode;
+  *mode = previous;
+  return CUDA_SUCCESS;
+}
+
+static void wait_for_one(void *word) {
+  while (*(_Atomic unsigned *)word != 1) usleep(LATENESS_US);
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, unsigned value, unsigned flags) {
+  ENTER_STREAM;
+  if (value != 1 || flags != CU_STREAM_WAIT_VALUE_EQ) return CUDA_ERROR_INVALID_VALUE;
+  return enqueue(stream, (Work){.function = wait_for_one, .argument = (void *)address});
 }
 
 /* Events. */
@@ -225,6 +247,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
   ENTER;
+  if (global_captures && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return !event->stream || event->stream->finished >= event->after ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -305,6 +328,12 @@ CUresult cuMemHostUnregister(void *start) {
   Range range = take(&locked, (uintptr_t)start);
   counter("locked bytes")->count -= (long)range.size;
   return range.size ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *start, unsigned flags) {
+  ENTER;
+  *address = (uintptr_t)start;
+  return *find(&locked, *address, 1) && flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 static CUresult copy(CUstream stream, char *to, const char *from, size_t size, const void *on_host) {

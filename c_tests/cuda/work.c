@@ -28,16 +28,14 @@ void fill(CUstream stream, NDArrayHandle array, double value) {
   CUDA(cuMemsetD32Async((CUdeviceptr)data_of(array), bits, length_of(array), stream));
 }
 
-static void wait_at(void *gate) {
-  while (sem_wait(gate) != 0) continue;
-}
-
-sem_t *hold(CUstream stream) {
-  static sem_t gates[64];
+_Atomic unsigned *hold(CUstream stream) {
+  static _Alignas(4096) _Atomic unsigned words[1024];
   static size_t count;
-  CHECK(count < COUNT(gates) && sem_init(&gates[count], 0, 0) == 0);
-  CUDA(cuLaunchHostFunc(stream, wait_at, &gates[count]));
-  return &gates[count++];
+  CUdeviceptr address;
+  if (count == 0) CUDA(cuMemHostRegister((void *)words, sizeof words, CU_MEMHOSTREGISTER_DEVICEMAP));
+  CUDA(cuMemHostGetDevicePointer(&address, (void *)words, 0));
+  CUDA(cuStreamWaitValue32(stream, address + count * sizeof *words, 1, CU_STREAM_WAIT_VALUE_EQ));
+  return &words[count++];
 }
 
 float peek(NDArrayHandle array) {

@@ -3,7 +3,6 @@
 #define TESTS_WORK_H
 
 #include <cuda.h>
-#include <semaphore.h>
 
 #include "store.h"
 
@@ -15,8 +14,8 @@
 CUstream use_new_stream(void);
 /* Queues the filling of a float32 array. */
 void fill(CUstream stream, NDArrayHandle array, double value);
-/* Holds a stream up until the result is posted. */
-sem_t *hold(CUstream stream);
+/* Holds a stream up until the result is set to 1. */
+_Atomic unsigned *hold(CUstream stream);
 /* The last element of a float32 array, read with no help from the library. */
 float peek(NDArrayHandle array);
 

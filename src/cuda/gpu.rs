@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUctx_st, CUevent_st};
+use cudarc::driver::sys::{CUctx_st, CUevent_st, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
 use super::driver::{Handle, call, count_gpus};
@@ -34,12 +34,19 @@ impl Gpu {
         self.id
     }
 
-    /// Runs `work` with this GPU's context current.
+    /// Runs `work` with this GPU's context current, and so that it spoils no graph that another thread is capturing.
     pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
         // SAFETY: the context is never released.
         let entered = unsafe { call!(cuCtxPushCurrent_v2(self.context.0)) };
         let outcome = entered.and_then(|()| {
-            let outcome = work();
+            let outcome = swap_mode().and_then(|()| {
+                let outcome = work();
+                swap_mode().ok();
+                outcome
+            });
             // SAFETY: the pointer is to a temporary.
             unsafe { call!(cuCtxPopCurrent_v2(&mut null_mut())) }.ok();
             outcome

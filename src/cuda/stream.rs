@@ -5,11 +5,12 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{
-    CUevent_flags, CUevent_st, CUstream_flags, CUstream_st, CUstreamCaptureStatus as CaptureStatus,
+    CUevent_flags, CUevent_st, CUresult, CUstream_flags, CUstream_st, CUstreamCaptureStatus as CaptureStatus,
+    cuEventQuery,
 };
 use rustc_hash::FxHashMap;
 
-use super::driver::{Handle, call};
+use super::driver::{Handle, call, check};
 use super::gpu::Gpu;
 use crate::base::{Result, ensure};
 
@@ -63,6 +64,11 @@ impl Stream {
             "{gpu}: the stream is capturing a CUDA graph, which cannot hold kvscope's calls"
         );
         Ok(Self { gpu, handle: Handle(stream) })
+    }
+
+    /// Tells it from the GPU's other streams.
+    pub fn id(&self) -> usize {
+        self.handle.0.addr()
     }
 
     /// An event that happens when all the work queued so far has ended.
@@ -155,13 +161,15 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn has_happened(&self) -> bool {
+    pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the handle is valid.
-        let query = || Ok(unsafe { cudarc::driver::sys::cuEventQuery(self.handle.0) } as u32 == 0);
-        self.gpu.enter(query).unwrap_or(false)
+        self.gpu.enter(|| match unsafe { cuEventQuery(self.handle.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        })
     }
 
-    pub fn wait(&self) -> Result<()> {
+    fn wait(&self) -> Result<()> {
         // SAFETY: the handle is valid.
         self.gpu.enter(|| unsafe { call!(cuEventSynchronize(self.handle.0)) })
     }

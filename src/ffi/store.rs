@@ -39,7 +39,11 @@ pub unsafe extern "C" fn MXKVStoreCreate(r#type: *const c_char, out: *mut KVStor
 /// others to free theirs too. The handle is gone even if this reports a failure. A null handle is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn MXKVStoreFree(handle: KVStoreHandle) -> c_int {
-    api!(MXKVStoreFree, || STORES.remove(handle)?.map_or(Ok(()), |object| object.store.close()))
+    api!(MXKVStoreFree, || {
+        let closed = STORES.remove(handle)?.map_or(Ok(()), |object| object.store.close());
+        runtime().engine.gpus.pinned.trim();
+        closed
+    })
 }
 
 /// Stores the store's type, in lower case, in `*type`. The text lasts as long as the store.

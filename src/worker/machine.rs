@@ -241,6 +241,9 @@ impl Machine for Worker {
         }
         self.hazard = hazard;
         self.calls.fail_all(&error);
+        if matches!(self.member.outcome(), Some(Err(_))) {
+            self.operations.engine.gpus.cancel(&error);
+        }
         self.operations.abandon(&error, &self.member);
     }
 

@@ -44,6 +44,11 @@ class Stream:
         with self._context():
             assert self.driver.cuStreamSynchronize(self.handle) == 0
 
+    def hold(self) -> None:
+        """Stops it for good."""
+        with self._context():
+            assert self.driver.cuLaunchHostFunc(self.handle, ctypes.CDLL(None).pause, None) == 0
+
     def fill_late(self, address: int, count: int, value: float) -> None:
         """Queues about 20 ms of work, which ends by giving `count` floats this value."""
         with self._context():

@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::queue::Direction;
+use super::gate::Gate;
+use super::queue::{Direction, Job};
 use super::{GpuMemory, Mirror};
 use crate::base::{Context, Result};
-use crate::cuda::{Event, Stream};
 use crate::engine::storage::{Body, Storage};
 use crate::engine::{Array, Memory, check_not_awaited};
 
@@ -19,7 +19,7 @@ struct View<'a> {
     mirror: Array,
     /// Whether the call needs a copy in each direction.
     is_copied: [bool; 2],
-    after: Arc<Event>,
+    gate: Arc<Gate>,
 }
 
 /// The mirrors of one call's arrays, by the arrays' addresses.
@@ -35,32 +35,33 @@ impl Mirrors {
         let mut mirrors = Self(FxHashMap::default());
         let mut views = Vec::<View>::new();
         let mut places = FxHashMap::default();
-        let mut events = FxHashMap::default();
+        let mut gates = FxHashMap::default();
         for (on_gpu, is_written) in arrays {
             let Some(memory) = on_gpu.gpu_memory() else { continue };
             check_not_awaited([(on_gpu, is_written)])?;
             let place = *places.entry((on_gpu.storage_id(), extent(on_gpu))).or_insert(views.len());
             if place == views.len() {
                 let gpu = memory.copier.gpu;
-                let after = match events.entry(gpu.id()) {
-                    Entry::Occupied(event) => event.into_mut(),
-                    Entry::Vacant(slot) => slot.insert(Arc::new(Stream::callers(gpu)?.mark()?)),
+                let gate = match gates.entry(gpu.id()) {
+                    Entry::Occupied(gate) => gate.into_mut(),
+                    Entry::Vacant(slot) => slot.insert(Gate::new(gpu)?),
                 };
                 let mirror =
                     take_mirror(on_gpu, memory).context(|| format!("cannot copy an array of {gpu}"))?;
-                views.push(View { on_gpu, memory, mirror, is_copied: [false; 2], after: after.clone() });
+                views.push(View { on_gpu, memory, mirror, is_copied: [false; 2], gate: gate.clone() });
             }
             let view = &mut views[place];
             view.is_copied[if is_written { Direction::ToGpu } else { Direction::ToHost } as usize] = true;
             mirrors.0.insert(on_gpu, Array::whole(view.mirror.storage.clone(), on_gpu.layout().clone()));
         }
-        let issue = |direction| {
-            for view in views.iter().filter(|view| view.is_copied[direction as usize]) {
-                view.memory.copier.issue(direction, view.on_gpu, &view.mirror, view.after.clone());
+        issue(&views, Direction::ToHost);
+        let outcome = call(&mirrors).map(|()| issue(&views, Direction::ToGpu));
+        if let Err(error) = &outcome {
+            // Nobody needs the copies of a call that was refused, so no later wait is to depend on the stream.
+            for view in views.iter().filter(|view| gates.remove(&view.memory.copier.gpu.id()).is_some()) {
+                view.memory.copier.cancel(|gate| Arc::ptr_eq(gate, &view.gate), error);
             }
-        };
-        issue(Direction::ToHost);
-        let outcome = call(&mirrors).map(|()| issue(Direction::ToGpu));
+        }
         views.iter().for_each(offer_mirror);
         outcome
     }
@@ -69,6 +70,32 @@ impl Mirrors {
     pub fn on_host<'a>(&'a self, array: &'a Array) -> &'a Array {
         self.0.get(&std::ptr::from_ref(array)).unwrap_or(array)
     }
+}
+
+fn issue(views: &[View], direction: Direction) {
+    let Some(first) = views.first() else { return };
+    let (issuer, is_upload) = (first.on_gpu.engine().issuer(), direction == Direction::ToGpu);
+    let mut claims = FxHashMap::default();
+    let mut jobs = Vec::new();
+    for View { on_gpu, memory, mirror, gate, .. } in
+        views.iter().filter(|view| view.is_copied[direction as usize])
+    {
+        let claim = claims
+            .entry(on_gpu.storage_id())
+            .or_insert_with(|| Arc::new(issuer.claim_one(on_gpu, is_upload)));
+        let job = Job {
+            direction,
+            on_gpu: claim.clone(),
+            address: on_gpu.gpu_address().map_or(0, |(_, address)| address),
+            mirror: issuer.claim_one(mirror, !is_upload),
+            gate: gate.clone(),
+            copied: Vec::new(),
+        };
+        jobs.push((memory, job));
+    }
+    // The last job of a storage must be the last to hold its claim.
+    drop(claims);
+    jobs.into_iter().for_each(|(memory, job)| memory.copier.issue(job));
 }
 
 fn extent(view: &Array) -> (usize, usize) {

@@ -1,23 +1,27 @@
-//! One GPU's copies. Each direction has a thread, which takes them from the `queue` and makes them on its `lane`.
+//! One GPU's copies, and their three threads. One opens each `gate`. The others each take the copies of one direction
+//! from the `queue`, and make them on a `lane`.
 
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::gate::{Gate, poll_period};
 use super::lane::Lane;
 use super::queue::{Batch, Direction, Job, Queue};
-use crate::base::{Bytes, Context, Result};
-use crate::cuda::{Event, Gpu, Stream};
-use crate::engine::{Array, Engine, StorageId};
+use crate::base::{Bytes, Context, Error, Result};
+use crate::cuda::{Gpu, Stream};
+use crate::engine::{Engine, StorageId};
+use crate::trace::{Event, GPU_WAIT_CATEGORY, Name, recorder};
 
 const DIRECTIONS: [Direction; 2] = [Direction::ToHost, Direction::ToGpu];
 /// How often to look whether a link has let go of a mirror, which nobody announces.
-const POLL_PERIOD: Duration = Duration::from_micros(200);
+const LINK_POLL_PERIOD: Duration = Duration::from_millis(1);
 
 pub struct Copier {
     pub(super) gpu: &'static Gpu,
     pub(super) queue: Mutex<Queue>,
+    has_closed_gates: Condvar,
     /// These are by direction.
     has_due: [Condvar; 2],
     streams: [Stream; 2],
@@ -25,17 +29,26 @@ pub struct Copier {
 
 impl Copier {
     pub(super) fn start(gpu: &'static Gpu, engine: &Arc<Engine>) -> Result<Arc<Self>> {
-        let streams = [Stream::new(gpu)?, Stream::new(gpu)?];
-        let copier = Arc::new(Self { gpu, queue: Mutex::default(), has_due: Default::default(), streams });
-        // A thread that starts ends again if the other cannot.
-        let spawn = |direction| {
+        let copier = Arc::new(Self {
+            gpu,
+            queue: Mutex::default(),
+            has_closed_gates: Condvar::new(),
+            has_due: Default::default(),
+            streams: [Stream::new(gpu)?, Stream::new(gpu)?],
+        });
+        // A thread that has started ends again if another cannot.
+        let spawn = |name: &str, work: fn(&Self, &Engine)| {
             let (go, start) = mpsc::channel::<(Arc<Self>, Arc<Engine>)>();
-            let name = format!("kvscope-{}gpu{}", ["from-", "to-"][direction as usize], gpu.id());
-            let run = move || start.recv().map(|(copier, engine)| copier.run(direction, &engine));
-            let thread = std::thread::Builder::new().name(name).spawn(run);
-            thread.map(|_| go).context(|| format!("cannot start a thread for {gpu}"))
+            let thread = std::thread::Builder::new().name(format!("kvscope-{name}{}", gpu.id()));
+            let spawned = thread.spawn(move || start.recv().map(|(copier, engine)| work(&copier, &engine)));
+            spawned.map(|_| go).context(|| format!("cannot start a thread for {gpu}"))
         };
-        for go in [spawn(Direction::ToHost)?, spawn(Direction::ToGpu)?] {
+        let threads = [
+            spawn("gpu", |copier, _| copier.open_gates())?,
+            spawn("from-gpu", |copier, engine| copier.run(Direction::ToHost, engine))?,
+            spawn("to-gpu", |copier, engine| copier.run(Direction::ToGpu, engine))?,
+        ];
+        for go in threads {
             go.send((copier.clone(), engine.clone())).ok();
         }
         Ok(copier)
@@ -46,13 +59,14 @@ impl Copier {
         self.streams[Direction::ToGpu as usize].clear(address, len)
     }
 
-    /// Queues a copy between an array and its mirror.
-    pub(super) fn issue(&self, direction: Direction, on_gpu: &Array, mirror: &Array, after: Arc<Event>) {
-        let issuer = on_gpu.engine().issuer();
-        let is_download = direction == Direction::ToHost;
-        let (on_gpu, mirror) =
-            (issuer.claim_one(on_gpu, !is_download), issuer.claim_one(mirror, is_download));
-        self.change(|queue| queue.add(Job { direction, on_gpu, mirror, after, copied: Vec::new() }));
+    /// Queues a copy. The caller must still hold the issuer with which it took the claims.
+    pub(super) fn issue(&self, job: Job) {
+        self.change(|queue| queue.add(job));
+    }
+
+    /// Fails the copies that still wait for a stream, if `is_cancelled` picks their gate.
+    pub(super) fn cancel(&self, is_cancelled: impl Fn(&Arc<Gate>) -> bool, error: &Error) {
+        self.change(|queue| queue.cancel(is_cancelled, error));
     }
 
     /// Lets a piece of a mirror go ahead of the rest.
@@ -68,6 +82,9 @@ impl Copier {
     fn change(&self, change: impl FnOnce(&mut Queue)) {
         let mut queue = self.queue.lock();
         change(&mut queue);
+        if !queue.gates.is_empty() {
+            self.has_closed_gates.notify_one();
+        }
         for direction in DIRECTIONS.into_iter().filter(|&direction| queue.has_due(direction)) {
             self.has_due[direction as usize].notify_one();
         }
@@ -75,6 +92,29 @@ impl Copier {
 
     pub(super) fn is_busy(&self) -> bool {
         self.queue.lock().is_busy()
+    }
+
+    fn open_gates(&self) {
+        let name = Name::new(GPU_WAIT_CATEGORY, &format!("wait for {}", self.gpu));
+        // Since when it has polled in vain, by the clock and by the recorder's.
+        let mut waiting = None::<(Instant, _)>;
+        loop {
+            let mut queue = self.queue.lock();
+            waiting.take_if(|_| queue.gates.is_empty());
+            self.has_closed_gates.wait_while(&mut queue, |queue| queue.gates.is_empty());
+            let gates = queue.gates.firsts();
+            drop(queue);
+            let ended: Vec<_> = gates.iter().filter_map(|gate| Some((gate, gate.poll()?))).collect();
+            if ended.is_empty() {
+                let (since, _) = waiting.get_or_insert_with(|| (Instant::now(), recorder::now()));
+                std::thread::sleep(poll_period(since.elapsed()));
+                continue;
+            }
+            if let Some((_, start @ 1..)) = waiting.take() {
+                recorder::record(Event::Span { name, start, end: recorder::now() });
+            }
+            self.change(|queue| ended.into_iter().for_each(|(gate, outcome)| queue.open(gate, outcome)));
+        }
     }
 
     fn run(&self, direction: Direction, engine: &Engine) {
@@ -105,7 +145,7 @@ impl Copier {
             if let Some(batch) = queue.take_batch(direction) {
                 return batch;
             } else if queue.has_due(direction) {
-                has_due.wait_for(&mut queue, POLL_PERIOD);
+                has_due.wait_for(&mut queue, LINK_POLL_PERIOD);
             } else {
                 has_due.wait(&mut queue);
             }

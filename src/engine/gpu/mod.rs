@@ -9,6 +9,7 @@
 
 mod call;
 mod copier;
+mod gate;
 mod lane;
 mod memory;
 mod mirror;
@@ -27,7 +28,7 @@ pub use self::memory::GpuMemory;
 pub use self::mirror::Mirror;
 pub use self::pinned::{PinnedPool, Staging};
 use super::Engine;
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::cuda::Gpu;
 
 /// What an engine has for its GPUs.
@@ -49,6 +50,11 @@ impl Gpus {
     #[inline]
     pub fn are_busy(&self) -> bool {
         self.are_in_use() && self.copiers.lock().iter().any(|copier| copier.is_busy())
+    }
+
+    /// Fails the copies that still wait for a stream. One that a failed job has held up may never move again.
+    pub fn cancel(&self, error: &Error) {
+        self.copiers.lock().iter().for_each(|copier| copier.cancel(|_| true, error));
     }
 
     /// Lets the copies that can start finish, for at most `patience`.

@@ -7,7 +7,6 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -17,15 +16,17 @@ use crate::cuda::{Gpu, PageLock};
 use crate::engine::Allocator;
 use crate::shm::{Block, MIN_SHARED_BYTES};
 
-/// A spare block that has been unused for this long is of a size that nobody asks for any more.
-const MAX_IDLE: Duration = Duration::from_secs(30);
+/// A spare block that this many mirrors have passed over is of a size that nobody asks for any more. A time would
+/// not do, because a step may take any.
+const MAX_IDLE_USES: usize = 4096;
 
 #[derive(Default)]
 pub struct PinnedPool {
     limit: AtomicUsize,
     locked_bytes: Arc<AtomicUsize>,
-    /// By size class, with when each came back.
-    spare: Mutex<FxHashMap<usize, Vec<(Instant, Pages)>>>,
+    uses: AtomicUsize,
+    /// By size class, with the count of uses when each came back.
+    spare: Mutex<FxHashMap<usize, Vec<(usize, Pages)>>>,
 }
 
 /// A block's pages, counted while they are locked.
@@ -62,6 +63,7 @@ impl PinnedPool {
         block: &Arc<Block>,
         gpu: &'static Gpu,
     ) -> Result<Option<Locked>, ()> {
+        self.drop_spares(MAX_IDLE_USES);
         let len = block.memory().len();
         let add = |locked: usize| Some(locked + len).filter(|&sum| sum <= self.limit.load(Relaxed));
         if self.locked_bytes.fetch_update(Relaxed, Relaxed, add).is_err() {
@@ -84,12 +86,10 @@ impl PinnedPool {
         if len < MIN_SHARED_BYTES {
             return None;
         }
+        self.uses.fetch_add(1, Relaxed);
         let class = size_class(len);
         let spare = std::iter::from_fn(|| self.spare.lock().get_mut(&class)?.pop());
         let spare = spare.map(|(_, pages)| pages).find(|pages| pages.block.is_usable());
-        if spare.as_ref().is_none_or(|pages| pages.locked.is_none()) {
-            self.drop_idle();
-        }
         let new = || Some(Pages { block: allocator.block(class)?, locked: None, is_refused: false });
         let mut pages = spare.or_else(new)?;
         if pages.locked.is_none() && !pages.is_refused {
@@ -100,11 +100,17 @@ impl PinnedPool {
         Some(Staging { pages: Some(pages), len, home: self.clone() })
     }
 
+    /// Frees the blocks that no mirror is using.
+    pub fn trim(&self) {
+        self.drop_spares(0);
+    }
+
     /// Unlocking may wait for the GPU, so only callers do it, and with no lock held.
-    fn drop_idle(&self) {
+    fn drop_spares(&self, idle_uses: usize) {
+        let uses = self.uses.load(Relaxed);
         let mut idle = Vec::new();
         self.spare.lock().retain(|_, spares| {
-            idle.extend(spares.extract_if(.., |(since, _)| since.elapsed() > MAX_IDLE));
+            idle.extend(spares.extract_if(.., |(since, _)| uses.saturating_sub(*since) >= idle_uses));
             !spares.is_empty()
         });
     }
@@ -126,7 +132,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let spare = self.pages.take().map(|pages| (Instant::now(), pages));
+        let spare = self.pages.take().map(|pages| (self.home.uses.load(Relaxed), pages));
         self.home.spare.lock().entry(size_class(self.len)).or_default().extend(spare);
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::gate::{ClosedGates, Gate};
 use super::mirror::PIECE_BYTES;
-use crate::base::Bytes;
-use crate::cuda::Event;
+use crate::base::{Bytes, Error, Result};
 use crate::engine::{Blocked, Claim, StorageId};
 
 /// Small copies are made together, up to about this many bytes, because each wait for the GPU costs as much as they.
@@ -21,10 +21,11 @@ pub enum Direction {
 /// A copy between an array on a GPU and its mirror.
 pub struct Job {
     pub direction: Direction,
-    pub on_gpu: Claim,
+    /// A call's views of one storage share a claim, or they would be copied one by one.
+    pub on_gpu: Arc<Claim>,
+    pub address: u64,
     pub mirror: Claim,
-    /// The end of the work that the program had queued when it made the call.
-    pub after: Arc<Event>,
+    pub gate: Arc<Gate>,
     /// The pieces that have gone ahead.
     pub copied: Vec<Range<usize>>,
 }
@@ -35,7 +36,6 @@ pub struct Piece {
     offset: usize,
     pub address: u64,
     pub bytes: Bytes,
-    pub after: Arc<Event>,
 }
 
 /// What a thread does next.
@@ -45,8 +45,9 @@ pub enum Batch {
 }
 
 impl Job {
-    pub fn address(&self) -> u64 {
-        self.on_gpu.array().gpu_address().map_or(0, |(_, address)| address)
+    /// Why it is not to be made.
+    pub fn cancellation(&self) -> Option<Error> {
+        self.gate.outcome()?.clone().err()
     }
 
     pub fn bytes(&self) -> usize {
@@ -62,7 +63,7 @@ impl Job {
     }
 
     fn awaited_storage(&self) -> Option<StorageId> {
-        let claims = [&self.on_gpu, &self.mirror];
+        let claims = [&*self.on_gpu, &self.mirror];
         claims.into_iter().find(|claim| !claim.has_turn()).map(|claim| claim.array().storage_id())
     }
 }
@@ -73,6 +74,8 @@ pub struct Queue {
     jobs: BTreeMap<usize, Option<Job>>,
     issued: usize,
     taken: usize,
+    /// A job waits for its gate, then for its turns, and then for a thread.
+    pub gates: ClosedGates,
     blocked: Blocked,
     /// Those whose turn has come, for each direction.
     due: [VecDeque<usize>; 2],
@@ -87,9 +90,22 @@ impl Queue {
         if job.direction == Direction::ToGpu && job.bytes() > PIECE_BYTES {
             self.large_uploads.push((job.mirror.array().storage_id(), self.issued));
         }
+        let gate = job.gate.clone();
         self.jobs.insert(self.issued, Some(job));
-        self.place(self.issued);
+        match gate.outcome() {
+            Some(_) => self.place(self.issued),
+            None => self.gates.add(&gate, self.issued),
+        }
         self.issued += 1;
+    }
+
+    pub fn open(&mut self, gate: &Arc<Gate>, outcome: Result<()>) {
+        self.gates.open_first(gate, outcome).into_iter().for_each(|number| self.place(number));
+    }
+
+    /// Fails the jobs behind the closed gates that `is_cancelled` picks.
+    pub fn cancel(&mut self, is_cancelled: impl Fn(&Arc<Gate>) -> bool, error: &Error) {
+        self.gates.cancel(is_cancelled, error).into_iter().for_each(|number| self.place(number));
     }
 
     /// Notes that a turn at this storage has ended.
@@ -113,11 +129,18 @@ impl Queue {
     pub fn add_piece(&mut self, mirror: StorageId, offset: usize, bytes: Bytes) {
         let waiting = self.large_uploads.iter().filter(|(storage, _)| *storage == mirror);
         let next = waiting.filter_map(|&(_, number)| Some((number, self.jobs[&number].as_ref()?))).next();
-        if let Some((number, job)) =
-            next.filter(|(_, job)| job.mirror.follows_one_write() && job.on_gpu.has_turn())
-        {
-            let (address, after) = (job.address().wrapping_add(offset as u64), job.after.clone());
-            self.pieces.push(Piece { job: number, offset, address, bytes, after });
+        let can_go = |job: &Job| {
+            job.mirror.follows_one_write()
+                && job.on_gpu.has_turn()
+                && job.gate.outcome().is_some_and(Result::is_ok)
+        };
+        if let Some((number, job)) = next.filter(|(_, job)| can_go(job)) {
+            self.pieces.push(Piece {
+                job: number,
+                offset,
+                address: job.address.wrapping_add(offset as u64),
+                bytes,
+            });
         }
     }
 
@@ -133,7 +156,7 @@ impl Queue {
         !self.due[direction as usize].is_empty() || (direction == Direction::ToGpu && !self.pieces.is_empty())
     }
 
-    /// The next copies to make together, all of one call. A job that is due may still wait for a link to let go of
+    /// The next copies to make together. A job that is due may still wait for a link to let go of
     /// its mirror.
     pub fn take_batch(&mut self, direction: Direction) -> Option<Batch> {
         if direction == Direction::ToGpu && !self.pieces.is_empty() {
@@ -149,10 +172,7 @@ impl Queue {
                 continue;
             };
             bytes += job.bytes();
-            if batch
-                .first()
-                .is_some_and(|first| bytes > BATCH_BYTES || !Arc::ptr_eq(&first.after, &job.after))
-            {
+            if !batch.is_empty() && bytes > BATCH_BYTES {
                 break;
             }
             batch.extend(slot.take());
@@ -172,7 +192,10 @@ impl Queue {
 
     pub fn is_busy(&self) -> bool {
         let is_ready = |number| self.jobs[number].as_ref().is_some_and(|job: &Job| job.mirror.is_ready());
-        self.taken > 0 || !self.pieces.is_empty() || self.due.iter().flatten().any(is_ready)
+        self.taken > 0
+            || !self.gates.is_empty()
+            || !self.pieces.is_empty()
+            || self.due.iter().flatten().any(is_ready)
     }
 
     pub fn issued(&self) -> usize {
