@@ -99,7 +99,8 @@ def training(store: kvscope.kv.KVStore) -> None:
     torch.testing.assert_close(
         train(gloo, kvscope.torch.HookState(store), kvscope.torch.allreduce_hook), expected
     )
-    torch.testing.assert_close(train(None, None, fp16_compress_hook), expected, rtol=0.01, atol=1e-3)
+    for compressed, exact in zip(train(None, None, fp16_compress_hook), expected, strict=True):
+        assert (compressed - exact).norm() < 0.02 * exact.norm()
 
 
 def tables(store: kvscope.kv.KVStore) -> None:

@@ -95,7 +95,7 @@ class GpuClock:
         if not torch.cuda.is_initialized() or not self._releasing.acquire(blocking=False):
             return
         try:
-            if torch.cuda.is_current_stream_capturing() or not self._renew_anchor():
+            if not self._held or torch.cuda.is_current_stream_capturing() or not self._renew_anchor():
                 return
             scale = self._sink_units_per_ns()
             while self._held and all(moment.event.query() for moment in self._held[0][2:4]):

@@ -1,8 +1,4 @@
-"""From a tensor to the library's arrays, and back. Nothing else here knows where a tensor's memory lies."""
-
-import threading
-from collections.abc import Sequence
-from typing import Any
+"""From a tensor to the library's arrays, and back."""
 
 import numpy as np
 import torch
@@ -29,42 +25,6 @@ def can_sum(tensor: torch.Tensor) -> bool:
 def as_array(flat: torch.Tensor) -> NDArray:
     """An array over a contiguous tensor. Going through NumPy would forbid resizing its storage ever after."""
     return from_dlpack(to_dlpack(flat))
-
-
-class _OwnStreams(threading.local):
-    def __init__(self) -> None:
-        self.by_device: dict[torch.device, Any] = {}
-
-
-_own_streams = _OwnStreams()
-
-
-class QueuedWork:
-    """What this thread has queued so far for the GPU that some tensors are on, if they are on one."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._thread = threading.get_ident()
-        self._device = tensors[0].device if tensors and tensors[0].is_cuda else None
-        self._end = self._device and torch.cuda.current_stream(self._device).record_event()
-        self._stream: Any = None
-
-    def resume(self) -> None:
-        """Makes what one of our threads queues next come after it.
-
-        That thread keeps a stream of its own. The caller's may by now have work that needs this sum.
-        """
-        if self._device and not self._stream and threading.get_ident() != self._thread:
-            streams = _own_streams.by_device
-            self._stream = streams.get(self._device) or streams.setdefault(
-                self._device, torch.cuda.Stream(self._device)
-            )
-            torch.cuda.set_stream(self._stream)
-            self._stream.wait_event(self._end)
-
-    def finish(self) -> None:
-        """Waits for what that thread has queued, since the caller's stream may reuse a freed tensor."""
-        if self._stream:
-            self._stream.synchronize()
 
 
 def as_tensor(array: NDArray) -> torch.Tensor:

@@ -17,6 +17,7 @@ import torch
 from .._watch.patching import leave_uncompiled
 from ._recording import blocking
 from ._serial import SerialThread
+from ._streams import use_own_stream
 
 # How long callbacks may hold up the end of the program.
 _EXIT_SECONDS = 5
@@ -115,6 +116,8 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def _call(self, callback: Callable[["Future"], object]) -> object:
         self._ended.wait()
+        if self._devices:
+            use_own_stream(self._devices[0])
         if self._devices and not self.error:
             # This orders the thread's streams after the result.
             super().wait()

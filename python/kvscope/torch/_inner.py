@@ -20,7 +20,8 @@ def inner_group(meeting: Meeting, options: Any, nccl_options: object) -> Any:
     gloo._set_sequence_number_for_group()
     group._set_default_backend(types.GLOO)
     group._register_backend(torch.device("cpu"), types.GLOO, gloo)
-    if not meeting.decide("gpus", (socket.gethostname(), _visible_gpus()), has_gpu_for_each_rank):
+    gpus = [] if _do_ranks_share_gpus() else _visible_gpus()
+    if not meeting.decide("gpus", (socket.gethostname(), gpus), has_gpu_for_each_rank):
         group._register_backend(torch.device("cuda"), types.GLOO, gloo)
         return group
     settings: Any = nccl_options or dist.ProcessGroupNCCL.Options()
@@ -39,6 +40,13 @@ def share_backends(inner: Any, group: Any) -> None:
     for device in inner._device_types:
         backend = inner._get_backend(device)
         group._register_backend(device, types.GLOO if backend.name() == "gloo" else types.NCCL, backend)
+
+
+def _do_ranks_share_gpus() -> bool:
+    """If the whole job's do, then so may those of a group, however few they are."""
+    if not dist.is_initialized() or dist.get_backend() != "kvscope":
+        return False
+    return bool(dist.group.WORLD._get_backend(torch.device("cuda")).name() == "gloo")
 
 
 def _visible_gpus() -> list[str]:

@@ -24,10 +24,7 @@ _GPU_PART_BYTES = 8 << 20
 
 
 def bucket_parts(key: str, bucket: torch.Tensor) -> list[tuple[str, int]]:
-    """A large bucket on a GPU has several keys, so that one part is summed while others are being copied.
-
-    A server also sums them on several threads.
-    """
+    """A large bucket on a GPU has several keys, so that a server sums it on several threads."""
     count = max(1, bucket.nbytes // _GPU_PART_BYTES) if bucket.is_cuda else 1
     ends = [bucket.numel() * part // count for part in range(count + 1)]
     return [(f"{key}.{part}" if count > 1 else key, ends[part + 1] - ends[part]) for part in range(count)]

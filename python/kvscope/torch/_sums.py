@@ -20,10 +20,11 @@ from ..kv import KVStore
 from ..kv._job import abort
 from ..nd import NDArray
 from ..nd._memory import release_unused
-from ._arrays import QueuedWork, as_array
+from ._arrays import as_array
 from ._futures import Future, callback_depth
 from ._recording import blocking, record_collective
 from ._serial import SerialThread
+from ._streams import QueuedWork
 
 # How long sums that are under way may hold up the end of a group or of the program.
 _CLOSE_SECONDS = 5
