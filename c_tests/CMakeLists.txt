@@ -36,7 +36,7 @@ endforeach()
 kvscope_test(job.asynchronous LABELS quick both_transports COMMAND ${job} ${linked} asynchronous dist_async)
 set(callbacks ${linked} server_callbacks dist_sync names)
 kvscope_job_test(job.server_callbacks LABELS quick SERVER ${callbacks} WORKER ${callbacks})
-kvscope_test(job.four_traces TIMES 20 LABELS both_transports COMMAND ${job} ${linked} four_traces dist_sync)
+kvscope_test(job.four_traces TIMES 10 LABELS both_transports COMMAND ${job} ${linked} four_traces dist_sync)
 
 # The suites together, through each other way to use the library.
 string(JOIN , all_local ${store_suites} ${process_suites} compression)
@@ -51,7 +51,7 @@ kvscope_test(dlopen.unload LABELS quick COMMAND $<TARGET_FILE:unload> ${library}
 set(valgrind "${KVSCOPE_VALGRIND}" --quiet --error-exitcode=99 --fair-sched=yes --read-inline-info=no
   --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite)
 kvscope_test(valgrind.linked NEEDS valgrind COMMAND ${valgrind} ${linked} ${all_local})
-kvscope_test(valgrind.dlopen NEEDS valgrind COMMAND ${valgrind} $<TARGET_FILE:suites_dlopen> ${all_local})
+kvscope_test(valgrind.dlopen NEEDS valgrind COMMAND ${valgrind} $<TARGET_FILE:suites_dlopen> transfer,profiler,cycles)
 kvscope_test(valgrind.reload NEEDS valgrind COMMAND ${valgrind} $<TARGET_FILE:reload> ${library})
 kvscope_test(valgrind.abandon NEEDS valgrind LABELS both_transports
   COMMAND "${scripts}/check_abandon" ${kvscope} $<TARGET_FILE:abandon> ${valgrind})

@@ -46,6 +46,17 @@ def test_the_scheduler_lingers_unless_the_user_says_otherwise(tmp_path, inherite
     assert f"KVSCOPE_LINGER={linger}".encode() in scheduler
 
 
+def test_torchruns_variables_can_be_left_out(tmp_path):
+    show = 'echo "${RANK-none} ${WORLD_SIZE-none} ${MASTER_PORT-none}"; exec sleep 99'
+    command = [build.COMMAND, "launch", "-n1", "--no-torch-env", "sh", "-c", show]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, text=True
+    ) as launcher:
+        line = launcher.stdout.readline()
+        launcher.terminate()
+    assert line == "[worker0] none none none\n"
+
+
 def test_workers_get_torchruns_variables_unless_the_user_gives_them(tmp_path):
     show = 'echo "$RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $MASTER_ADDR $MASTER_PORT"; exec sleep 99'
     command = [build.COMMAND, "launch", "-n2", "--env=LOCAL_RANK=0", "sh", "-c", show]

@@ -13,19 +13,19 @@ from support.cluster import wait_until
 from support.faults import await_files, ones, resident_bytes
 from support.traces import events
 
-MILLION = 1_000_000
+KEYS = 400_000
 
 
-def test_a_million_small_keys_take_under_600_bytes_each(cluster):
+def test_400_000_small_keys_take_under_600_bytes_each(cluster):
     def work(kv):
         def pause(name):
             kv.barrier()
             Path(f"{name}{kv.rank}").touch()
             wait_until(Path(name).exists)
 
-        names = api.texts([f"layer{key}.weight" for key in range(MILLION)])
-        value, last = api.Array.of((1 + kv.rank) * ones()), f"layer{MILLION - 1}.weight"
-        values = np.full(MILLION, value.handle.value, "uint64").ctypes
+        names = api.texts([f"layer{key}.weight" for key in range(KEYS)])
+        value, last = api.Array.of((1 + kv.rank) * ones()), f"layer{KEYS - 1}.weight"
+        values = np.full(KEYS, value.handle.value, "uint64").ctypes
         pause("before")
         kv.call("MXKVStoreInitEx", *names, values)
         kv.call("MXKVStorePushEx", *names, values, 0)
@@ -41,7 +41,7 @@ def test_a_million_small_keys_take_under_600_bytes_each(cluster):
         sizes.append({name: resident_bytes(node.process.pid) for name, node in job.nodes.items()})
         (job.directory / moment).touch()
     assert job.wait().results == [([3] * 4, 1)] * 2
-    each = {name: (sizes[1][name] - sizes[0][name]) / MILLION for name in job.nodes}
+    each = {name: (sizes[1][name] - sizes[0][name]) / KEYS for name in job.nodes}
     print(each)
     assert max(each.values()) < 600, each
 

@@ -69,6 +69,7 @@ def test_a_slow_gpu_is_a_slow_worker(write_traces):
         [finding] = found["findings"]
         assert finding["fixed_step_ms"] == pytest.approx(step_ms([40]), rel=0.03)
         assert "its span" not in finding["message"]
+        assert "goes to its GPU" in finding["message"]
         own = [row["compute_ms"] for row in found["workers"]]
         assert own == pytest.approx([40, 40, 60, 40], abs=BUCKETS * COPY_MS)
         assert found["workers"][0]["wait_ms"] == pytest.approx(20, abs=BUCKETS * COPY_MS)

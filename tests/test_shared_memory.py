@@ -223,9 +223,10 @@ def test_a_server_that_wakes_after_an_abort_cannot_reach_the_array(cluster):
     expect_failure(job, ["worker0"], "it holds {-1.0}")
 
 
-def lent(*, share=16, source=0, target=0):
+def lent(*, share=16, source=0, target=0, piece=(0, 0)):
     """A push, a pull or both, of values in the worker's memory."""
     header = {4: 1, 5: int(source > 0), 12: int(target > 0), 7: 0, 8: 0, 103: share, 105: source, 106: target}
+    header |= {104: piece[0], 110: piece[1]}
     frames = [wire.protobuf(header), struct.pack("<Q", VECTOR)]
     return b"".join(wire.frame(frame, wire.MORE) for frame in frames) + wire.frame(b"")
 
@@ -237,6 +238,10 @@ def test_a_server_checks_what_it_is_lent(cluster):
         (lent(source=(1 << 64) - 8), "outside"),
         (lent(source=64, share=(1 << 64) - 4), "outside"),
         (lent(source=66), "not aligned"),
+        (lent(source=64, piece=(0, 8)), "no piece"),
+        (lent(source=64, piece=(0, 1 << 63)), "no piece"),
+        # The later piece of a request that is not open is dropped.
+        (lent(source=64, piece=(8, 16)) + lent(source=66), "not aligned"),
         (lent(source=64, share=12), "has 3 elements"),
     ]
     with member(cluster, dial=RingLink) as (job, link):

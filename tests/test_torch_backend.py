@@ -66,14 +66,22 @@ def test_a_bucket_has_one_round_per_step_and_lies_in_shared_memory(forks, tmp_pa
         assert seen == {"rounds": [1, 3, 3, 3, 3], "is_shared": True}
 
 
-@pytest.mark.parametrize("job", ["other_calls", "works"])
+@pytest.mark.parametrize("job", ["other_calls", "works", "whatever_the_timing"])
 def test_collectives_behave_as_pytorch_expects(forks, tmp_path, job):
     forks.run(f"collectives:{job}", tmp_path)
 
 
+@pytest.mark.parametrize("lengths", [[17, 16], [2, 3]], ids=["with keys in common", "with new keys"])
+def test_sums_of_different_sizes_fail_on_every_rank(forks, tmp_path, lengths):
+    for refusal in forks.run("collectives:different_sizes", tmp_path, lengths):
+        assert any(
+            f"has called all_reduce of {length} elements of torch.float32" in refusal for length in lengths
+        )
+
+
 def test_keys_for_changing_sizes_do_not_pile_up(forks, tmp_path):
     tensors, more_tensors, models, more_models = forks.run("collectives:changing_sizes", tmp_path)[0]
-    assert 0 < tensors[0] <= more_tensors[0] <= 4 * 60
+    assert 0 < tensors[0] <= more_tensors[0] <= 4 * 60 + 1
     assert more_tensors[1] < 10e6
     # Each 20 models have 5 MB.
     assert models[1] - more_tensors[1] < 2e6

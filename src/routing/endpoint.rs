@@ -12,7 +12,7 @@ use crate::base::clock::Ticks;
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, Result, ensure, error};
 use crate::protocol::{Encoding, Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
-use crate::transfer::{Chunk, Loan, PIECE_BYTES, Pieces, ReadTarget, Sink};
+use crate::transfer::{Borrower, Chunk, Loan, PIECE_BYTES, Pieces, ReadTarget, Sink};
 
 /// A request whose reply will fill a sink, or end a loan.
 struct Pending {
@@ -51,6 +51,7 @@ pub struct Endpoint {
     pub shared: Option<SharedMemory>,
     pending: FxHashMap<i32, Pending>,
     pub piecewise: PiecewiseSender,
+    borrower: Borrower,
 }
 
 /// What becomes of a message that has arrived.
@@ -104,6 +105,7 @@ impl Endpoint {
                     return 0;
                 }
             }
+            &mut Message::Refusal(Refused::Request { id, .. }, _) => self.borrower.forget(id),
             _ => {}
         }
         write(message);
@@ -160,16 +162,14 @@ impl Endpoint {
     #[inline]
     pub fn receive(&mut self, mut message: Message) -> Result<Arrival> {
         match &mut message {
-            Message::Request(request) => {
-                if let Err(error) = self.accept(request) {
-                    // The request's first piece has been refused for the same reason.
-                    if request.is_continuation() && error.kind() == ErrorKind::TryAgain {
-                        return Ok(Arrival::Partial);
-                    }
+            Message::Request(request) => match self.accept(request) {
+                Ok(true) => {}
+                Ok(false) => return Ok(Arrival::Partial),
+                Err(error) => {
                     ensure!(!request.is_continuation(), "{error}");
                     message = Message::Malformed(request.envelope.into(), error);
                 }
-            }
+            },
             Message::Reply(reply) => {
                 let is_complete = self.fill(reply)?;
                 if !is_complete {
@@ -187,14 +187,14 @@ impl Endpoint {
         Ok(Arrival::Deliver(message))
     }
 
-    /// Gives a worker's request its source and its sink, as this server reaches them.
+    /// Gives a worker's request its source and its sink, as this server reaches them. Returns whether it is wanted.
     #[inline]
-    fn accept(&mut self, Request { envelope, values, sink, lent, .. }: &mut Request) -> Result<()> {
+    fn accept(&mut self, Request { envelope, values, sink, lent, .. }: &mut Request) -> Result<bool> {
         *sink = if self.is_extended { Sink::Chunked } else { Sink::Inline };
         match (lent.take(), &mut self.shared) {
-            (None, _) => Ok(()),
+            (None, _) => Ok(true),
             (Some(lent), Some(SharedMemory::Peer(arena))) => {
-                lent.resolve(arena, envelope.dtype.size(), values, sink)
+                self.borrower.resolve((envelope.id, *lent), arena, envelope.dtype.size(), values, sink)
             }
             (Some(_), _) => Err(error!("the request names shared memory, and its link has none")),
         }

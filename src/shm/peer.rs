@@ -4,7 +4,7 @@
 //! numbers: a server never takes a length or an index from this memory.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -90,6 +90,11 @@ pub struct PeerRange {
 unsafe impl Send for PeerRange {}
 
 impl PeerRange {
+    /// Some of it, if they are in it.
+    pub fn part(&self, range: Range<usize>) -> Option<Self> {
+        Some(Self { memory: NonNull::from(self.get(range)?), view: self.view.clone() })
+    }
+
     /// Whether the worker has taken its memory back, so that what was just read may be anything.
     pub fn is_revoked(&self) -> bool {
         self.view.rings.fence().is_closed()

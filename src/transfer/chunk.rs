@@ -96,6 +96,11 @@ impl Chunk {
         if matches!(self.bytes, Source::Shared(_)) { CACHED_BYTES } else { self.bytes.len() }
     }
 
+    /// Where the value begins, if it lies in a worker's arena.
+    pub(super) fn shared_at(&self) -> Option<usize> {
+        matches!(self.bytes, Source::Shared(_)).then(|| self.bytes.as_ptr().addr().wrapping_sub(self.offset))
+    }
+
     /// If this is too long for one message: the chunks to send in its place.
     pub fn split(&self) -> Option<impl Iterator<Item = Self> + use<>> {
         let (&Self { offset, total, bytes: Source::Borrowed(ref bytes) }, true) =

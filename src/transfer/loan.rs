@@ -1,9 +1,11 @@
 //! A request whose bytes do not travel: the worker names places in its arena, and the server uses them.
 
+use rustc_hash::FxHashMap;
+
 use super::chunk::{CHUNK_BYTES, Chunk, Source};
 use super::sink::Sink;
-use crate::base::{Result, ensure};
-use crate::shm::{Arena, MIN_SHARED_BYTES, PeerArena, Staging};
+use crate::base::{Result, ensure, error};
+use crate::shm::{Arena, MIN_SHARED_BYTES, PeerArena, PeerRange, Staging};
 
 /// Where a request's source and sink lie in the worker's arena. Each has `len` bytes; offset 0 is nowhere.
 #[derive(Clone, Copy, Debug)]
@@ -15,36 +17,50 @@ pub struct ArenaRanges {
     pub piece: Option<[u64; 2]>,
 }
 
-impl ArenaRanges {
-    /// Replaces a request's `values` and `sink`, which hold elements of `alignment` bytes, with these.
+/// What one worker has lent a server.
+#[derive(Default)]
+pub struct Borrower {
+    /// The sources of which more pieces are to come, by their requests' ids. They are mapped once, whole.
+    unfinished: FxHashMap<i32, PeerRange>,
+}
+
+impl Borrower {
+    /// Replaces the `values` and `sink` of the request `id`, which hold elements of `alignment` bytes, with those that
+    /// it has `lent`. Returns false for a later piece of a request that has been refused.
     pub fn resolve(
-        self,
+        &mut self,
+        (id, lent): (i32, ArenaRanges),
         arena: &mut PeerArena,
         alignment: usize,
         values: &mut Chunk,
         sink: &mut Sink,
-    ) -> Result<()> {
-        let is_aligned = (self.source | self.sink).is_multiple_of(alignment as u64);
+    ) -> Result<bool> {
+        let is_aligned = (lent.source | lent.sink).is_multiple_of(alignment as u64);
         ensure!(is_aligned, "the request's shared memory is not aligned for its elements");
-        let [start, end] = self.piece.unwrap_or([0, self.len]);
-        let is_edge = |at: u64| at.is_multiple_of(CHUNK_BYTES as u64) || at == self.len;
-        let is_piece = start < end && end <= self.len && is_edge(start) && is_edge(end);
-        ensure!(
-            self.piece.is_none() || (is_piece && (self.source != 0 || start == 0)),
-            "bytes {start} to {end} are no piece of {} bytes of shared memory",
-            self.len
-        );
-        if self.source != 0 {
-            // If the first piece can be mapped, so can the rest.
-            arena.range(self.source, self.len)?;
-            let bytes = Source::Shared(arena.range(self.source + start, end - start)?);
-            *values = Chunk { offset: start as usize, total: self.len as usize, bytes };
-        }
-        if self.sink != 0 && start == 0 {
+        let [start, end] = lent.piece.unwrap_or([0, lent.len]).map(|at| at as usize);
+        let source = match (start, self.unfinished.remove(&id)) {
+            (0, _) => (lent.source != 0).then(|| arena.range(lent.source, lent.len)).transpose()?,
+            (_, None) => return Ok(false),
+            (_, source) => source,
+        };
+        if lent.sink != 0 && start == 0 {
             *sink =
-                Sink::Shared { range: arena.range(self.sink, self.len)?, in_pieces: self.piece.is_some() };
+                Sink::Shared { range: arena.range(lent.sink, lent.len)?, in_pieces: lent.piece.is_some() };
         }
-        Ok(())
+        if let Some(source) = source {
+            let total = source.len();
+            let piece = source.part(start..end).filter(|_| end == total || end.is_multiple_of(CHUNK_BYTES));
+            let piece =
+                piece.ok_or_else(|| error!("bytes {start} to {end} are no piece of {total} bytes"))?;
+            *values = Chunk { offset: start, total, bytes: Source::Shared(piece) };
+            self.unfinished.extend((end < total).then_some((id, source)));
+        }
+        Ok(true)
+    }
+
+    /// Expects no more of a request that has been refused.
+    pub fn forget(&mut self, id: i32) {
+        self.unfinished.remove(&id);
     }
 }
 

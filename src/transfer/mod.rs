@@ -12,7 +12,7 @@ mod reassembler;
 mod sink;
 
 pub use chunk::{CHUNK_BYTES, Chunk, MAX_SHARD_BYTES, Source};
-pub use loan::{ArenaRanges, Loan};
+pub use loan::{ArenaRanges, Borrower, Loan};
 pub use pieces::{PIECE_BYTES, Pieces};
 pub use reassembler::Reassembler;
 pub use sink::{ReadTarget, Sink};

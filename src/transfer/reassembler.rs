@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::chunk::{Chunk, Source};
-use crate::base::{Buffer, Pool, Result};
+use crate::base::{Buffer, Pool, Result, ensure};
 
 /// A value that fills from its start, and is used up from its start. Ranges need not match its chunks.
 #[derive(Debug, Default)]
@@ -12,6 +12,8 @@ pub struct Reassembler {
     total: usize,
     received: usize,
     granularity: usize,
+    /// If it lies in a worker's arena: its address.
+    shared_at: Option<usize>,
     /// The chunks and their offsets. The first lies apart, so that a whole value allocates nothing.
     first: Option<(usize, Source)>,
     rest: VecDeque<(usize, Source)>,
@@ -23,6 +25,7 @@ impl Reassembler {
             total: first.total,
             received: first.end(),
             granularity: first.granularity(),
+            shared_at: first.shared_at(),
             first: Some((0, first.bytes)),
             rest: VecDeque::new(),
         }
@@ -61,6 +64,7 @@ impl Reassembler {
     /// Adds the next chunk.
     pub fn push(&mut self, chunk: Chunk) -> Result<()> {
         chunk.check_follows(self.received, self.total)?;
+        ensure!(chunk.shared_at() == self.shared_at, "its chunks do not lie together");
         self.append(chunk.bytes);
         Ok(())
     }
@@ -170,6 +174,13 @@ mod tests {
             }
             assert_eq!(taken, value);
         }
+    }
+
+    #[test]
+    fn a_value_that_began_in_an_arena_takes_no_chunk_from_elsewhere() {
+        let chunk = |offset| Chunk { offset, total: 8, bytes: Source::Owned(Buffer::zeroed(4).unwrap()) };
+        let mut reassembler = Reassembler { shared_at: Some(4096), ..Reassembler::starting_with(chunk(0)) };
+        assert!(reassembler.push(chunk(4)).is_err());
     }
 
     #[test]

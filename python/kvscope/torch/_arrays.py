@@ -18,7 +18,9 @@ _LEAST_SHARED_BYTES = 64 << 10
 
 def can_sum(tensor: torch.Tensor) -> bool:
     """Whether the servers can sum it. The answer must be the same on every rank."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_plain = (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    )
     return is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.dtype in _SUMMED_TYPES
 
 

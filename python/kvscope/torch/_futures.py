@@ -76,6 +76,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         self._devices = [device for device in devices if device.type != "cpu"]
         super().__init__(devices=self._devices)
         self._ended = threading.Event()
+        self.completer: SerialThread | None = None
         self.error: BaseException | None = None
 
     def complete(self, compute: Callable[[], object]) -> None:
@@ -91,7 +92,10 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def wait_for_end(self, seconds: float | None = None) -> bool:
         """Says whether it has ended in that time. Unlike PyTorch's own wait, Ctrl-C interrupts this."""
-        return self._ended.is_set() or bool(blocking(self._ended.wait)(seconds))
+        if self.completer:
+            # A callback that PyTorch itself runs, as after `collect_all`, is on that very thread.
+            self.completer.run_until(self.done)
+        return self._ended.is_set() or self.done() or bool(blocking(self._ended.wait)(seconds))
 
     def wait(self) -> Any:
         self.wait_for_end()
@@ -109,10 +113,8 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             except Exception:
                 logging.getLogger("kvscope").exception("a future's callback has failed")
 
-        if self.done():
-            call_and_log(self)
-        else:
-            self.then(call_and_log)
+        # Even if it has ended, or timing would choose the keys of the callback's sums.
+        self.then(call_and_log)
 
     def _call(self, callback: Callable[["Future"], object]) -> object:
         self._ended.wait()

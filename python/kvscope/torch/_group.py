@@ -23,7 +23,8 @@ from ._futures import callback_depth
 from ._inner import inner_group, share_backends
 from ._keys import Keys
 from ._recording import watch_if_capturing
-from ._sums import Collective, Cut, Summer
+from ._sums import Summer
+from ._transfer import Collective, Cut
 from ._work import Work, as_native_work
 
 Tensors = Sequence[torch.Tensor]
@@ -199,7 +200,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             watch_if_capturing(0)
         # PyTorch changes a group's timeout through its inner backends.
         timeout = options.timeout if options.timeout > timedelta(0) else self._gloo.options._timeout
-        collective = Collective(kind, self, finish, timeout.total_seconds())
+        collective = Collective(kind, self, finish, timeout.total_seconds(), shares_keys=cut is None)
         scale = 1 / self.size() if options.reduceOp == dist.ReduceOp.AVG else 1
         work = Work(self._summer.start(collective, summed, cut or self._keys[depth].cut, scale))
         if _may_graphs_wait():

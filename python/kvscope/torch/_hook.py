@@ -14,7 +14,8 @@ from ..kv import KVStore
 from ._arrays import can_sum, share_with_servers
 from ._keys import bucket_parts
 from ._recording import watch_if_capturing
-from ._sums import Collective, Summer
+from ._sums import Summer
+from ._transfer import Collective
 
 
 class HookState:
@@ -39,7 +40,7 @@ class HookState:
 
     def _average(self, bucket: dist.GradBucket) -> Any:
         if not self._has_sought_group:
-            self._group = _smaller_group_of(self)
+            self._group = _smaller_group_of(bucket)
             self._has_sought_group = True
         gradients = bucket.buffer()
         # A round needs every worker of the job.
@@ -81,17 +82,28 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     return state._average(bucket)
 
 
-def _smaller_group_of(state: HookState) -> Any:
-    """The group of the model that has this state, if that leaves some ranks out. A bucket does not say."""
+def _smaller_group_of(bucket: dist.GradBucket) -> Any:
+    """The group of the bucket's model, if that leaves some ranks out. A bucket does not say."""
     size = dist.get_world_size()
     if all(group.size() == size for group in dist.distributed_c10d._world.pg_map):
         return None
-    for model in gc.get_objects():
-        if issubclass(type(model), DistributedDataParallel):
-            hooks = vars(model).get("_comm_hooks", [])
-            if any(own is state for _, own in hooks) and model.process_group.size() < size:
-                return model.process_group
-    return None
+    groups = _groups_that_average(bucket.parameters()[0])
+    if not groups and gc.get_freeze_count():
+        gc.unfreeze()
+        groups = _groups_that_average(bucket.parameters()[0])
+        gc.freeze()
+    if len({group.size() for group in groups}) != 1:
+        raise Error(
+            "allreduce_hook cannot tell which ranks its model is on; give HookState the process_group"
+        )
+    return groups[0] if groups[0].size() < size else None
+
+
+def _groups_that_average(parameter: torch.Tensor) -> list[Any]:
+    """Those of the models that have this parameter, and a hook."""
+    models = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    hooked = [model for model in models if vars(model).get("_comm_hooks")]
+    return [model.process_group for model in hooked if any(own is parameter for own in model.parameters())]
 
 
 leave_uncompiled(HookState, with_callees=True)

@@ -17,6 +17,7 @@ class SerialThread:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._changed = threading.Condition(threading.Lock())
         self._is_running = False
+        self._thread = 0
         self._process = os.getpid()
         self.unfinished = 0
 
@@ -36,20 +37,27 @@ class SerialThread:
         with self._changed:
             return self._changed.wait_for(lambda: not self.unfinished, seconds)
 
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        """Lets a task wait for a later one, by running those in between. Other threads return at once."""
+        while self._thread == threading.get_ident() and not is_done():
+            self._run_next(self._tasks.get)
+
     def _run(self) -> None:
+        self._thread = threading.get_ident()
         self._setup()
         while True:
             try:
-                task = self._tasks.get(timeout=_IDLE_SECONDS)
+                self._run_next(lambda: self._tasks.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._changed:
                     if not self.unfinished:
                         self._is_running = False
+                        self._thread = 0
                         return
-                continue
-            task()
-            # Whatever it holds is freed before anyone learns that it has ended.
-            del task
-            with self._changed:
-                self.unfinished -= 1
-                self._changed.notify_all()
+
+    def _run_next(self, take: Callable[[], Callable[[], object]]) -> None:
+        # Whatever the task holds is freed before anyone learns that it has ended.
+        take()()
+        with self._changed:
+            self.unfinished -= 1
+            self._changed.notify_all()

@@ -5,44 +5,25 @@ other workers, so that is left to the thread too, with every request behind it.
 """
 
 import atexit
-import contextlib
 import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
 
 import torch
 
 from .._library import Error, call
 from ..kv import KVStore
-from ..kv._job import abort
 from ..nd import NDArray
-from ..nd._memory import release_unused
-from ._arrays import as_array
 from ._futures import Future, callback_depth
 from ._recording import blocking, record_collective
 from ._serial import SerialThread
-from ._streams import QueuedWork
+from ._transfer import Collective, Cut, Transfer, end_job
 
 # How long sums that are under way may hold up the end of a group or of the program.
 _CLOSE_SECONDS = 5
 _WATCHDOG_SECONDS = 0.1
-
-# Cuts a tensor into runs of elements, and gives each one's key and length. Every rank must cut alike.
-Cut: TypeAlias = Callable[[torch.Tensor], list[tuple[str, int]]]
-
-
-class Collective(NamedTuple):
-    """What a sum is part of."""
-
-    kind: str
-    group: object
-    # Gives the future's value, once the tensors hold their sums.
-    finish: Callable[[], object]
-    # How many seconds it may take, once those before it have ended.
-    timeout: float | None
 
 
 class _Lane:
@@ -90,14 +71,16 @@ class Summer:
             lane = self._lanes.get(depth) or self._lanes.setdefault(depth, _Lane(depth))
             if tensors:
                 record_collective(collective.kind + lane.suffix, collective.group, future, tensors)
-            transfer = _Transfer(tensors, cut, scale, lane.suffix)
+            transfer = Transfer(collective, tensors, cut, scale, lane.suffix)
             task = functools.partial(future.complete, lambda: self._end(lane, collective, transfer))
-            if not lane.unsent and lane.keys.issuperset(transfer.keys):
+            if not lane.unsent and transfer.has_keys_in(lane.keys):
+                transfer.send_check(self._store)
                 transfer.send(self._store)
                 awaited += transfer.arrays
             else:
                 lane.unsent += 1
             if self._store._is_job:
+                future.completer = lane.thread
                 lane.thread.submit(task)
             if collective.timeout is not None and not self._is_watched:
                 self._is_watched = True
@@ -109,7 +92,7 @@ class Summer:
             _wait_as_the_store_does(awaited, future)
         return future
 
-    def _end(self, lane: _Lane, collective: Collective, transfer: "_Transfer") -> object:
+    def _end(self, lane: _Lane, collective: Collective, transfer: Transfer) -> object:
         lane.current = collective, time.monotonic()
         try:
             if not transfer.is_sent:
@@ -122,7 +105,7 @@ class Summer:
                         lane.unsent -= 1
             # The caller's tensors may have been made in this mode, and then need it.
             with torch.inference_mode():
-                transfer.wait()
+                transfer.wait(self._store)
                 outcome = collective.finish()
             transfer.queued.finish()
             return outcome
@@ -140,75 +123,15 @@ class Summer:
                 waits = [current for lane in self._lanes.values() if (current := lane.current)]
             for collective, since in waits:
                 if collective.timeout is not None and time.monotonic() - since > collective.timeout:
-                    _end_job(TimeoutError(f"{collective.kind} timed out after {collective.timeout:g} s"))
+                    late = f"{collective.kind} timed out after {collective.timeout:g} s"
+                    end_job(TimeoutError(f"{late}, waiting for another rank"))
 
     def close(self, *, waits: bool = True) -> None:
         """Waits a little for the sums that are under way. If they do not end, the job fails."""
         for lane in list(self._lanes.values()):
             if not lane.thread.drain(_CLOSE_SECONDS if waits else 0):
-                _end_job(Error("it is leaving, with a collective that the other ranks have not joined"))
+                end_job(Error("it is leaving, with a collective that the other ranks have not joined"))
                 lane.thread.drain(_CLOSE_SECONDS)
-
-
-class _Transfer:
-    """The requests of one collective."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor], cut: Cut, scale: float, suffix: str) -> None:
-        self.keys: list[str] = []
-        self.is_sent = False
-        self.arrays: list[NDArray] = []
-        self._error: Error | None = None
-        # The tensors that are not contiguous, each with the copy that is summed.
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for tensor in tensors:
-            # As with PyTorch's own backends, autograd does not learn of the change.
-            dense = values = tensor.data
-            if not values.is_contiguous():
-                dense = values.contiguous()
-                self._copies.append((values, dense))
-            flat = dense.view(-1)
-            if scale != 1:
-                # Before the sum, which might otherwise overflow 16-bit floats.
-                flat.mul_(scale)
-            start = 0
-            for key, length in cut(tensor):
-                self.keys.append(key + suffix)
-                self.arrays.append(as_array(flat[start : start + length]))
-                start += length
-        self.queued = QueuedWork(tensors)
-
-    def make_keys(self, store: KVStore, known: set[str]) -> None:
-        new = {key: array for key, array in zip(self.keys, self.arrays, strict=True) if key not in known}
-        if new and store._is_job:
-            store.init(list(new), list(new.values()))
-        elif new:
-            # This is the only way that every store has, and it would overwrite the arrays themselves.
-            copies = [array.copy() for array in new.values()]
-            store.broadcast(list(new), copies, copies)
-        known.update(new)
-
-    def send(self, store: KVStore) -> None:
-        """An error is kept for `wait`, since the requests before it go on."""
-        self.is_sent = True
-        try:
-            for key, array in zip(self.keys, self.arrays, strict=True):
-                store.pushpull(key, array)
-        except Error as error:
-            self._error = error
-
-    def wait(self) -> None:
-        # The last is likely to end last, so that the thread wakes only once.
-        while self.arrays:
-            try:
-                self.arrays.pop().wait_to_write()
-            except Error as error:
-                self._error = self._error or error
-        release_unused()
-        if self._error:
-            raise self._error
-        self.queued.resume()
-        for tensor, dense in self._copies:
-            tensor.copy_(dense)
 
 
 def _wait_as_the_store_does(arrays: list[NDArray], future: Future) -> None:
@@ -220,14 +143,8 @@ def _wait_as_the_store_does(arrays: list[NDArray], future: Future) -> None:
     except Error:
         raise
     except BaseException as interruption:
-        _end_job(interruption)
+        end_job(interruption)
         raise
-
-
-def _end_job(cause: BaseException) -> None:
-    """Every wait then fails, and says why."""
-    with contextlib.suppress(Error):
-        abort(cause)
 
 
 _summers: "weakref.WeakSet[Summer]" = weakref.WeakSet()

@@ -25,6 +25,8 @@ pub fn place(phase: &str) -> String {
 
 const FOR_GARBAGE: &str = "Call gc.freeze() after setup, or turn automatic collection off and collect on every worker in the same step.";
 
+pub const FOR_GPU: &str = "The time goes to its GPU. Check the size of its batches, the GPU's clock and temperature, and what else runs on it.";
+
 pub fn for_slow_worker(phase: Option<&str>, is_now_and_then: bool) -> &'static str {
     match phase {
         Some("data") => "Check its storage, its share of the data and its loader's workers.",

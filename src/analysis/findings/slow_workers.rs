@@ -4,7 +4,7 @@ use super::advice;
 use crate::analysis::diagnosis::Diagnosis;
 use crate::analysis::own_time::OwnTime;
 use crate::analysis::report::{Evidence, Finding};
-use crate::analysis::run::{Run, Worker};
+use crate::analysis::run::{Run, Worker, milliseconds};
 use crate::analysis::statistics::{largest, mean, persistent, variance};
 use crate::analysis::text::human_ms;
 use crate::timeline::unquote;
@@ -165,7 +165,11 @@ impl SlowWorker {
         let others: Vec<&Worker> = peers.workers.iter().map(|&peer| &run.workers[peer]).collect();
         let span = longer_span(worker, &others, excess, numbers.len());
         message.extend(span.map(|span| format!(" The time goes to its span {span:?}.")));
-        message.extend([" ", advice::for_slow_worker(phase.as_deref(), is_now_and_then)]);
+        let longer_on_gpu = gpu_wait_ms(worker) - mean(others.iter().map(|peer| gpu_wait_ms(peer)));
+        let is_gpu = longer_on_gpu >= excess * numbers.len() as f64 / 2.0 && phase.as_deref() != Some("data");
+        let advice =
+            if is_gpu { advice::FOR_GPU } else { advice::for_slow_worker(phase.as_deref(), is_now_and_then) };
+        message.extend([" ", advice]);
 
         let its = mean(self.steps.iter().map(|&step| f64::from(own.step(self.worker, step)[place])));
         let what = phase.as_deref().map_or_else(|| "computing".to_owned(), advice::place);
@@ -201,6 +205,12 @@ fn onset(excess: &[f64]) -> Option<usize> {
     let step = largest(fits);
     let [before, after] = [&excess[..step], &excess[step..]].map(|part| mean(part.iter().copied()));
     (step >= LEAST_BEFORE && excess.len() - step >= LEAST_BEFORE && before < after / 4.0).then_some(step)
+}
+
+/// How long a worker's copies have waited for its own GPU, in all.
+fn gpu_wait_ms(worker: &Worker) -> f64 {
+    let waits = worker.process.into_iter().flat_map(|process| &process.activity.gpu_waits);
+    waits.map(|wait| milliseconds(wait.length())).sum()
 }
 
 /// The shortest of the program's own spans that holds half of a worker's excess, which is `ms` in so many steps.

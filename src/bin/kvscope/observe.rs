@@ -77,7 +77,10 @@ impl JobAddress {
 }
 
 fn only_local_job() -> Result<String> {
-    let found = Vec::from_iter(local_schedulers());
+    let mut found = Vec::from_iter(local_schedulers());
+    if let Some(port) = std::env::var("DMLC_PS_ROOT_PORT").ok().filter(|port| !port.is_empty()) {
+        found.retain(|scheduler| scheduler.ends_with(&format!(":{port}")));
+    }
     let problem = match &found[..] {
         [scheduler] => return Ok(scheduler.clone()),
         [] => "you have no scheduler or server on this host".to_owned(),

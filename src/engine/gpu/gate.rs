@@ -44,7 +44,9 @@ pub fn poll_period(waited: Duration) -> Duration {
 
 /// For each stream, its gates in order, with the numbers of the jobs behind them.
 #[derive(Default)]
-pub struct ClosedGates(FxHashMap<usize, VecDeque<(Arc<Gate>, Vec<usize>)>>);
+pub struct ClosedGates(FxHashMap<usize, VecDeque<Waiting>>);
+
+type Waiting = (Arc<Gate>, Vec<usize>);
 
 impl ClosedGates {
     pub fn is_empty(&self) -> bool {

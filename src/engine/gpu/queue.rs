@@ -38,6 +38,12 @@ pub struct Piece {
     pub bytes: Bytes,
 }
 
+impl Piece {
+    fn job_in<'a>(&self, jobs: &'a BTreeMap<usize, Option<Job>>) -> Option<&'a Job> {
+        jobs.get(&self.job)?.as_ref()
+    }
+}
+
 /// What a thread does next.
 pub enum Batch {
     Jobs(Vec<usize>, Vec<Job>),
@@ -60,6 +66,10 @@ impl Job {
         let starts = [0].into_iter().chain(self.copied.iter().map(|range| range.end));
         let ends = self.copied.iter().map(|range| range.start).chain([self.bytes()]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+
+    fn may_touch_gpu(&self) -> bool {
+        self.gate.outcome().is_some() && self.on_gpu.has_turn()
     }
 
     fn awaited_storage(&self) -> Option<StorageId> {
@@ -124,17 +134,11 @@ impl Queue {
         }
     }
 
-    /// Takes a piece that the operation which has its turn at a `mirror` has written. If it cannot go now, its job
-    /// copies it later.
+    /// Takes a piece that the operation which has its turn at a `mirror` has written, if a job follows that.
     pub fn add_piece(&mut self, mirror: StorageId, offset: usize, bytes: Bytes) {
         let waiting = self.large_uploads.iter().filter(|(storage, _)| *storage == mirror);
         let next = waiting.filter_map(|&(_, number)| Some((number, self.jobs[&number].as_ref()?))).next();
-        let can_go = |job: &Job| {
-            job.mirror.follows_one_write()
-                && job.on_gpu.has_turn()
-                && job.gate.outcome().is_some_and(Result::is_ok)
-        };
-        if let Some((number, job)) = next.filter(|(_, job)| can_go(job)) {
+        if let Some((number, job)) = next.filter(|(_, job)| job.mirror.follows_one_write()) {
             self.pieces.push(Piece {
                 job: number,
                 offset,
@@ -142,6 +146,17 @@ impl Queue {
                 bytes,
             });
         }
+    }
+
+    /// Removes the pieces that may go, and drops those of cancelled jobs.
+    fn take_pieces(&mut self) -> Vec<Piece> {
+        let due =
+            self.pieces.extract_if(.., |piece| piece.job_in(&self.jobs).is_some_and(Job::may_touch_gpu));
+        due.filter(|piece| piece.job_in(&self.jobs).is_some_and(|job| job.cancellation().is_none())).collect()
+    }
+
+    fn has_due_pieces(&self) -> bool {
+        self.pieces.iter().filter_map(|piece| piece.job_in(&self.jobs)).any(Job::may_touch_gpu)
     }
 
     /// Call it before dropping the piece, which holds its job back.
@@ -153,15 +168,16 @@ impl Queue {
     }
 
     pub fn has_due(&self, direction: Direction) -> bool {
-        !self.due[direction as usize].is_empty() || (direction == Direction::ToGpu && !self.pieces.is_empty())
+        !self.due[direction as usize].is_empty() || (direction == Direction::ToGpu && self.has_due_pieces())
     }
 
     /// The next copies to make together. A job that is due may still wait for a link to let go of
     /// its mirror.
     pub fn take_batch(&mut self, direction: Direction) -> Option<Batch> {
-        if direction == Direction::ToGpu && !self.pieces.is_empty() {
-            self.taken += self.pieces.len();
-            return Some(Batch::Pieces(std::mem::take(&mut self.pieces)));
+        if direction == Direction::ToGpu && self.has_due_pieces() {
+            let pieces = self.take_pieces();
+            self.taken += pieces.len();
+            return Some(Batch::Pieces(pieces));
         }
         let due = &mut self.due[direction as usize];
         let (mut numbers, mut batch) = (Vec::new(), Vec::<Job>::new());
@@ -194,7 +210,7 @@ impl Queue {
         let is_ready = |number| self.jobs[number].as_ref().is_some_and(|job: &Job| job.mirror.is_ready());
         self.taken > 0
             || !self.gates.is_empty()
-            || !self.pieces.is_empty()
+            || self.has_due_pieces()
             || self.due.iter().flatten().any(is_ready)
     }
 

@@ -1,5 +1,6 @@
 """Runs each collective on our backend and on gloo, and compares."""
 
+import gc
 import itertools
 import threading
 import time
@@ -179,6 +180,49 @@ def works() -> None:
         raise AssertionError("a callback's error was lost")
 
 
+class Tagged(torch.Tensor):  # type: ignore[misc]
+    pass
+
+
+def whatever_the_timing() -> None:
+    """Ranks agree on a sum's keys although a future has ended on one and not yet on the other."""
+    with groups():
+        first, in_callback, in_main = torch.ones(4), torch.ones(16), torch.full((16,), 100.0)
+        if rank() == 1:
+            wait_for_file("added")
+        future = dist.all_reduce(first, async_op=True).get_future()
+        if rank() == 1:
+            future.wait()
+        has_started, works = threading.Event(), []
+
+        def start_another(_: object) -> None:
+            works.append(dist.all_reduce(in_callback, async_op=True))
+            has_started.set()
+
+        future.add_done_callback(start_another)
+        Path("added").touch()
+        has_started.wait()
+        dist.all_reduce(in_main.as_subclass(Tagged) if rank() else in_main)
+        works[0].wait()
+        assert (in_callback[0], in_main[0]) == (2, 200)
+
+        # PyTorch itself runs this callback, on the thread that has ended the future.
+        if rank() == 1:
+            wait_for_file("collected")
+        collected = torch.futures.collect_all([dist.all_reduce(first, async_op=True).get_future()])
+        summed = collected.then(lambda _: dist.all_reduce(in_main))
+        Path("collected").touch()
+        summed.wait()
+        assert in_main[0] == 400
+
+
+def different_sizes(lengths: list[int]) -> str | None:
+    with groups():
+        for length in (16, 1) * 4:
+            dist.all_reduce(torch.ones(length))
+        return refusal(lambda: dist.all_reduce(torch.ones(lengths[rank()])))
+
+
 def changing_sizes() -> list[tuple[int, int]]:
     """What the servers hold after some tensors, after more, and after each of some models."""
     held = []
@@ -207,7 +251,8 @@ def subgroups() -> dict[str, Any]:
     def gradient(group: Any, state: HookState | None = None) -> float:
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
         if state:
-            model.register_comm_hook(state, allreduce_hook)
+            model.register_comm_hook(None, lambda _, bucket: allreduce_hook(state, bucket))
+            gc.freeze()
         model(torch.tensor([float(rank())])).backward()
         return float(model.module.weight.grad)
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import kvscope
 import kvscope.torch
-from kvscope.torch import _arrays, _futures, _keys, _sums
+from kvscope.torch import _arrays, _futures, _keys, _sums, _transfer
 
 from .. import stand_in
 from .common import rank
@@ -77,7 +77,7 @@ def sums(driver: str) -> None:
         # The first sum makes its keys, and so is sent by another thread.
         # PyTorch's C++ is not taken in by the tensors, so it is kept away from them.
         summer = _sums.Summer(store)
-        collective = _sums.Collective("all_reduce", None, lambda: None, None)
+        collective = _transfer.Collective("all_reduce", None, lambda: None, None)
         with (
             patch.object(_arrays, "to_dlpack", lambda tensor: tensor),
             patch.object(_sums, "Future", lambda _: _futures.Future()),

@@ -40,6 +40,8 @@ pub struct JobSpec {
     pub server_variables: Variables,
     pub worker_variables: Variables,
     /// The scheduler's port, if the user chose one.
+    #[serde(default)]
+    pub sets_torch_variables: bool,
     pub port: Option<u16>,
     pub profile_steps: Option<String>,
     /// How many times the job has failed.

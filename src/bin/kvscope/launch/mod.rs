@@ -97,7 +97,7 @@ fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Resul
     for (node, reservation) in nodes.into_iter().zip(&ports) {
         let mut command = job.command(node, scheduler, traces)?;
         command.env("DMLC_NODE_HOST", "127.0.0.1").env("PORT", reservation.address.port().to_string());
-        if let NodeName::Worker(rank) = node {
+        if let (NodeName::Worker(rank), true) = (node, job.sets_torch_variables) {
             torch_ranks[usize::from(rank)].apply(&mut command);
         }
         supervisor.start(node, command)?;

@@ -72,6 +72,9 @@ pub struct Options {
     /// The scheduler's port, for `kvscope status` and `kvscope profile` [default: a free one].
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     port: Option<u16>,
+    /// Do not give the workers PyTorch's variables: RANK, WORLD_SIZE, MASTER_ADDR and so on.
+    #[arg(long)]
+    no_torch_env: bool,
     /// The worker's program and its arguments. No shell reads them.
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -97,6 +100,7 @@ impl Options {
             variables: [forwarded, p3, self.env.concat()].concat(),
             server_variables: self.env_server.concat(),
             worker_variables: self.env_worker.concat(),
+            sets_torch_variables: !self.no_torch_env,
             port: self.port,
             profile_steps: self.profile_steps.clone(),
             restart: 0,

@@ -182,7 +182,8 @@ impl Attempt<'_> {
                 restart => format!("{node}-restart{restart}"),
             };
             let trace = self.traces.map(|directory| directory.join(name));
-            let assignment = Assignment { task, plan: sent_plan.cloned(), torch_rank: torch_ranks.next() };
+            let torch_rank = torch_ranks.next().filter(|_| self.job.sets_torch_variables);
+            let assignment = Assignment { task, plan: sent_plan.cloned(), torch_rank };
             let payload = serde_json::to_vec(&assignment).map_err(Error::new)?;
             self.supervisor.add_remote(
                 node,
