@@ -69,7 +69,11 @@ def test_a_binary_capture_gives_the_timeline_and_the_report_of_a_json_one(captur
         return Timeline(tmp_path / f"{form}.json")
 
     def spans(timeline):
-        return [event for event in timeline.events if event["ph"] == "X"]
+        """With their threads' names, since only JSON numbers a thread that has no spans."""
+        named = [event for event in timeline.events if event["name"] == "thread_name"]
+        names = {(event["pid"], event["tid"]): event["args"]["name"] for event in named}
+        found = [event for event in timeline.events if event["ph"] == "X"]
+        return [{**span, "tid": names[span["pid"], span["tid"]]} for span in found]
 
     assert sorted(path.name for path in (captures / "json").iterdir()) == [f"{n}.json" for n in NODES]
     assert sorted(path.name for path in (captures / "binary").iterdir()) == [f"{n}.kvcap" for n in NODES]

@@ -72,11 +72,14 @@ def test_requests_that_wait_for_one_key_slow_their_sender_down(cluster):
     with member(cluster, workers=2) as (job, link):
         ask(link, declared_push(DENSE, [0], value))
         link.settimeout(1)
-        pushes = iter(range(200))
+        push = wire.push(DENSE, [0], value.tobytes())
         # The other worker never pushes, so all but the first of these wait.
+        for _ in range(64):
+            link.sendall(push)
+        # A server that holds back still reads one of them in about a second.
+        link.settimeout(0.3)
         with pytest.raises(TimeoutError):
-            [link.sendall(wire.push(DENSE, [0], value.tobytes())) for _ in pushes]
-        assert next(pushes) > 64
+            [link.sendall(push) for _ in range(136)]
         assert resident_bytes(job["server0"].process.pid) < 400 << 20
         assert job["server0"].status is None
 

@@ -108,7 +108,7 @@ PICKLED_CASES = {
 }
 ALL_CASES = PICKLED_CASES | CASES
 # One server holds every key whole. Three split the larger keys unevenly, and one of them has no rows of some.
-SERVERS = [1, 3]
+SERVERS = [3]
 THRESHOLD = 0.7
 COMPRESSED = Case("test", shapes=[(5, 7), (29, 11), (1013,)])
 

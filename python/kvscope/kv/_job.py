@@ -1,5 +1,6 @@
 """This process's part in a distributed job, which all its distributed stores share."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -74,6 +75,10 @@ def leave(store: c_void_p, *, waits: bool = True) -> None:
         if not waits:
             call("MXKVStoreSetBarrierBeforeExit", store, 0)
         call("MXKVStoreFree", store)
+        if not _stores:
+            # A child of `multiprocessing` may leave without the library's own last flush of a capture.
+            with contextlib.suppress(Error):
+                call("MXNotifyShutdown")
         if nodes and not waits:
             nodes.release()
             nodes = None
