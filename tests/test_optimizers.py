@@ -107,7 +107,7 @@ PICKLED_CASES = {
     "numpy-scalars": case("sgd", {"rescale_grad": np.float32(2), "clip_gradient": np.int64(3)}),
 }
 ALL_CASES = PICKLED_CASES | CASES
-# One server holds every key whole. Three split the larger keys unevenly, and one of them has no rows of some.
+# Three servers split the larger keys unevenly, and one has no rows of some. The smaller keys stay whole.
 SERVERS = [3]
 THRESHOLD = 0.7
 COMPRESSED = Case("test", shapes=[(5, 7), (29, 11), (1013,)])
