@@ -17,9 +17,11 @@ TEST(a_step_registers_allocates_and_synchronises_nothing) {
   NDArrayHandle array = zeros(F32, LIST(50000));
   int key = key_with(array);
   /* Several calls that wait at once leave more events and mirrors than one step can need. */
-  NDArrayHandle others[] = {zeros(F32, LIST(50000)), zeros(F32, LIST(50000)), zeros(F32, LIST(50000))};
-  OK(pull(ENTRIES({key, others[0]}, {key, others[1]}, {key, others[2]}), 0));
+  NDArrayHandle others[6];
+  for (size_t i = 0; i < COUNT(others); i++) others[i] = zeros(F32, LIST(50000));
+  _Atomic unsigned *gate = hold(use_new_stream());
   for (size_t i = 0; i < COUNT(others); i++) OK(pull(ONE(key, others[i]), 0));
+  *gate = 1;
   OK(MXNDArrayWaitAll());
   long before = costly_calls();
   for (int step = 0; step < 20; step++) {

@@ -227,10 +227,10 @@ def buckets() -> dict[str, Any]:
 
 
 def with_a_slow_rank(way: str) -> None:
-    """Rank 1 takes 40 ms longer to load each batch. A step also reduces its loss in three ways."""
+    """Rank 1 takes 150 ms longer to load each batch. A step also reduces its loss in three ways."""
 
     def load(batch: torch.Tensor) -> torch.Tensor:
-        time.sleep(0.04 * rank())
+        time.sleep(0.15 * rank())
         return batch
 
     with groups():
