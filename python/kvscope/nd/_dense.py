@@ -26,7 +26,8 @@ def allocate(shape: Shape, dtype: DTypeLike, ctx: Context | None = None) -> "NDA
 
 def copy_of(values: NumpyArray, ctx: Context | None = None) -> "NDArray":
     copy = allocate(values.shape, values.dtype, ctx)
-    copy[...] = values
+    with copy._changing(needs_old=False) as new:
+        new[...] = values
     return copy
 
 
@@ -40,7 +41,7 @@ def _operator(function: np.ufunc, *, reflected: bool = False) -> Callable[["NDAr
     def apply(self: "NDArray", other: Any) -> "NDArray":
         operands = [self._read(), _operand(other)]
         result = allocate(np.broadcast_shapes(*map(np.shape, operands)), self.dtype, self.context)
-        with result._changing() as values:
+        with result._changing(needs_old=False) as values:
             function(*operands[:: -1 if reflected else 1], out=values, casting="unsafe")
         return result
 
@@ -90,12 +91,14 @@ class NDArray(Array):
         return self._memory()
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[NumpyArray]:
-        """The values, to change."""
-        values = self._read() if self._is_on_gpu else self._write()
+    def _changing(self, *, needs_old: bool = True) -> Iterator[NumpyArray]:
+        """The values, to change. Without `needs_old`, every one must be set."""
+        if not self._is_on_gpu:
+            yield self._write()
+            return
+        values = self._read() if needs_old else np.empty(self.shape, self.dtype)
         yield values
-        if self._is_on_gpu:
-            self._copy_values("MXNDArraySyncCopyFromCPU", values)
+        self._copy_values("MXNDArraySyncCopyFromCPU", values)
 
     def _copy_values(self, function: str, values: NumpyArray) -> None:
         follow_torch_streams()
