@@ -22,6 +22,7 @@ mod shm;
 #[cfg(test)]
 mod simulation;
 mod store;
+mod table;
 mod tensor;
 mod timeline;
 mod trace;

@@ -18,6 +18,16 @@
 typedef uint32_t mx_uint;
 
 /**
+ * The flag of a save that adds to the checkpoint at its path only the tables' rows that have changed or gone since then.
+ */
+#define KVSCOPE_SAVE_DELTA 1
+
+/**
+ * The flag of a load that takes what fits, and leaves the rest of the store as it is.
+ */
+#define KVSCOPE_LOAD_PARTIAL 1
+
+/**
  * The kind of a call that was wrong, and would be again. Everything else goes on.
  */
 #define KVSCOPE_ERROR_REFUSED 1
@@ -36,6 +46,21 @@ typedef uint32_t mx_uint;
  * The kind of a call for which this process, or a server, had too little memory or too few descriptors.
  */
 #define KVSCOPE_ERROR_EXHAUSTED 4
+
+/**
+ * A bag's result is the sum of its rows.
+ */
+#define KVSCOPE_POOL_SUM 0
+
+/**
+ * A bag's result is the mean of its rows.
+ */
+#define KVSCOPE_POOL_MEAN 1
+
+/**
+ * The flag of a lookup for evaluation. It creates no row, and counts as no use of one.
+ */
+#define KVSCOPE_LOOKUP_EVALUATE 1
 
 /**
  * An array. Free it with `MXNDArrayFree`.
@@ -139,9 +164,121 @@ typedef void (*MXKVStoreServerController)(int head, const char *body, void *cont
 typedef void *DLManagedTensorHandle;
 
 /**
+ * The bags of ids that a lookup asks of one table. All pointers are to host memory.
+ */
+typedef struct KVScopeBags {
+  /**
+   * `sizeof(KVScopeBags)`.
+   */
+  size_t struct_size;
+  /**
+   * The table's name.
+   */
+  const char *table;
+  /**
+   * The ids of all bags, one bag after another.
+   */
+  const uint64_t *ids;
+  /**
+   * How many ids there are.
+   */
+  size_t num_ids;
+  /**
+   * Where each bag begins in `ids`. The first is 0, and none is less than the one before. If this is null, each id
+   * is a bag.
+   */
+  const int64_t *offsets;
+  /**
+   * How many offsets there are.
+   */
+  size_t num_bags;
+  /**
+   * A factor for each id's row, or null. It needs `KVSCOPE_POOL_SUM`.
+   */
+  const float *weights;
+  /**
+   * Null, or an id that is left out of every bag. It gets no row.
+   */
+  const uint64_t *padding_id;
+  /**
+   * One of `KVSCOPE_POOL_...`. An empty bag gives zeros.
+   */
+  int pooling;
+} KVScopeBags;
+
+/**
+ * A lookup in some tables. Free it with `KVScopeFreeLookup`.
+ */
+typedef void *KVScopeLookupHandle;
+
+/**
+ * Rows of floats in host memory.
+ */
+typedef struct KVScopeMatrix {
+  /**
+   * `sizeof(KVScopeMatrix)`.
+   */
+  size_t struct_size;
+  /**
+   * The first row.
+   */
+  float *data;
+  /**
+   * How many rows there are.
+   */
+  size_t rows;
+  /**
+   * How many floats each has.
+   */
+  size_t width;
+  /**
+   * How many floats lie from the start of one row to the next, or 0 for `width`.
+   */
+  size_t stride;
+} KVScopeMatrix;
+
+/**
  * A domain, task, frame, event or counter. Free it with `MXProfileDestroyHandle`.
  */
 typedef void *ProfileHandle;
+
+/**
+ * What `KVScopeGetTableStats` tells of a table. Each number is for all servers together.
+ */
+typedef struct KVScopeTableStats {
+  /**
+   * Set this to `sizeof(KVScopeTableStats)` before the call.
+   */
+  size_t struct_size;
+  /**
+   * The rows that it holds.
+   */
+  uint64_t rows;
+  /**
+   * The memory of those rows, their optimizer's state and their index.
+   */
+  uint64_t bytes;
+  /**
+   * Its steps so far, with those before a loaded checkpoint.
+   */
+  uint64_t steps;
+  /**
+   * The rows that this job has created.
+   */
+  uint64_t created;
+  /**
+   * The rows that it has dropped to make room.
+   */
+  uint64_t evicted;
+  /**
+   * The rows that it has dropped after `expire_after` steps without use.
+   */
+  uint64_t expired;
+  /**
+   * The ids that are being counted towards `admit_after`.
+   */
+  uint64_t candidates;
+} KVScopeTableStats;
 
 #ifdef __cplusplus
 extern "C" {
@@ -326,25 +463,53 @@ int MXKVStoreRunServer(KVStoreHandle handle, MXKVStoreServerController controlle
 
 /**
  * Saves every key's value, and every optimizer with its settings, state and counts, to a safetensors
- * file on this machine. The file replaces any earlier one only once it is whole and on disk.
+ * file on this machine. The file replaces any earlier one only once it is whole and on disk. The servers write the
+ * rows of growing tables into the directory `PATH.tables`, which they must share with this worker.
  *
  * One worker makes the call. It waits for that worker's operations, so in a synchronous store the
- * file shows every key after that worker's last push. Stock MXNet servers cannot do this.
+ * file shows every key and table after that worker's last push or step. Stock MXNet servers cannot do this.
  */
-int KVScopeSaveCheckpoint(KVStoreHandle handle, const char *path);
+int KVScopeSaveCheckpoint(KVStoreHandle handle,
+                          const char *path);
+
+/**
+ * As `KVScopeSaveCheckpoint`, for the `num` keys and tables in `names`, or for all if that is null.
+ *
+ * `flags` is 0 or `KVSCOPE_SAVE_DELTA`. Keys are always written whole. So is a table that was not last saved to this
+ * path or loaded from it, and one whose deltas have outgrown it.
+ */
+int KVScopeSaveCheckpointEx(KVStoreHandle handle,
+                            const char *path,
+                            uint32_t num,
+                            const char *const *names,
+                            int flags);
 
 /**
  * Loads a file from `KVScopeSaveCheckpoint`, on any number of servers. The store must have the same
- * keys, with the same shapes and types. A damaged or mismatched file changes nothing.
+ * keys and tables, with the same shapes and types. A damaged or mismatched checkpoint changes nothing.
  *
  * One worker makes the call. The others should wait for it in `MXKVStoreBarrier`, and then pull.
  */
 int KVScopeLoadCheckpoint(KVStoreHandle handle, const char *path);
 
 /**
+ * As `KVScopeLoadCheckpoint`, for the `num` keys and tables in `names`, or for all if that is null.
+ *
+ * `flags` is 0 or `KVSCOPE_LOAD_PARTIAL`. Unless it is null, `*differences` gets a JSON object with three lists of
+ * names: `missing` from the checkpoint, `unexpected` in it, and `mismatched` in shape or type. The text stays
+ * valid until this thread's next call that returns text.
+ */
+int KVScopeLoadCheckpointEx(KVStoreHandle handle,
+                            const char *path,
+                            uint32_t num,
+                            const char *const *names,
+                            int flags,
+                            const char **differences);
+
+/**
  * Waits for this worker's operations, and stores in `*out` how many times `key` has been updated,
- * counting the updates before a loaded checkpoint. Write an integer key in decimal. After a load,
- * this tells every worker which step to resume from.
+ * counting the updates before a loaded checkpoint. Write an integer key in decimal. For a table it is the
+ * number of steps. After a load, this tells every worker which step to resume from.
  */
 int KVScopeGetUpdateCount(KVStoreHandle handle, const char *key, uint64_t *out);
 
@@ -426,6 +591,53 @@ int KVScopeSetInterruptCheck(int (*check)(void));
 int MXInitPSEnv(uint32_t num_vars, const char **keys, const char **vals);
 
 /**
+ * Asks for the rows of `num` tables' bags, in one request for each server, and returns without waiting. A table may
+ * come more than once. The bags are copied. If any is malformed, nothing is sent.
+ *
+ * `flags` is 0 or `KVSCOPE_LOOKUP_EVALUATE`. The rows show every step that this worker has made so far.
+ */
+int KVScopeStartLookup(KVStoreHandle handle,
+                       uint32_t num,
+                       const struct KVScopeBags *bags,
+                       int flags,
+                       KVScopeLookupHandle *out);
+
+/**
+ * Waits for a lookup's rows, and writes each bag's result to a row of `outputs[i]`, for each of its `num` tables.
+ * Outputs may be columns of one array. A lookup is finished once.
+ *
+ * To prefetch, start the next batch's lookup before this batch's step. If this worker has stepped one of the
+ * tables more than `max_staleness` times since the start, the rows are fetched again.
+ */
+int KVScopeFinishLookup(KVScopeLookupHandle lookup,
+                        uint32_t max_staleness,
+                        uint32_t num,
+                        const struct KVScopeMatrix *outputs);
+
+/**
+ * Takes the gradients of a finished lookup's `num` outputs, and adds those of their rows to what the next
+ * `KVScopeStepTables` sends. An output whose gradient has a null `data` has none. If any gradient has the wrong shape,
+ * none is added.
+ */
+int KVScopeLookupBackward(KVScopeLookupHandle lookup,
+                          uint32_t num,
+                          const struct KVScopeMatrix *gradients);
+
+/**
+ * Takes the same gradients as `KVScopeLookupBackward`, and gives those of the bags' `weights`. For each table,
+ * `weight_gradients[i]` is null or has room for one for each id. The rows' gradients stay as they are.
+ */
+int KVScopeGetLookupWeightGradients(KVScopeLookupHandle lookup,
+                                    uint32_t num,
+                                    const struct KVScopeMatrix *gradients,
+                                    float *const *weight_gradients);
+
+/**
+ * Frees a lookup, finished or not. A null handle is ignored.
+ */
+int KVScopeFreeLookup(KVScopeLookupHandle lookup);
+
+/**
  * Ends a training step, and the calling thread's phase. The step is recorded as a span from the
  * process's previous mark, named `step N`. N counts the marks from 0, whether or not anything records,
  * so mark once before the first step to make that `step 1`.
@@ -486,6 +698,8 @@ int KVScopeUpdateOptimizer(KVStoreHandle handle, int n, const char *const *keys,
  *
  * With a null `name`, or `none`, a round's sum replaces the value. With `default`, the keys go back to the
  * store's. The rest is as in `KVScopeSetOptimizer`. The job must have no stock MXNet nodes.
+ *
+ * The list may also name growing tables. They take `sgd`, `adagrad`, `groupadagrad`, `adam`, `adamw` or `ftrl`.
  */
 int KVScopeSetKeyOptimizer(KVStoreHandle handle,
                            uint32_t num,
@@ -850,6 +1064,103 @@ int MXKVStoreSetGradientCompression(KVStoreHandle handle,
                                     uint32_t num_params,
                                     const char **keys,
                                     const char **vals);
+
+/**
+ * Creates a table with a row of `width` floats for any 64-bit id. It starts empty, and a row is made at its id's first
+ * use in training. Every worker makes the same call; none waits for the others. No key may have the same name.
+ *
+ * docs/tables.md explains the `n` settings: `init` (`normal`, `uniform` or `constant`) with `init.mean` and `init.std`,
+ * `init.low` and `init.high`, or `init.value`; `seed`; `dtype` (`float32`, `float16` or `bfloat16`); `absent`
+ * (`initial` or `zeros`); `admit_after` and `max_candidates`; `expire_after`; `max_rows`, `max_bytes` and `when_full`
+ * (`evict` or `refuse`).
+ *
+ * Give the table an optimizer by naming it in `KVScopeSetKeyOptimizer`; the store's does not apply. The job must
+ * have no stock MXNet nodes.
+ */
+int KVScopeCreateTable(KVStoreHandle handle,
+                       const char *name,
+                       uint32_t width,
+                       int n,
+                       const char *const *keys,
+                       const char *const *vals);
+
+/**
+ * Sends the gradients that `KVScopeLookupBackward` has gathered for `num` tables, and forgets them. The servers
+ * apply their average over the workers to the rows that they touch.
+ *
+ * In a synchronous store every worker steps every table, with or without gradients, and its later lookups see the
+ * result. The call waits only for these tables' previous step. If this one fails, the next call that waits for one of
+ * them says so.
+ */
+int KVScopeStepTables(KVStoreHandle handle,
+                      uint32_t num,
+                      const char *const *names);
+
+/**
+ * Says that this worker has run out of data. The others' steps of these tables go on without it, and still divide by
+ * the number of all workers, until each has made this call too. It returns at once. This worker's next use of one
+ * of the tables waits for that moment.
+ */
+int KVScopeJoinTables(KVStoreHandle handle,
+                      uint32_t num,
+                      const char *const *names);
+
+/**
+ * Stores in `out[i]` the Euclidean norm of the gradient that this worker has gathered for table `i` since its last
+ * step, or 0 if there is none. It is not finite if any element is not.
+ */
+int KVScopeGetTableGradientNorms(KVStoreHandle handle,
+                                 uint32_t num,
+                                 const char *const *names,
+                                 double *out);
+
+/**
+ * Multiplies the gradients that this worker has gathered for `num` tables by a finite `factor`, as clipping and loss
+ * scaling need. A factor of 0 discards them, whatever they hold.
+ */
+int KVScopeScaleTableGradients(KVStoreHandle handle,
+                               uint32_t num,
+                               const char *const *names,
+                               float factor);
+
+/**
+ * Waits for this worker's steps of a table, and fills in `*out`.
+ */
+int KVScopeGetTableStats(KVStoreHandle handle, const char *name, struct KVScopeTableStats *out);
+
+/**
+ * Waits for this worker's steps of a table, and stores in `*count` how many ids have rows. The first `capacity` of
+ * them go to `ids`, ascending as signed integers. A lookup for evaluation reads their rows.
+ */
+int KVScopeGetTableIds(KVStoreHandle handle,
+                       const char *name,
+                       uint64_t *ids,
+                       size_t capacity,
+                       size_t *count);
+
+/**
+ * Waits for this worker's steps of a table, and sets the rows of `values->rows` ids, with fresh optimizer state.
+ * Missing rows are made without admission. One worker makes the call, or all make the same between two steps.
+ */
+int KVScopeSetTableRows(KVStoreHandle handle,
+                        const char *name,
+                        const uint64_t *ids,
+                        const struct KVScopeMatrix *values);
+
+/**
+ * Waits for this worker's steps of a table, and drops the rows of those of `num` ids that have one.
+ */
+int KVScopeRemoveTableRows(KVStoreHandle handle, const char *name, const uint64_t *ids, size_t num);
+
+/**
+ * Writes `num` tables, or all if `names` is null, to a plain safetensors file on this machine. Each has the tensors
+ * `NAME.ids`, in ascending int64, and `NAME.weight`, with their rows in the table's type. The file replaces any
+ * earlier one only once it is whole. One worker makes the call, and needs 8 bytes of memory for each row.
+ */
+int KVScopeExportTables(KVStoreHandle handle,
+                        const char *path,
+                        uint32_t num,
+                        const char *const *names);
 
 /**
  * Gives `num` new keys their first values, and with them their shapes and types. A store has

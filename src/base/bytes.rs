@@ -115,17 +115,26 @@ impl DerefMut for BytesMut {
     }
 }
 
+/// An owner of bytes.
+///
+/// # Safety
+/// The bytes must stay where they are when it moves, and be reachable only through it.
+pub unsafe trait Unmoving: DerefMut<Target = [u8]> + Send + Sync + 'static {}
+
+// SAFETY: its bytes are on the heap, and its own.
+unsafe impl Unmoving for Buffer {}
+
 /// A buffer that is filled through several windows, one after the other from its start.
-pub struct SplitBuffer {
+pub struct SplitBuffer<B = Buffer> {
     rest: BytesMut,
-    buffer: Arc<Buffer>,
+    buffer: Arc<B>,
 }
 
-impl SplitBuffer {
-    pub fn new(mut buffer: Buffer) -> Self {
+impl<B: Unmoving> SplitBuffer<B> {
+    pub fn new(mut buffer: B) -> Self {
         let memory = NonNull::from(&mut *buffer);
         let buffer = Arc::new(buffer);
-        // SAFETY: a buffer's bytes stay put when it moves, and `join` hands it out only after the last window.
+        // SAFETY: the bytes stay put when the buffer moves, and `join` hands it out only after the last window.
         Self { rest: unsafe { BytesMut::lent(memory, buffer.clone()) }, buffer }
     }
 
@@ -139,7 +148,7 @@ impl SplitBuffer {
     }
 
     /// The buffer, unless a window is still open.
-    pub fn join(self) -> Option<Buffer> {
+    pub fn join(self) -> Option<B> {
         drop(self.rest);
         Arc::into_inner(self.buffer)
     }

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::error::{Error, ErrorKind, Result, error};
+use super::free_memory::{Allowance, allowances};
 
 /// Rust aborts when a small allocation fails, so this much is always left for those.
 const HEADROOM: usize = 8 << 20;
@@ -29,6 +30,23 @@ pub fn ensure_memory(bytes: usize) -> Result<()> {
     }
     LEFT.store(ALLOWANCE, Relaxed);
     Ok(())
+}
+
+/// Checks that `bytes` can be kept for good, with room left for the work of a step. Unlike [`ensure_memory`] it also
+/// looks at the host and the cgroup, which never refuse memory but end the process. That takes a moment.
+pub fn ensure_lasting_memory(bytes: usize) -> Result<()> {
+    let reserve = |total: u64| (total / 10).clamp(4 * HEADROOM as u64, 1 << 30);
+    if memory_limit().is_some_and(|limit| !can_map(bytes.saturating_add(reserve(limit) as usize))) {
+        return Err(out_of_memory(bytes));
+    }
+    let allowances = if bytes < ALLOWANCE / 16 { Vec::new() } else { allowances("/".as_ref()) };
+    match allowances.into_iter().find(|each| each.free < reserve(each.total) + bytes as u64) {
+        Some(Allowance { owner, total, free }) => {
+            Err(error!("out of memory: this {owner} has {free} of its {total} bytes left")
+                .with_kind(ErrorKind::Exhausted))
+        }
+        None => Ok(()),
+    }
 }
 
 fn can_map(len: usize) -> bool {

@@ -5,6 +5,7 @@ mod bytes;
 pub mod clock;
 mod error;
 mod exclusive;
+mod free_memory;
 mod host;
 pub mod limits;
 pub mod logging;
@@ -13,7 +14,7 @@ mod temporary;
 mod write_signals;
 
 pub use buffer::{Buffer, FreeLists, Pool, roomy_vec, size_class};
-pub use bytes::{Bytes, BytesMut, SplitBuffer};
+pub use bytes::{Bytes, BytesMut, SplitBuffer, Unmoving};
 pub use error::{Context, Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
 pub use exclusive::Exclusive;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::base::limits::ensure_memory;
-use crate::shm::{Arena, Block, ForkCopy, MIN_SHARED_BYTES};
+use crate::shm::{Arena, Block, ForkCopy, MIN_SHARED_BYTES, Staging};
 
 #[derive(Default)]
 pub struct Allocator(Mutex<State>);
@@ -36,6 +36,16 @@ impl Allocator {
     /// `len` shareable zeros, if they are wanted and can be had.
     pub(super) fn shareable(&self, len: usize) -> Option<Arc<Block>> {
         (len >= MIN_SHARED_BYTES && self.0.lock().is_sharing).then(|| self.block(len))?
+    }
+
+    /// Room for `len` bytes of a request whose longer side has `longest`, if it is worth lending and can be had.
+    pub(super) fn stage(&self, len: usize, longest: usize) -> Option<Staging> {
+        if longest < MIN_SHARED_BYTES || !self.0.lock().is_sharing {
+            return None;
+        }
+        ensure_memory(len).ok()?;
+        let staging = self.arena().and_then(|arena| arena.stage(len));
+        staging.inspect_err(|cause| log::debug!("a request cannot be shared: {cause}")).ok()
     }
 
     /// `len` zeros in pages of their own, if they can be had.

@@ -11,6 +11,7 @@ mod contents;
 mod deleters;
 mod fault;
 mod gpu;
+mod scratch;
 mod sparse;
 mod storage;
 
@@ -27,6 +28,7 @@ pub use self::claim::{Access, Claim, Claims, Issuer, check_not_awaited};
 pub use self::deleters::{DeleterThread, run_deleters};
 pub use self::fault::Fault;
 pub use self::gpu::{Copier, Gpus, Mirrors};
+pub use self::scratch::Scratch;
 pub use self::storage::{Memory, StorageId};
 use crate::base::{Error, Pool, Result, error};
 use crate::trace::{Event, Name, recorder};

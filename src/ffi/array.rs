@@ -140,7 +140,7 @@ pub unsafe extern "C" fn MXNDArraySyncCopyToCPU(
         let object = ARRAYS.get(handle)?;
         let (array, len) = (object.array()?, copied_bytes(object.array()?, size)?);
         if array.is_on_gpu() {
-            return array.copy_to(unsafe { pointer::bytes_mut(data.cast(), len, "data") }?);
+            return array.copy_to(unsafe { pointer::slice_mut(data.cast::<u8>(), len, "data") }?);
         }
         let _access = array.read()?;
         unsafe { pointer::copy(array.memory().as_ptr().cast(), data.cast(), len, "data") }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::device::Device;
-use super::table::{Kind, Table};
+use super::slots::{Kind, Slots};
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, error};
 use crate::engine::Array;
@@ -20,12 +20,16 @@ pub type KVStoreHandle = *mut c_void;
 /// About what an array takes besides its elements.
 const ARRAY_OVERHEAD: usize = 512;
 
-pub static ARRAYS: Objects<ArrayObject> = Objects(Table::new(Kind::Array));
-pub static STORES: Objects<StoreObject> = Objects(Table::new(Kind::Store));
+pub static ARRAYS: Objects<ArrayObject> = Objects::new(Kind::Array);
+pub static STORES: Objects<StoreObject> = Objects::new(Kind::Store);
 
-pub struct Objects<T>(Table<Mutex<Option<Arc<T>>>>);
+pub struct Objects<T>(Slots<Mutex<Option<Arc<T>>>>);
 
 impl<T> Objects<T> {
+    pub const fn new(kind: Kind) -> Self {
+        Self(Slots::new(kind))
+    }
+
     pub fn insert(&self, object: T) -> Result<*mut c_void> {
         self.0.insert(|slot| *slot.lock() = Some(Arc::new(object)))
     }

@@ -4,21 +4,14 @@ use std::ffi::{c_char, c_int};
 
 use super::guard::api;
 use super::handles::{KVStoreHandle, store};
-use super::pointer::{settings, slice, text};
+use super::pointer::{settings, text, texts};
 use crate::base::Result;
-use crate::base::limits::ensure_memory;
 use crate::store::OptimizerCall;
 
 fn change(handle: KVStoreHandle, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
     let ability =
         if matches!(call, OptimizerCall::Set(..)) { "set an optimizer" } else { "change an optimizer" };
     store(handle)?.optimizers(ability)?.change_optimizer(keys, call)
-}
-
-unsafe fn key_list<'a>(num: u32, keys: *const *const c_char) -> Result<Vec<&'a str>> {
-    let keys = unsafe { slice(keys, num, "store_keys") }?;
-    ensure_memory(64 * keys.len())?;
-    keys.iter().map(|&key| unsafe { text(key, "store_keys[i]") }).collect()
 }
 
 /// Makes the store update its values with the optimizer `name`, such as `sgd` or `adam`, and
@@ -64,6 +57,8 @@ pub unsafe extern "C" fn KVScopeUpdateOptimizer(
 ///
 /// With a null `name`, or `none`, a round's sum replaces the value. With `default`, the keys go back to the
 /// store's. The rest is as in `KVScopeSetOptimizer`. The job must have no stock MXNet nodes.
+///
+/// The list may also name growing tables. They take `sgd`, `adagrad`, `groupadagrad`, `adam`, `adamw` or `ftrl`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeSetKeyOptimizer(
     handle: KVStoreHandle,
@@ -76,7 +71,11 @@ pub unsafe extern "C" fn KVScopeSetKeyOptimizer(
 ) -> c_int {
     api!(KVScopeSetKeyOptimizer, || unsafe {
         let name = if name.is_null() { "none" } else { text(name, "name")? };
-        change(handle, Some(&key_list(num, store_keys)?), OptimizerCall::Set(name, &settings(n, keys, vals)?))
+        change(
+            handle,
+            Some(&texts(num, store_keys, "store_keys")?),
+            OptimizerCall::Set(name, &settings(n, keys, vals)?),
+        )
     })
 }
 
@@ -91,6 +90,10 @@ pub unsafe extern "C" fn KVScopeUpdateKeyOptimizer(
     vals: *const *const c_char,
 ) -> c_int {
     api!(KVScopeUpdateKeyOptimizer, || unsafe {
-        change(handle, Some(&key_list(num, store_keys)?), OptimizerCall::Update(&settings(n, keys, vals)?))
+        change(
+            handle,
+            Some(&texts(num, store_keys, "store_keys")?),
+            OptimizerCall::Update(&settings(n, keys, vals)?),
+        )
     })
 }

@@ -9,6 +9,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 
+use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure, error};
 use crate::protocol::NameValues;
 
@@ -34,22 +35,34 @@ pub unsafe fn out<'a, T>(pointer: *mut T, what: &str) -> Result<Out<'a, T>> {
     Ok(Out(unsafe { &mut *pointer.cast() }))
 }
 
+/// The length of a list that a caller has passed.
+fn checked_len<T>(pointer: *const T, len: impl TryInto<usize> + Display + Copy, what: &str) -> Result<usize> {
+    let possible = len.try_into().ok().filter(|&len| len <= isize::MAX as usize / size_of::<T>());
+    match possible.ok_or_else(|| error!("the length of {what} is {len}"))? {
+        0 => Ok(0),
+        len => check(pointer, what).map(|()| len),
+    }
+}
+
 pub unsafe fn slice<'a, T>(
     pointer: *const T,
     len: impl TryInto<usize> + Display + Copy,
     what: &str,
 ) -> Result<&'a [T]> {
-    let possible = len.try_into().ok().filter(|&len| len <= isize::MAX as usize / size_of::<T>());
-    match possible.ok_or_else(|| error!("the length of {what} is {len}"))? {
+    match checked_len(pointer, len, what)? {
         0 => Ok(&[]),
-        len => check(pointer, what).map(|()| unsafe { std::slice::from_raw_parts(pointer, len) }),
+        len => Ok(unsafe { std::slice::from_raw_parts(pointer, len) }),
     }
 }
 
-pub unsafe fn bytes_mut<'a>(pointer: *mut u8, len: usize, what: &str) -> Result<&'a mut [u8]> {
-    match len {
+pub unsafe fn slice_mut<'a, T>(
+    pointer: *mut T,
+    len: impl TryInto<usize> + Display + Copy,
+    what: &str,
+) -> Result<&'a mut [T]> {
+    match checked_len(pointer, len, what)? {
         0 => Ok(&mut []),
-        _ => check(pointer, what).map(|()| unsafe { std::slice::from_raw_parts_mut(pointer, len) }),
+        len => Ok(unsafe { std::slice::from_raw_parts_mut(pointer, len) }),
     }
 }
 
@@ -70,6 +83,25 @@ pub unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
     // `FfiStr` would also log the mistake to the program's standard error.
     str::from_utf8(unsafe { bytes(pointer, what) }?)
         .map_err(|_| error!("the argument {what} is not valid UTF-8"))
+}
+
+/// A list of texts.
+pub unsafe fn texts<'a>(len: u32, list: *const *const c_char, what: &str) -> Result<Vec<&'a str>> {
+    let list = unsafe { slice(list, len, what) }?;
+    ensure_memory(64 * list.len())?;
+    let each = format!("{what}[i]");
+    list.iter().map(|&item| unsafe { text(item, &each) }).collect()
+}
+
+/// Structs of which there is only one version so far. Each begins with its size, as a `usize`.
+pub unsafe fn versioned<'a, T>(pointer: *const T, len: u32, what: &str) -> Result<&'a [T]> {
+    for at in 0..len as usize {
+        // A struct may be shorter than ours, so nothing past its size is read before that has been checked.
+        check(pointer, what)?;
+        let (size, expected) = (unsafe { pointer.add(at).cast::<usize>().read() }, size_of::<T>());
+        ensure!(size == expected, "the struct_size of {what} is {size}; this library expects {expected}");
+    }
+    unsafe { slice(pointer, len, what) }
 }
 
 /// Parallel lists of names and values.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::guard::guard;
 use super::pointer::{self, text};
 use super::process::runtime;
-use super::table::{Kind, Table};
+use super::slots::{Kind, Slots};
 use crate::base::{Result, bail};
 use crate::trace::{Event, Label, LazyName, MarkerScope, NameRef, recorder};
 
@@ -17,10 +17,10 @@ use crate::trace::{Event, Label, LazyName, MarkerScope, NameRef, recorder};
 pub type ProfileHandle = *mut c_void;
 
 /// Each with its name, which is the category of its objects.
-static DOMAINS: Table<Mutex<Option<Arc<str>>>> = Table::new(Kind::Domain);
+static DOMAINS: Slots<Mutex<Option<Arc<str>>>> = Slots::new(Kind::Domain);
 /// Each with the ticks at which it was started, or zero.
-static DURATIONS: Table<(LazyName, AtomicU64)> = Table::new(Kind::Duration);
-static COUNTERS: Table<(LazyName, AtomicI64)> = Table::new(Kind::Counter);
+static DURATIONS: Slots<(LazyName, AtomicU64)> = Slots::new(Kind::Duration);
+static COUNTERS: Slots<(LazyName, AtomicI64)> = Slots::new(Kind::Counter);
 
 fn category_of(domain: ProfileHandle) -> Result<Arc<str>> {
     DOMAINS.get(domain)?.lock().clone().ok_or_else(|| DOMAINS.refusal(domain))

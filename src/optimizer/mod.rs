@@ -1,6 +1,7 @@
 //! Update rules, their settings, and the pickle in which MXNet sends them.
 
 mod pickle;
+mod rows;
 mod rules;
 mod saved;
 mod schedule;
@@ -13,7 +14,9 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::Mutex;
 
+pub use rows::{RowBlock, RowOptimizer, RowState};
 pub use spec::Spec;
+pub use update::sum_of_squares;
 
 use self::update::{Step, Update};
 use crate::base::{Buffer, Pool, Result};

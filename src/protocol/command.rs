@@ -28,9 +28,11 @@ pub enum Command {
     Synchronous,
     Compression(String),
     Profiler(ProfilerCommand),
-    /// Does nothing, but only after everything before it. Only kvscope servers know this and the next.
+    /// Does nothing, but only after everything before it. Only kvscope servers know this and those below.
     Probe,
     Checkpoint(CheckpointMessage),
+    /// The frame of a [`TableCommand`](super::tables::TableCommand).
+    Tables(Vec<u8>),
 }
 
 /// What becomes of an optimizer. Stock servers know only the first.
@@ -77,7 +79,7 @@ impl Command {
         let text =
             |settings: &NameValues| settings.iter().map(|(name, value)| name.len() + value.len() + 16).sum();
         match self {
-            Command::Control { body, .. } => body.len(),
+            Command::Control { body, .. } | Command::Tables(body) => body.len(),
             Command::Compression(body) => body.len(),
             Command::Optimizer { keys, change, .. } => {
                 5 * keys.as_ref().map_or(0, Vec::len)

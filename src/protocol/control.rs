@@ -109,6 +109,8 @@ pub struct Features {
     pub batches: bool,
     /// Memory may be lent a piece at a time.
     pub pieces: bool,
+    /// Stores may have growing tables.
+    pub tables: bool,
 }
 
 impl Features {
@@ -119,6 +121,7 @@ impl Features {
             host_sums: settings.host_sums && !settings.deterministic,
             batches: true,
             pieces: true,
+            tables: true,
         }
     }
 
@@ -128,6 +131,7 @@ impl Features {
             host_sums: self.host_sums && other.host_sums,
             batches: self.batches && other.batches,
             pieces: self.pieces && other.pieces,
+            tables: self.tables && other.tables,
         }
     }
 }

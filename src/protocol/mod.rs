@@ -14,6 +14,7 @@ mod node_id;
 mod outbox;
 mod placement;
 mod status;
+pub mod tables;
 mod topology;
 
 pub use batch::{Batch, MAX_BATCH_BYTES, MAX_BATCHED_BYTES};

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::node_id::Address;
+use crate::table::TableStats;
 use crate::trace::binary::CaptureFormat;
 use crate::trace::flight::OpenRound;
 
@@ -53,6 +54,8 @@ pub struct Status {
     pub open_rounds: Vec<OpenRound>,
     /// A worker's operations that have not finished.
     pub unfinished: u64,
+    /// A server's parts of growing tables.
+    pub tables: Vec<TableStats>,
 }
 
 /// What a node has sent and received since it started. Only keys' values count as bytes.

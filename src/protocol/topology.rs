@@ -187,7 +187,10 @@ mod tests {
                 table.insert(node, Address { host: format!("host{host}"), port: node.number() as u16 });
             }
         }
-        Topology::new(&table, Features { uneven_shards: true, host_sums: true, batches: true, pieces: true })
+        Topology::new(
+            &table,
+            Features { uneven_shards: true, host_sums: true, batches: true, pieces: true, tables: true },
+        )
     }
 
     fn assert_shares(hosts: &[(u32, u32)], is_host_summed: bool, expected: &[f64]) {

@@ -68,8 +68,8 @@ impl Commands {
             Command::Compression(body) => {
                 Arc::make_mut(&mut store.policy).compression = Some(TwoBit::from_body(&body)?)
             }
-            // These are for the server as a whole.
-            Command::Probe | Command::Stop | Command::Profiler(_) => {}
+            // These are for the server as a whole, or for the tables' thread.
+            Command::Probe | Command::Stop | Command::Profiler(_) | Command::Tables(_) => {}
         }
         Ok(Vec::new())
     }

@@ -1,31 +1,42 @@
-//! Work on large keys, for compute threads. Each such key is pinned to one of them.
+//! Work for compute threads. Each large key is pinned to one of them, and the growing tables have one of their own.
 
 use std::sync::Arc;
 
 use super::key::{Key, Spares};
 use super::policy::Policy;
 use super::request::Work;
+use super::tables::TableTask;
+use super::threads;
+use crate::cluster::Member;
 use crate::protocol::{Outbox, StoreId};
 
 /// Keys of at least this many bytes are worth the hand-off.
 const MIN_BYTES: usize = 256 << 10;
 
-/// Work on one key. It owns the key until it is given back.
+/// Work on one key, or on a store's tables. It owns them until it is given back.
 pub struct ComputeTask {
     /// The thread that must run it.
     pub thread: usize,
     pub(super) store: StoreId,
-    pub(super) slot: usize,
-    pub(super) key: Key,
-    pub(super) work: Vec<Work>,
+    pub(super) subject: Subject,
     pub(super) policy: Arc<Policy>,
     pub(super) replies: Outbox,
 }
 
+pub(super) enum Subject {
+    Key { slot: usize, key: Key, work: Vec<Work> },
+    Tables(Box<TableTask>),
+}
+
 impl ComputeTask {
     pub fn run(&mut self) {
-        let spares = &mut Spares::default();
-        self.work.drain(..).for_each(|work| self.key.handle(work, &self.policy, spares, &mut self.replies));
+        match &mut self.subject {
+            Subject::Key { key, work, .. } => {
+                let spares = &mut Spares::default();
+                work.drain(..).for_each(|work| key.handle(work, &self.policy, spares, &mut self.replies));
+            }
+            Subject::Tables(task) => task.run(&self.policy, &mut self.replies),
+        }
     }
 }
 
@@ -44,6 +55,13 @@ pub struct ComputeQueue {
 }
 
 impl ComputeQueue {
+    /// Decides how many threads the keys get, at the first need of one. By then the workers' links are known.
+    pub fn plan_threads(&mut self, member: &Member, cores: usize) {
+        if self.loads.is_empty() {
+            self.loads = vec![0; threads::for_sums(member, cores)];
+        }
+    }
+
     /// The thread for a new key of this size, if it should have one. That is added to its store's `pinned`.
     pub fn pin(&mut self, bytes: usize, pinned: &mut Vec<(usize, usize)>) -> Option<u8> {
         let lightest = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load);

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::commands::{Commands, needs_keys};
-use super::compute::{ComputeQueue, ComputeTask};
+use super::compute::{ComputeQueue, ComputeTask, Subject};
 use super::finite::StockFiniteCheck;
 use super::host::Host;
 use super::policy::{Policy, QueuedBytes, Reservation};
 use super::relay::Relay;
+use super::reply::answer;
 use super::request::{KeyRequest, Work};
 use super::store::Store;
+use super::tables::{TableQueue, TableWork};
 use super::threads;
 use super::value::{Rule, Update, Updater};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::Member;
+use crate::protocol::tables::TABLES_KEY;
 use crate::protocol::{
     Address, Batch, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
     ProfilerCommand, Refused, Request, Status, StoreId,
@@ -111,9 +114,22 @@ impl<H: Host> Server<H> {
     /// Takes back a task that has run.
     pub fn finish_compute_task(&mut self, mut task: ComputeTask, out: &mut Outbox) {
         out.append(&mut task.replies);
-        self.compute.away -= 1;
-        if let Some((store, _)) = self.stores.get_mut(&task.store) {
-            store.take_back(task.slot, task.key, &mut self.compute, out);
+        let store = self.stores.get_mut(&task.store).map(|(store, _)| store);
+        match task.subject {
+            Subject::Key { slot, key, .. } => {
+                self.compute.away -= 1;
+                store
+                    .into_iter()
+                    .zip([key])
+                    .for_each(|(store, key)| store.take_back(slot, key, &mut self.compute, out));
+            }
+            Subject::Tables(done) => {
+                let Some(store) = store else { return };
+                if let Some(tables) = &mut store.tables {
+                    tables.take_back(*done, self.policy.workers);
+                }
+                return store.dispatch_tables(&mut self.compute);
+            }
         }
         if self.compute.away == 0 && std::mem::take(&mut self.compute.is_draining) {
             for (from, tag, command, _) in std::mem::take(&mut self.held) {
@@ -199,6 +215,15 @@ impl<H: Host> Server<H> {
     #[inline]
     fn route(&mut self, from: NodeId, request: Request, out: &mut Outbox) {
         let Envelope { id, store, key, server, .. } = request.envelope;
+        if key == TABLES_KEY {
+            let refused = (!request.is_continuation()).then(|| request.envelope.into());
+            let taken =
+                self.with_tables(from, store, |tables, policy| tables.receive(from, request, policy, out));
+            return refused
+                .zip(taken.err())
+                .into_iter()
+                .for_each(|(refused, error)| out.send(from, Message::Refusal(refused, error)));
+        }
         let rank = self.member.rank();
         let relay = || self.policy.topology.relay(from.worker_rank()?, server);
         let found = match self.stores.get_mut(&store) {
@@ -227,9 +252,7 @@ impl<H: Host> Server<H> {
             Err(error) => return request.reply.refuse(error, out),
         };
         let Some(slot) = store.slot_of(key) else {
-            if self.compute.loads.is_empty() {
-                self.compute.loads = vec![0; threads::for_sums(&self.member, self.cores)];
-            }
+            self.compute.plan_threads(&self.member, self.cores);
             return store.initialise(
                 request,
                 self.member.is_extended(from) != Some(true),
@@ -247,6 +270,25 @@ impl<H: Host> Server<H> {
             }
         }
         store.dispatch(slot, Work::Request(request), &mut self.compute, out);
+    }
+
+    /// Gives a store's tables some work from a worker.
+    fn with_tables(
+        &mut self,
+        from: NodeId,
+        id: StoreId,
+        give: impl FnOnce(&mut TableQueue, &Policy),
+    ) -> Result<()> {
+        ensure!(
+            self.member.features().tables && from.role() == Role::Worker,
+            "this job has no growing tables"
+        );
+        let (store, _) = self.stores.get_mut(&id).ok_or_else(|| unknown(id))?;
+        let (rank, servers) = (self.member.rank(), self.member.settings().servers);
+        give(store.tables.get_or_insert_with(|| Box::new(TableQueue::new(id, rank, servers))), &store.policy);
+        self.compute.plan_threads(&self.member, self.cores);
+        store.dispatch_tables(&mut self.compute);
+        Ok(())
     }
 
     /// An owner waits for a sum that this server had no memory for, so the job cannot go on.
@@ -290,6 +332,15 @@ impl<H: Host> Server<H> {
             }
             (Command::Probe, _) if from.role() == Role::Worker => return self.relay.probe(from, tag, out),
             (Command::Probe, _) => Ok(Vec::new()),
+            (Command::Tables(body), _) => {
+                let work = TableWork::Command(from, tag, body);
+                let Err(error) =
+                    self.with_tables(from, tag.store, |tables, policy| tables.push(work, policy))
+                else {
+                    return;
+                };
+                Err(error)
+            }
             (Command::Stop, _) => {
                 answer(from, tag, Ok(Vec::new()), out);
                 return self.member.finish(out);
@@ -332,6 +383,8 @@ impl<H: Host> Server<H> {
         if let Some(departed) = self.member.leavers(id).next().filter(|_| store.policy.departed.is_none()) {
             Arc::make_mut(&mut store.policy).departed = Some(departed);
             (0..store.len()).for_each(|slot| store.dispatch(slot, Work::Review, &mut self.compute, out));
+            store.tables.iter_mut().for_each(|tables| tables.push(TableWork::Review, &store.policy));
+            store.dispatch_tables(&mut self.compute);
             self.relay.abandon(id, departed, out);
         }
         if self.member.leavers(id).count() == self.policy.workers as usize {
@@ -344,16 +397,6 @@ impl<H: Host> Server<H> {
 
 fn unknown(store: StoreId) -> Error {
     error!("store {store} has been freed, or was never created")
-}
-
-fn answer(to: NodeId, tag: CallTag, outcome: Result<Vec<u8>>, out: &mut Outbox) {
-    out.send(
-        to,
-        outcome.map_or_else(
-            |error| Message::Refusal(Refused::Command(tag), error),
-            |body| Message::Done(tag, body),
-        ),
-    );
 }
 
 impl<H: Host> Machine for Server<H> {
@@ -422,6 +465,10 @@ impl<H: Host> Machine for Server<H> {
             keys: stores().map(|store| store.len() as u64).sum(),
             bytes: stores().map(|store| store.bytes).sum(),
             open_rounds,
+            tables: stores()
+                .flat_map(|store| &store.tables)
+                .flat_map(|tables| tables.stats.clone())
+                .collect(),
             lost: self.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }

@@ -2,7 +2,8 @@
 //!
 //! A request goes from the [`Server`] to its `store`, and from there to its `key`. The key lets it into the
 //! open `round`, which adds up the pushes (`sum`), updates the [`Value`] and answers (`reply`). None of
-//! these knows how the bytes travelled. What would hold up the event loop leaves as a task, for `node` to run.
+//! these knows how the bytes travelled. A store's growing
+//! `tables` have rounds of their own. What would hold up the event loop leaves as a task, for `node` to run.
 
 mod checkpoint;
 mod commands;
@@ -22,6 +23,7 @@ mod request;
 mod round;
 mod store;
 mod sum;
+mod tables;
 mod threads;
 mod value;
 
@@ -33,4 +35,5 @@ pub use host::Host;
 pub use machine::{ProfilerTask, Server};
 pub use optimizers::{RuleChange, StoredValues};
 pub use ownership::{Ownership, ProfilerAction};
+pub use tables::{ReadRequest, TableSet};
 pub use value::{Rule, Update, Updater, Value};

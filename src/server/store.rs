@@ -5,11 +5,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::compute::{ComputeQueue, ComputeTask};
+use super::compute::{ComputeQueue, ComputeTask, Subject};
 use super::key::Key;
 use super::optimizers::StoredValues;
 use super::policy::Policy;
 use super::request::{KeyRequest, Work};
+use super::tables::TableQueue;
 use super::value::{Rule, Update, Value};
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure, error};
@@ -44,6 +45,8 @@ pub struct Store {
     /// The thread and the size of each key that has a compute thread.
     pub pinned: Vec<(usize, usize)>,
     pub bytes: u64,
+    /// Made when a worker first asks for it.
+    pub tables: Option<Box<TableQueue>>,
 }
 
 impl Store {
@@ -56,6 +59,7 @@ impl Store {
             deferred: FxHashMap::default(),
             pinned: Vec::new(),
             bytes: 0,
+            tables: None,
         }
     }
 
@@ -158,9 +162,7 @@ impl Store {
             compute.ready.push(ComputeTask {
                 thread,
                 store,
-                slot,
-                key,
-                work,
+                subject: Subject::Key { slot, key, work },
                 policy,
                 replies: Outbox::default(),
             });
@@ -177,15 +179,29 @@ impl Store {
         }
     }
 
+    /// Hands the tables' thread their next piece of work, if they are here and have any.
+    pub fn dispatch_tables(&mut self, compute: &mut ComputeQueue) {
+        compute.ready.extend(self.tables.as_mut().and_then(|tables| tables.next_task()).map(|task| {
+            ComputeTask {
+                thread: compute.loads.len(),
+                store: self.id,
+                subject: Subject::Tables(Box::new(task)),
+                policy: self.policy.clone(),
+                replies: Outbox::default(),
+            }
+        }));
+    }
+
     pub fn open_rounds(&self) -> impl Iterator<Item = OpenRound> {
-        self.slots.iter().enumerate().filter_map(|(slot, Slot { key, .. })| {
+        let of_keys = self.slots.iter().enumerate().filter_map(|(slot, Slot { key, .. })| {
             let (round, missing) = key.as_ref()?.open_round(self.policy.workers)?;
             Some(OpenRound {
                 key: self.label(slot),
                 round,
                 waiting_for: missing.map(|node| node.to_string()).collect(),
             })
-        })
+        });
+        of_keys.chain(self.tables.iter().flat_map(|tables| tables.open_rounds.iter().cloned()))
     }
 }
 

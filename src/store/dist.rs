@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use prost::Message;
 
-use super::checkpoint::CheckpointClient;
+use super::checkpoint::{CheckpointClient, Differences};
 use super::interface::{
     Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
 };
 use super::job::{CurrentJob, Job};
+use super::tables::{JobServers, Tables};
 use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
@@ -34,6 +35,7 @@ pub struct Dist {
     job: Arc<Job>,
     current: Arc<CurrentJob>,
     id: StoreId,
+    tables: Arc<Tables>,
     /// Held through a barrier, since the protocol has one at a time for each worker.
     barrier: Exclusive<()>,
     /// Held through a save or a load, of which a server keeps one for each worker.
@@ -49,8 +51,10 @@ impl Dist {
         (job, id): (Arc<Job>, StoreId),
         current: Arc<CurrentJob>,
     ) -> Result<Self> {
+        let servers = JobServers { job: job.clone(), store: id };
         let store = Self {
             kind,
+            tables: Tables::new(servers, job.settings.workers, job.engine.clone()),
             job,
             current,
             id,
@@ -148,7 +152,7 @@ impl Dist {
     }
 
     /// Waits for this worker's operations, and lets `work` copy the stored values out or in.
-    fn with_client(&self, work: impl FnOnce(CheckpointClient) -> Result<()>) -> Result<()> {
+    fn with_client<T>(&self, work: impl FnOnce(CheckpointClient) -> Result<T>) -> Result<T> {
         self.job.require_our_servers("save or load its values")?;
         let done = self.checkpoint.with(|()| {
             self.job.node.drain(self.id)?;
@@ -163,6 +167,7 @@ impl Dist {
             })?;
             work(CheckpointClient {
                 keys,
+                tables: &self.tables,
                 servers: self.job.settings.servers,
                 ask: &mut |server, message| self.ask(server, message),
             })
@@ -243,6 +248,16 @@ impl Store for Dist {
         Ok(self)
     }
 
+    fn has_key(&self, text: &str) -> bool {
+        self.locate(text).is_ok()
+    }
+
+    fn tables(&self, _: &str) -> Result<&Arc<Tables>> {
+        ensure!(self.job.is_native, "a job with stock MXNet nodes cannot have growing tables");
+        ensure!(self.job.has_tables, "a node of this job is an older kvscope, which has no growing tables");
+        Ok(&self.tables)
+    }
+
     fn optimizers(&self, _: &str) -> Result<&dyn Optimizers> {
         Ok(self)
     }
@@ -266,6 +281,7 @@ impl Store for Dist {
 
 impl Transfers for Dist {
     fn init(&self, values: Entries) -> Result<()> {
+        self.tables.check_keys(values.iter().map(|&(key, _)| key))?;
         check_not_awaited(values.iter().map(|&(_, array)| (array, false)))?;
         let indices = self.job.node.act(|worker, _| worker.declare(self.id, values))?;
         let mut stored = Ok(());
@@ -311,6 +327,12 @@ fn batch_len(values: Entries) -> usize {
 
 impl Optimizers for Dist {
     fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
+        self.tables.change_optimizer(keys, call, |keys| self.change_optimizer_of_keys(keys, call))
+    }
+}
+
+impl Dist {
+    fn change_optimizer_of_keys(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
         let change = call.read(keys.is_some())?;
         if keys.is_some() || matches!(change, RuleChange::PlainSums) {
             self.job.node.inspect(|worker| worker.member.require_stores("make this change of optimizer"))?;
@@ -361,15 +383,18 @@ impl Callbacks for Dist {
 }
 
 impl Checkpoints for Dist {
-    fn save(&self, path: &str) -> Result<()> {
-        self.with_client(|client| client.save(path.as_ref()))
+    fn save(&self, path: &str, names: Option<&[&str]>, is_delta: bool) -> Result<()> {
+        self.with_client(|client| client.save(path.as_ref(), names, is_delta))
     }
 
-    fn load(&self, path: &str) -> Result<()> {
-        self.with_client(|client| client.load(path.as_ref()))
+    fn load(&self, path: &str, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
+        self.with_client(|client| client.load(path.as_ref(), names, is_partial))
     }
 
     fn update_count(&self, key: &str) -> Result<u64> {
+        if self.tables.has(key) {
+            return self.tables.stats(key).map(|stats| stats.steps);
+        }
         self.job.require_our_servers("save or load its values")?;
         self.job.node.drain(self.id)?;
         let KeyLocation { number, placement, .. } = self.locate(key)?;

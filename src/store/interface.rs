@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::checkpoint::Differences;
+use super::tables::Tables;
 use super::transfer_list::{Entries, TransferList};
 use crate::base::{Error, Result, bail, error};
 use crate::node::Controller;
@@ -41,6 +43,15 @@ pub trait Store: Send + Sync {
     }
 
     fn transfers(&self, ability: &str) -> Result<&dyn Transfers> {
+        Err(self.lacks(ability))
+    }
+
+    /// Whether it has a key with this text.
+    fn has_key(&self, _text: &str) -> bool {
+        false
+    }
+
+    fn tables(&self, ability: &str) -> Result<&Arc<Tables>> {
         Err(self.lacks(ability))
     }
 
@@ -126,11 +137,13 @@ pub trait Callbacks {
 }
 
 pub trait Checkpoints {
-    fn save(&self, path: &str) -> Result<()>;
+    /// Saves the keys and tables with these names, or all. With `is_delta`, tables add to what is at `path`.
+    fn save(&self, path: &str, names: Option<&[&str]>, is_delta: bool) -> Result<()>;
 
-    fn load(&self, path: &str) -> Result<()>;
+    /// Loads the keys and tables with these names, or all. Unless it `is_partial`, nothing may differ.
+    fn load(&self, path: &str, names: Option<&[&str]>, is_partial: bool) -> Result<Differences>;
 
-    /// How many sums have been applied to a key.
+    /// How many sums have been applied to a key, or how many steps a table has had.
     fn update_count(&self, key: &str) -> Result<u64>;
 }
 

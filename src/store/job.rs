@@ -24,6 +24,8 @@ pub struct Job {
     pub settings: Settings,
     pub rank: u32,
     pub is_native: bool,
+    /// Whether every node knows of growing tables.
+    pub has_tables: bool,
     /// The servers that are kvscope's, and those that are stock MXNet's.
     pub ours: Vec<NodeId>,
     pub stock: Vec<NodeId>,
@@ -46,6 +48,7 @@ impl Job {
                 .partition(|&server| worker.member.is_extended(server) == Some(true))
         });
         Ok(Self {
+            has_tables: node.inspect(|worker| worker.member.features().tables),
             node,
             engine: engine.clone(),
             settings: settings.clone(),

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::{Mutex, RwLock};
 
-use super::checkpoint::CheckpointClient;
+use super::checkpoint::{CheckpointClient, Differences};
 use super::interface::{Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Transfers};
+use super::tables::{OwnServer, Tables};
 use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Context, Exclusive, Pool, Result, bail, error};
@@ -44,11 +45,13 @@ pub struct Local {
     engine: Arc<Engine>,
     keys: RwLock<KeyTable<Arc<Entry>>>,
     policy: Mutex<Policy>,
+    tables: Arc<Tables>,
 }
 
 impl Local {
     pub fn new(kind: String, engine: Arc<Engine>) -> Self {
-        Self { kind, engine, keys: RwLock::default(), policy: Mutex::default() }
+        let tables = Tables::new(OwnServer::default(), 1, engine.clone());
+        Self { kind, engine, keys: RwLock::default(), policy: Mutex::default(), tables }
     }
 
     fn entry(&self, key: Key) -> Result<Arc<Entry>> {
@@ -64,7 +67,7 @@ impl Local {
             .map_err(|_| error!("key {text:?} has not been initialised"))
     }
 
-    fn with_client(&self, work: impl FnOnce(CheckpointClient) -> Result<()>) -> Result<()> {
+    fn with_client<T>(&self, work: impl FnOnce(CheckpointClient) -> Result<T>) -> Result<T> {
         let table = self.keys.read();
         ensure_memory(table.len() * 2 * size_of::<KeyLocation>() + table.name_bytes())?;
         let locate = |position: usize| {
@@ -75,7 +78,12 @@ impl Local {
         let keys = (0..table.len()).map(locate).collect();
         drop(table);
         let mut session = CheckpointSession::default();
-        work(CheckpointClient { keys, servers: 1, ask: &mut |_, message| session.step(message, &mut &*self) })
+        work(CheckpointClient {
+            keys,
+            tables: &self.tables,
+            servers: 1,
+            ask: &mut |_, message| session.step(message, &mut &*self),
+        })
     }
 }
 
@@ -196,6 +204,14 @@ impl Store for Local {
         Ok(self)
     }
 
+    fn has_key(&self, text: &str) -> bool {
+        self.position(text).is_ok()
+    }
+
+    fn tables(&self, _: &str) -> Result<&Arc<Tables>> {
+        Ok(&self.tables)
+    }
+
     fn optimizers(&self, _: &str) -> Result<&dyn Optimizers> {
         Ok(self)
     }
@@ -215,6 +231,7 @@ impl Store for Local {
 
 impl Transfers for Local {
     fn init(&self, values: Entries) -> Result<()> {
+        self.tables.check_keys(values.iter().map(|&(key, _)| key))?;
         let copy = |&(key, value): &(Key, &Array)| {
             let (layout, pool) = (value.layout(), self.engine.pool());
             let sum = value.read()?.view(|view| Sum::copy_of(layout.dtype, view, pool));
@@ -264,11 +281,13 @@ impl Transfers for Local {
 
 impl Optimizers for Local {
     fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
-        let change = call.read(keys.is_some())?;
-        let keys = keys
-            .map(|keys| keys.iter().map(|text| self.position(text)).collect::<Result<Vec<_>>>())
-            .transpose()?;
-        change.apply(&mut &*self, keys.as_deref())
+        self.tables.change_optimizer(keys, call, |keys| {
+            let change = call.read(keys.is_some())?;
+            let keys = keys
+                .map(|keys| keys.iter().map(|text| self.position(text)).collect::<Result<Vec<_>>>())
+                .transpose()?;
+            change.apply(&mut &*self, keys.as_deref())
+        })
     }
 }
 
@@ -285,15 +304,18 @@ impl Callbacks for Local {
 }
 
 impl Checkpoints for Local {
-    fn save(&self, path: &str) -> Result<()> {
-        self.with_client(|client| client.save(path.as_ref()))
+    fn save(&self, path: &str, names: Option<&[&str]>, is_delta: bool) -> Result<()> {
+        self.with_client(|client| client.save(path.as_ref(), names, is_delta))
     }
 
-    fn load(&self, path: &str) -> Result<()> {
-        self.with_client(|client| client.load(path.as_ref()))
+    fn load(&self, path: &str, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
+        self.with_client(|client| client.load(path.as_ref(), names, is_partial))
     }
 
     fn update_count(&self, key: &str) -> Result<u64> {
+        if self.tables.has(key) {
+            return self.tables.stats(key).map(|stats| stats.steps);
+        }
         (&mut &*self).with_value(self.position(key)?, |value| Ok(value.rounds()))
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A `local` store works on its caller's thread. A worker's `dist` store hands its calls to the node of
 //! its `job`. In a server's or the scheduler's process the store is only `serving`. Any other is a `backend`.
+//! The first two also have growing `tables`.
 
 mod any_device;
 pub mod backend;
@@ -13,14 +14,17 @@ mod job;
 mod local;
 mod runtime;
 mod serving;
+mod tables;
 mod transfer_list;
 
 use std::sync::Arc;
 
 pub use self::any_device::AnyDevice;
 use self::built_in::BuiltIn;
+pub use self::checkpoint::export;
 pub use self::interface::{OptimizerCall, Store};
 pub use self::runtime::Runtime;
+pub use self::tables::{Lookup, Tables};
 pub use self::transfer_list::TransferList;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Result, error};

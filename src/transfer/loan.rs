@@ -7,10 +7,12 @@ use super::sink::Sink;
 use crate::base::{Result, ensure, error};
 use crate::shm::{Arena, MIN_SHARED_BYTES, PeerArena, PeerRange, Staging};
 
-/// Where a request's source and sink lie in the worker's arena. Each has `len` bytes; offset 0 is nowhere.
+/// Where a request's source and sink lie in the worker's arena. Offset 0 is nowhere.
 #[derive(Clone, Copy, Debug)]
 pub struct ArenaRanges {
     pub len: u64,
+    /// The same as the source's `len`, except in a lookup in tables.
+    pub sink_len: u64,
     pub source: u64,
     pub sink: u64,
     /// If it goes in pieces: where this one begins and ends in the source. Its reply then comes in pieces too.
@@ -44,8 +46,10 @@ impl Borrower {
             (_, source) => source,
         };
         if lent.sink != 0 && start == 0 {
-            *sink =
-                Sink::Shared { range: arena.range(lent.sink, lent.len)?, in_pieces: lent.piece.is_some() };
+            *sink = Sink::Shared {
+                range: arena.range(lent.sink, lent.sink_len)?,
+                in_pieces: lent.piece.is_some(),
+            };
         }
         if let Some(source) = source {
             let total = source.len();
@@ -78,13 +82,15 @@ impl Loan {
     /// A source that `is_filling` cannot be copied yet, and so must lie in the arena.
     pub fn new(arena: &Arena, source: &mut Source, sink: &Sink, is_filling: bool) -> Option<Self> {
         let sink: &[u8] = if let Sink::Memory(memory) = sink { memory } else { &[] };
-        let len = source.len().max(sink.len());
-        if len < MIN_SHARED_BYTES {
+        let [len, sink_len] = [[source.len(), sink.len()], [sink.len(), source.len()]]
+            .map(|[own, other]| if own > 0 { own } else { other });
+        if len.max(sink_len) < MIN_SHARED_BYTES {
             return None;
         }
         let [source_at, sink_at] =
             [&**source, sink].map(|bytes| if bytes.is_empty() { Some(0) } else { arena.offset_of(bytes) });
-        if is_filling && source_at.is_none() {
+        // One staging buffer stands for both, and so can have only one length.
+        if (is_filling && source_at.is_none()) || (len != sink_len && source_at.and(sink_at).is_none()) {
             return None;
         }
         let staging = source_at.and(sink_at).is_none().then(|| arena.stage(len)).transpose();
@@ -96,6 +102,7 @@ impl Loan {
         }
         let ranges = ArenaRanges {
             len: len as u64,
+            sink_len: sink_len as u64,
             source: source_at.unwrap_or(staged_at),
             sink: sink_at.unwrap_or(staged_at),
             piece: None,
@@ -112,7 +119,7 @@ impl Loan {
     /// Completes the `sink`, now that the server says that it has written `total` bytes.
     pub fn settle(self, sink: &mut Sink, total: usize) -> Result<()> {
         ensure!(
-            self.ranges.sink != 0 && self.ranges.len == total as u64,
+            self.ranges.sink != 0 && self.ranges.sink_len == total as u64,
             "it claims to have written memory that it was not lent"
         );
         let staging = self.staging.filter(|staging| staging.offset() == self.ranges.sink);

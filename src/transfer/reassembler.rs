@@ -129,6 +129,14 @@ impl Reassembler {
         intact
     }
 
+    /// All of a complete value in one piece. It is copied only if it came in several.
+    pub fn into_source(mut self, pool: &Pool) -> Result<Source> {
+        match self.first.take_if(|_| self.rest.is_empty()) {
+            Some((_, whole)) => Ok(whole),
+            None => self.take(0..self.total, pool).map(Source::Owned),
+        }
+    }
+
     /// Removes `range`, which must have arrived, as one buffer. A chunk that is exactly that is not copied.
     pub fn take(&mut self, range: Range<usize>, pool: &Pool) -> Result<Buffer> {
         let is_exact = |offset, bytes: &Source| {

@@ -56,6 +56,7 @@ pub fn write(tag: CallTag, command: Command) -> Header {
         }
         Command::Probe => (0, Vec::new(), only(Purpose::Probe)),
         Command::Checkpoint(message) => (0, message.encode_to_vec(), only(Purpose::Checkpoint)),
+        Command::Tables(body) => (0, body, only(Purpose::Tables)),
         Command::MultiPrecision => (1, Vec::new(), None),
         Command::Stop => (2, Vec::new(), None),
         Command::Synchronous => (3, Vec::new(), None),
@@ -88,6 +89,7 @@ fn parse(Header { head, body, extension, .. }: Header) -> Result<Command> {
         Purpose::PlainSums => OptimizerChange::PlainSums,
         Purpose::InheritOptimizer => OptimizerChange::Inherit,
         Purpose::Probe => return Ok(Command::Probe),
+        Purpose::Tables => return Ok(Command::Tables(body)),
         Purpose::Checkpoint => {
             return CheckpointMessage::decode(&*body)
                 .map(Command::Checkpoint)

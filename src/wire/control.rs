@@ -25,12 +25,12 @@ fn listing(kind: ControlKind, nodes: impl IntoIterator<Item = (NodeId, Address)>
     Header::control(kind, header::Control { nodes, ..header::Control::default() })
 }
 
-fn offering(Features { uneven_shards, host_sums, batches, pieces }: Features) -> Extension {
-    Extension { uneven_shards, host_sums, batches, pieces, ..Extension::default() }
+fn offering(Features { uneven_shards, host_sums, batches, pieces, tables }: Features) -> Extension {
+    Extension { uneven_shards, host_sums, batches, pieces, tables, ..Extension::default() }
 }
 
-fn features_of(&Extension { uneven_shards, host_sums, batches, pieces, .. }: &Extension) -> Features {
-    Features { uneven_shards, host_sums, batches, pieces }
+fn features_of(&Extension { uneven_shards, host_sums, batches, pieces, tables, .. }: &Extension) -> Features {
+    Features { uneven_shards, host_sums, batches, pieces, tables }
 }
 
 pub fn write(control: Control) -> Header {

@@ -7,6 +7,7 @@ use super::numbering::{Addressing, Head, ValueForm};
 use super::packet::{Frames, Keys, Packet};
 use crate::base::clock::Ticks;
 use crate::base::{Result, bail, ensure};
+use crate::protocol::tables::TABLES_KEY;
 use crate::protocol::{Encoding, Envelope, KeyInfo, Message, Refused, Reply, Request};
 use crate::tensor::DType;
 use crate::trace::Operation;
@@ -46,6 +47,9 @@ pub fn write_request(request: Request, extended: bool, addressing: Addressing) -
     let Request { envelope, capture, encoding, declaration, values, lent, .. } = request;
     let key = addressing.encode(envelope.server, envelope.key.into());
     let (form, keys) = match &encoding {
+        _ if envelope.key == TABLES_KEY => {
+            (ValueForm::Tables, Keys::from_slice(&[addressing.encode(envelope.server, 0)]))
+        }
         Encoding::Dense | Encoding::OnHost | Encoding::HostSum(_) => {
             (ValueForm::Dense, Keys::from_buf_and_len([key, 0], 1))
         }
@@ -62,6 +66,7 @@ pub fn write_request(request: Request, extended: bool, addressing: Addressing) -
     let mut header = Header { request: true, capture, summands, ..header_of(envelope, form, &values) };
     if let Some(lent) = lent {
         (header.total, header.source, header.target) = (lent.len, lent.source, lent.sink);
+        header.target_len = if lent.sink_len == lent.len { 0 } else { lent.sink_len };
         [header.offset, header.piece_end] = lent.piece.unwrap_or_default();
     }
     if let Some(info) = declaration {
@@ -140,7 +145,7 @@ fn parse_request(
         (false, false) => bail!("the request neither pushes nor pulls"),
     };
     let Head { form, dtype } = Head::from_code(header.head)?;
-    let is_dense = form == ValueForm::Dense;
+    let is_dense = matches!(form, ValueForm::Dense | ValueForm::Tables);
     ensure!(
         operation != Operation::PushPull || is_dense,
         "only dense values can be pushed and pulled at once"
@@ -155,16 +160,20 @@ fn parse_request(
         (ValueForm::Dense, true, &[key]) if header.summands.is_some() => {
             (key, header.summands.filter(|&count| count > 0).map_or(Encoding::OnHost, Encoding::HostSum))
         }
-        (ValueForm::Dense, _, &[key]) | (ValueForm::TwoBit, false, &[key]) => (key, Encoding::Dense),
+        (ValueForm::Dense | ValueForm::Tables, _, &[key]) | (ValueForm::TwoBit, false, &[key]) => {
+            (key, Encoding::Dense)
+        }
         _ => bail!("the request has {} keys, where one was expected", keys.len()),
     };
     let (server, key) = addressing.decode(key)?;
+    let key = if form == ValueForm::Tables { TABLES_KEY } else { key };
     let (id, store) = (header.id.unwrap_or(0), header.customer as u32);
     let is_fused = header.is_fused && operation == Operation::PushPull;
     let envelope = Envelope { id, store, key, server, operation, is_fused, dtype, priority: header.priority };
     let lent = (header.source != 0 || header.target != 0).then(|| {
         Box::new(ArenaRanges {
             len: header.total,
+            sink_len: if header.target_len == 0 { header.total } else { header.target_len },
             source: header.source,
             sink: header.target * u64::from(header.pull),
             piece: (header.piece_end != 0).then_some([header.offset, header.piece_end]),

@@ -65,6 +65,9 @@ pub struct Header {
     /// If shared memory is lent in pieces: where the bytes end that the server may read, or that it has written.
     #[prost(uint64, tag = "110")]
     pub piece_end: u64,
+    /// The size of the lent place for the pulled values, if it is not that of the pushed ones.
+    #[prost(uint64, tag = "111")]
+    pub target_len: u64,
 }
 
 /// ps-lite's `PBControl`.
@@ -173,6 +176,8 @@ pub struct Extension {
     pub batches: bool,
     #[prost(bool, tag = "22")]
     pub pieces: bool,
+    #[prost(bool, tag = "23")]
+    pub tables: bool,
 }
 
 /// The numbers of some keys.
@@ -225,6 +230,8 @@ pub enum Purpose {
     PlainSums = 13,
     /// A command that some keys use the store's optimizer again.
     InheritOptimizer = 14,
+    /// A command for growing tables.
+    Tables = 15,
 }
 
 /// A key: its name, its layout and where it lives.
@@ -277,7 +284,7 @@ impl Header {
     pub fn strip(&mut self) {
         (self.extension, self.capture, self.priority) = (None, 0, 0);
         (self.total, self.offset, self.source, self.target, self.piece_end) = (0, 0, 0, 0, 0);
-        (self.summands, self.is_spliced, self.is_fused) = (None, false, false);
+        (self.summands, self.is_spliced, self.is_fused, self.target_len) = (None, false, false, 0);
     }
 
     /// The extension's purpose. One from a later version reads as [`Purpose::Plain`].

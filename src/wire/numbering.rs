@@ -11,6 +11,8 @@ pub enum ValueForm {
     Dense = 0,
     Rows = 1,
     TwoBit = 2,
+    /// A request for growing tables, which has no key. Only kvscope nodes know it.
+    Tables = 3,
 }
 
 /// What the `head` of a data request says.
@@ -31,7 +33,8 @@ impl Head {
         let known = (0..1 << 10).contains(&code).then(|| {
             let sum = ((8 * code + 1).isqrt() - 1) / 2;
             let dtype = code - sum * (sum + 1) / 2;
-            let form = *[ValueForm::Dense, ValueForm::Rows, ValueForm::TwoBit].get((sum - dtype) as usize)?;
+            let form = *[ValueForm::Dense, ValueForm::Rows, ValueForm::TwoBit, ValueForm::Tables]
+                .get((sum - dtype) as usize)?;
             Some(Self { form, dtype: DType::from_code(dtype).ok()? })
         });
         known.flatten().ok_or_else(|| error!("unknown request type {code}"))

@@ -251,7 +251,13 @@ fn so_do_control_messages() {
         Control::Table {
             nodes: nodes.into(),
             native: true,
-            features: Features { uneven_shards: false, host_sums: true, batches: true, pieces: true },
+            features: Features {
+                uneven_shards: false,
+                host_sums: true,
+                batches: true,
+                pieces: true,
+                tables: true,
+            },
             job: 5,
         },
         Control::Barrier { store: 3, group: Group::WORKERS, kind: Some(BarrierKind::CreateSync) },

@@ -3,11 +3,13 @@
 //! The [`Worker`] finds a key in its store's `directory`, and queues an `operation` behind the key's earlier
 //! ones. `operations` starts it when its arrays come free: it sends each shard's server a request with a
 //! source and a sink, and ends when all have answered. How those bytes travel is for `routing` to choose.
+//! Requests for growing tables are `exchanges`, which have no arrays to wait for.
 
 mod calls;
 mod completions;
 mod deadlock;
 mod directory;
+mod exchanges;
 mod finite;
 mod fusion;
 mod held;
@@ -23,5 +25,6 @@ mod transfer;
 #[cfg(test)]
 pub use calls::CallId;
 pub use directory::KeyLocation;
+pub use exchanges::{Exchange, Failure, Outcome};
 pub use machine::Worker;
 pub use transfer::Transfer;

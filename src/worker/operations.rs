@@ -9,6 +9,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::directory::{Directory, Entry};
+use super::exchanges::Exchanges;
 use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
 use super::ids::Ids;
@@ -36,7 +37,8 @@ pub struct Operations {
     in_flight: FxHashMap<i32, usize>,
     blocked: Blocked,
     pub(super) held: HeldPushes,
-    issued: u64,
+    pub(super) exchanges: Exchanges,
+    pub(super) issued: u64,
     ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
@@ -68,6 +70,7 @@ impl Operations {
             in_flight: FxHashMap::default(),
             blocked: Blocked::default(),
             held: HeldPushes::default(),
+            exchanges: Exchanges::default(),
             issued: 0,
             ids: Ids::default(),
             capture: 0,
@@ -120,7 +123,7 @@ impl Operations {
     }
 
     pub fn unfinished(&self) -> u64 {
-        self.slots.len() as u64
+        (self.slots.len() + self.exchanges.len()) as u64
     }
 
     pub fn finished(&self) -> u64 {
@@ -340,8 +343,7 @@ impl Operations {
         member: &Member,
         out: &mut Outbox,
     ) -> Result<()> {
-        let slot =
-            *self.in_flight.get(&id).ok_or_else(|| error!("it answered request {id}, which is not open"))?;
+        let Some(&slot) = self.in_flight.get(&id) else { return self.answer_exchange(id, from, answer, out) };
         let op = &mut self.slots[slot];
         let directory = &self.stores[&op.position.store];
         let (key, entry) = directory.keys.get(op.position.key as usize);
@@ -405,6 +407,7 @@ impl Operations {
         let out = &mut Outbox::default();
         let slots: Vec<usize> = self.launched().map(|(slot, _)| slot).collect();
         self.in_flight.clear();
+        self.abandon_exchanges(error);
         for slot in slots {
             self.slots[slot].fail(error.clone());
             self.complete(slot, member).into_iter().for_each(|next| self.start(next, member, out));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::exchanges::OpenExchange;
 use super::operation::Op;
 use super::operations::Operations;
 use crate::protocol::StoreId;
@@ -17,7 +18,7 @@ impl Operations {
     /// What the oldest operation waits for, in words.
     pub fn describe_wait(&self) -> String {
         let Some(op) = self.slots.iter().map(|(_, op)| op).min_by_key(|op| op.position.in_worker) else {
-            return "waits for an operation".to_owned();
+            return self.describe_exchange().unwrap_or_else(|| "waits for an operation".to_owned());
         };
         let (key, entry) = self.key_of(op);
         let store = of_store(op.position.store);
@@ -44,6 +45,7 @@ impl Operations {
             let waiting_for = op.awaited_servers().map(|server| server.to_string()).collect();
             OpenRound { key: key.label(op.position.store), round: entry.pushes, waiting_for }
         };
-        (self.flight.named(name), self.launched().map(|(_, op)| open_round(op)).collect())
+        let of_tables = self.exchanges.values().map(OpenExchange::open_round);
+        (self.flight.named(name), self.launched().map(|(_, op)| open_round(op)).chain(of_tables).collect())
     }
 }

@@ -10,6 +10,7 @@ use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};
 use crate::engine::Engine;
 use crate::profiler::{Assignment, Profiler};
 use crate::protocol::compression::TwoBit;
+use crate::store::checkpoint::Differences;
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
 use crate::store::transfer_list::{Entries, TransferList};
 use crate::tensor::{Elements, Sum, View};
@@ -184,12 +185,16 @@ impl Optimizers for BackendStore {
 }
 
 impl Checkpoints for BackendStore {
-    fn save(&self, path: &str) -> Result<()> {
+    fn save(&self, path: &str, names: Option<&[&str]>, _: bool) -> Result<()> {
+        names.map_or(Ok(()), |_| Err(self.lacks("save only some of its keys")))?;
         self.call(|inner| inner.backend.save(path))
     }
 
-    fn load(&self, path: &str) -> Result<()> {
-        self.call(|inner| inner.backend.load(path))
+    fn load(&self, path: &str, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
+        if names.is_some() || is_partial {
+            return Err(self.lacks("load only some of its keys"));
+        }
+        self.call(|inner| inner.backend.load(path)).map(|()| Differences::default())
     }
 
     fn update_count(&self, _: &str) -> Result<u64> {

@@ -9,7 +9,15 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, OFlags, linkat};
 use tempfile::{Builder, TempPath};
 
-use crate::base::temporary_beside;
+use crate::base::{Error, Result, ensure, temporary_beside};
+
+/// The absolute path of the file that a save to `path` replaces. Its directory is made if need be.
+pub fn destination(path: &Path) -> Result<PathBuf> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
+    ensure!(path.metadata().ok().is_none_or(|file| file.is_file()), "it is not a regular file");
+    path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::new)?;
+    Ok(path)
+}
 
 pub struct AtomicFile<'a> {
     pub file: File,

@@ -1,7 +1,11 @@
 //! The caller's end of a save or a load.
 
-use crate::base::Result;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::base::{Result, bail};
 use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep};
+use crate::store::tables::{Table, Tables};
 use crate::worker::KeyLocation;
 
 /// Sends the server of this rank one step, and returns its reply.
@@ -10,19 +14,33 @@ pub type Ask<'a> = &'a mut dyn FnMut(u32, CheckpointMessage) -> Result<Checkpoin
 /// The servers of a store, and the keys on them. A local store is its own one server.
 pub struct CheckpointClient<'a> {
     pub keys: Vec<KeyLocation>,
+    pub tables: &'a Tables,
     pub servers: u32,
     pub ask: Ask<'a>,
 }
 
 impl CheckpointClient<'_> {
+    /// Keeps only the keys among `names`, if there is such a list, and gives the tables among them.
+    pub(super) fn select(&mut self, names: Option<&[&str]>) -> Result<Vec<Arc<Table>>> {
+        let Some(names) = names else { return self.tables.select(None) };
+        let (tables, keys): (Vec<&str>, Vec<&str>) = names.iter().partition(|name| self.tables.has(name));
+        let mut unknown = BTreeSet::from_iter(keys);
+        self.keys.retain(|key| unknown.remove(&*key.text));
+        if let Some(name) = unknown.first() {
+            bail!("the store has no key or table {name:?}");
+        }
+        self.tables.select(Some(&tables))
+    }
+
     /// Has every server take a step that needs no key.
     pub(super) fn ask_all(&mut self, step: CheckpointStep) -> Result<Vec<CheckpointMessage>> {
         (0..self.servers).map(|server| (self.ask)(server, CheckpointMessage::new(step, 0))).collect()
     }
 
     /// Runs `work`, and then has the servers let go of whatever it left with them.
-    pub(super) fn then_discard(mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub(super) fn then_discard<T>(mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outcome = work(&mut self);
-        outcome.and(self.ask_all(CheckpointStep::Discard).map(drop))
+        let discarded = self.ask_all(CheckpointStep::Discard);
+        outcome.and_then(|outcome| discarded.map(|_| outcome))
     }
 }

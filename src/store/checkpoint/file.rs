@@ -11,8 +11,9 @@ use crate::base::{Context, Error, Result, bail, ensure, error};
 use crate::protocol::checkpoint::BLOCK_BYTES;
 use crate::tensor::DType;
 
+pub const FORMAT: &str = "kvscope";
 /// The latest version of the format.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// About how many bytes of memory a byte of the header takes, as it is built or parsed.
 const HEADER_EXPANSION: usize = 24;
 /// The safetensors format's own limit.
@@ -57,14 +58,11 @@ impl<'a> Checkpoint<'a> {
     /// Lays out a new file. Its tensors are zero until written, and [`seal`](Self::seal) completes it.
     pub fn create(
         file: &'a File,
-        version: u32,
+        (format, version): (&str, u32),
         mut notes: BTreeMap<String, String>,
         mut tensors: Vec<(String, DType, Vec<usize>)>,
     ) -> Result<Self> {
-        notes.extend([
-            ("format".to_owned(), "kvscope".to_owned()),
-            ("version".to_owned(), version.to_string()),
-        ]);
+        notes.extend([("format".to_owned(), format.to_owned()), ("version".to_owned(), version.to_string())]);
         // With the widest types first, every tensor is aligned.
         tensors.sort_by(|a, b| b.1.size().cmp(&a.1.size()).then_with(|| a.0.cmp(&b.0)));
         let mut checkpoint = Self { file, notes, tensors: BTreeMap::new(), data_start: 0 };
@@ -108,7 +106,7 @@ impl<'a> Checkpoint<'a> {
         let mut notes: BTreeMap<String, String> =
             metadata.metadata().iter().flatten().map(|(name, text)| (name.clone(), text.clone())).collect();
         ensure!(
-            notes.get("format").is_some_and(|format| format == "kvscope"),
+            notes.get("format").is_some_and(|format| format == FORMAT),
             "it is a safetensors file, but not a kvscope checkpoint"
         );
         match notes.get("version").and_then(|version| version.parse::<u32>().ok()) {

@@ -3,33 +3,96 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::client::{Ask, CheckpointClient};
+use super::differences::Differences;
 use super::file::{Checkpoint, Tensor};
 use super::names::{
     Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, shard_bytes, shards_name, tensor_name, tensor_shape,
 };
+use super::tables::{RowDirectory, SavedTables, saved_tables};
 use crate::base::{Context, Error, Result, bail, ensure};
 use crate::protocol::Shard;
 use crate::protocol::checkpoint::{BLOCK_BYTES, CheckpointMessage, CheckpointStep, TensorForm};
+use crate::protocol::tables::TableCommand;
+use crate::store::tables::Table;
 use crate::worker::KeyLocation;
 
 impl CheckpointClient<'_> {
-    pub fn load(self, path: &Path) -> Result<()> {
+    pub fn load(self, path: &Path, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
         let loaded = self.then_discard(|client| {
-            ensure!(path.metadata().map_err(Error::new)?.is_file(), "it is not a regular file");
-            client.read(&Checkpoint::open(&File::open(path).map_err(Error::new)?)?)
+            let mut chosen = client.select(names)?;
+            client.tables.settle(&chosen)?;
+            let path = path.canonicalize().map_err(Error::new)?;
+            ensure!(path.is_file(), "it is not a regular file");
+            let directory = RowDirectory::for_loading(&path);
+            let file = File::open(&path).map_err(Error::new)?;
+            let checkpoint = Checkpoint::open(&file)?;
+            let saved = saved_tables(&checkpoint)?;
+            let differences = client.keep_what_fits(&checkpoint, &saved, &mut chosen);
+            if !is_partial {
+                differences.check_none()?;
+            }
+            let tables = client.tables;
+            let staged = chosen
+                .iter()
+                .try_for_each(|table| directory.stage(tables, table.name(), &saved[table.name()]));
+            let read = staged.and_then(|()| client.read(&checkpoint, names.is_none()));
+            chosen.iter().for_each(|table| table.note_edit());
+            let ending = if read.is_ok() { TableCommand::Commit } else { TableCommand::Discard };
+            let ended = if chosen.is_empty() { Ok(Vec::new()) } else { tables.ask_all(&ending) };
+            read.and(ended).map(|_| differences)
         });
         loaded.context(|| format!("cannot load the checkpoint {}", path.display()))
     }
 
-    fn read(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.keys.sort_by_key(|key| key.number);
+    /// Leaves out the keys and tables that the checkpoint does not have in the same form.
+    fn keep_what_fits(
+        &mut self,
+        checkpoint: &Checkpoint,
+        saved: &SavedTables,
+        tables: &mut Vec<Arc<Table>>,
+    ) -> Differences {
+        let mut differences = Differences::default();
         let known: BTreeSet<&str> = self.keys.iter().map(|key| &*key.text).collect();
-        let mut saved_keys = checkpoint.tensors.keys().filter_map(|name| name.strip_prefix("weight:"));
-        if let Some(extra) = saved_keys.find(|key| !known.contains(key)) {
-            bail!("it has the key {extra:?}, which this store has not initialised");
-        }
+        let saved_keys = checkpoint.tensors.keys().filter_map(|name| name.strip_prefix("weight:"));
+        saved_keys.filter(|key| !known.contains(key)).for_each(|key| differences.add_unexpected("key", key));
+        let known: BTreeSet<&str> = tables.iter().map(|table| table.name()).collect();
+        saved
+            .keys()
+            .filter(|name| !known.contains(name.as_str()))
+            .for_each(|name| differences.add_unexpected("table", name));
+        self.keys.retain(|key @ KeyLocation { text, layout, .. }| {
+            match checkpoint.tensors.get(&tensor_name(key, 0)) {
+                Some(weight) if weight.dtype == layout.dtype && weight.shape == layout.shape.extents() => {
+                    return true;
+                }
+                Some(Tensor { dtype, shape, .. }) => differences.add_mismatched(
+                    text,
+                    format!("its key {text:?} is {dtype} {shape:?}, but the store's is {layout}"),
+                ),
+                None => differences.add_missing("key", text),
+            }
+            false
+        });
+        tables.retain(|table| {
+            let name = table.name();
+            let own = format!("{} of width {}", table.settings.dtype, table.settings.width);
+            match saved.get(name).map(|saved| format!("{} of width {}", saved.dtype, saved.width)) {
+                Some(form) if form == own => return true,
+                Some(form) => differences
+                    .add_mismatched(name, format!("its table {name:?} is {form}, but the store's is {own}")),
+                None => differences.add_missing("table", name),
+            }
+            false
+        });
+        differences
+    }
+
+    /// Unless the load `is_whole`, the store's optimizer is replaced only if one of the keys was saved with it.
+    fn read(&mut self, checkpoint: &Checkpoint, is_whole: bool) -> Result<()> {
+        self.keys.sort_by_key(|key| key.number);
         let forms: Vec<_> = self.keys.iter().map(|key| forms_of(key, checkpoint)).collect::<Result<_>>()?;
         let own = checkpoint.notes.get(KEY_OPTIMIZERS).map(|text| serde_json::from_str(text)).transpose();
         let own: Vec<OwnOptimizer> =
@@ -38,7 +101,9 @@ impl CheckpointClient<'_> {
             .iter()
             .flat_map(|own| own.keys.iter().map(|key| (&**key, own.optimizer.as_deref().unwrap_or_default())))
             .collect();
-        self.begin(checkpoint)?;
+        if is_whole || self.keys.iter().any(|key| !pickles.contains_key(&*key.text)) {
+            self.begin(checkpoint)?;
+        }
         for (key, tensors) in self.keys.iter().zip(forms) {
             let own_optimizer = pickles.get(&*key.text).map(|pickle| pickle.as_bytes().to_vec());
             let staging = CheckpointMessage {
@@ -77,15 +142,10 @@ impl CheckpointClient<'_> {
 }
 
 fn forms_of(key: &KeyLocation, checkpoint: &Checkpoint) -> Result<Vec<TensorForm>> {
-    let KeyLocation { text, layout, .. } = key;
-    let Some(weight) = checkpoint.tensors.get(&tensor_name(key, 0)) else {
-        bail!("it lacks the key {text:?}")
-    };
-    let fits = weight.dtype == layout.dtype && weight.shape == layout.shape.extents();
-    ensure!(fits, "its key {text:?} is {} {:?}, but the store's is {layout}", weight.dtype, weight.shape);
+    let layout = &key.layout;
     let tensors = (0..).map_while(|index| checkpoint.tensors.get_key_value(&tensor_name(key, index)));
     let describe = |(name, tensor): (&String, &Tensor)| {
-        let form = TensorForm { dtype: tensor.dtype.code(), per_row: tensor.shape != weight.shape };
+        let form = TensorForm { dtype: tensor.dtype.code(), per_row: tensor.shape != layout.shape.extents() };
         ensure!(
             tensor.shape == tensor_shape(key, form),
             "its tensor {name:?} has the shape {:?}, which does not suit {layout}",

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use super::atomic_file::AtomicFile;
+use super::atomic_file::{AtomicFile, destination};
 use super::client::{Ask, CheckpointClient};
-use super::file::Checkpoint;
+use super::file::{Checkpoint, FORMAT};
 use super::names::{
     Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, shard_bytes, shards_name, tensor_name, tensor_shape,
 };
+use super::tables::{RowDirectory, SavedTables, TABLES, saved_tables};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Error, Result, bail, ensure};
 use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep, TensorForm};
@@ -32,26 +33,48 @@ fn needs_shards(counts: &[Counts]) -> bool {
 }
 
 impl CheckpointClient<'_> {
-    pub fn save(self, path: &Path) -> Result<()> {
+    pub fn save(self, path: &Path, names: Option<&[&str]>, is_delta: bool) -> Result<()> {
         let saved = self.then_discard(|client| {
-            let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
-            ensure!(path.metadata().ok().is_none_or(|file| file.is_file()), "it is not a regular file");
-            path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::new)?;
-            for attempt in 0..ATTEMPTS {
-                let new = AtomicFile::new(&path).map_err(Error::new)?;
-                if client.write(&new.file, attempt > 0)? {
-                    return new.publish().map_err(Error::new);
-                }
-            }
-            bail!("the optimizer's state kept changing its form")
+            let chosen = client.select(names)?;
+            client.tables.settle(&chosen)?;
+            let path = destination(path)?;
+            let directory = RowDirectory::for_saving(&path, !chosen.is_empty());
+            let earlier =
+                (is_delta && !chosen.is_empty()).then(|| tables_at(&path)).flatten().unwrap_or_default();
+            let number = getrandom::u64().map_err(Error::new)?;
+            let written = directory.save(client.tables, &chosen, earlier, number).and_then(|tables| {
+                let has_keys = names.is_none() || !client.keys.is_empty();
+                client.write_until_it_fits(&path, &tables, has_keys).map(|new| (new, tables))
+            });
+            let (new, tables) = written.inspect_err(|_| directory.remove_save(number))?;
+            new.publish().map(|()| directory.keep_only(&tables)).map_err(Error::new)
         });
         saved.context(|| format!("cannot save the checkpoint {}", path.display()))
     }
 
+    fn write_until_it_fits<'a>(
+        &mut self,
+        path: &'a Path,
+        tables: &SavedTables,
+        has_keys: bool,
+    ) -> Result<AtomicFile<'a>> {
+        for attempt in 0..ATTEMPTS {
+            // The store's optimizer goes with its keys.
+            let mut notes = if has_keys { self.optimizer_notes()? } else { BTreeMap::new() };
+            if !tables.is_empty() {
+                notes.insert(TABLES.to_owned(), serde_json::to_string(tables).map_err(Error::new)?);
+            }
+            let new = AtomicFile::new(path).map_err(Error::new)?;
+            if self.write(&new.file, notes, attempt > 0)? {
+                return Ok(new);
+            }
+        }
+        bail!("the optimizer's state kept changing its form")
+    }
+
     /// Returns whether the keys still fitted the file that was laid out for them. A store that `is_changing`
     /// gets room for the counts of every shard.
-    fn write(&mut self, file: &File, is_changing: bool) -> Result<bool> {
-        let mut notes = self.optimizer_notes()?;
+    fn write(&mut self, file: &File, mut notes: BTreeMap<String, String>, is_changing: bool) -> Result<bool> {
         let mut own_optimizers = BTreeMap::<Vec<u8>, Vec<String>>::new();
         let mut tensors = Vec::new();
         let mut plans = Vec::new();
@@ -80,9 +103,9 @@ impl CheckpointClient<'_> {
             tensors.extend(has_shards.then(|| (shards_name(key), DType::I64, vec![counts.len(), 4])));
             plans.push(Plan { forms, has_shards });
         }
-        // A file that needs nothing of version 2 can be read by every release.
-        let version =
-            if own_optimizers.is_empty() && !plans.iter().any(|plan| plan.has_shards) { 1 } else { 2 };
+        // A file has the oldest version that can hold it, so that older releases can read it.
+        let is_plain = own_optimizers.is_empty() && !plans.iter().any(|plan| plan.has_shards);
+        let version = if notes.contains_key(TABLES) { 3 } else { 2 - u32::from(is_plain) };
         if !own_optimizers.is_empty() {
             let listed = |(pickle, keys): (Vec<u8>, _)| OwnOptimizer {
                 optimizer: (!pickle.is_empty()).then(|| String::from_utf8_lossy(&pickle).into_owned()),
@@ -91,7 +114,7 @@ impl CheckpointClient<'_> {
             let list: Vec<_> = own_optimizers.into_iter().map(listed).collect();
             notes.insert(KEY_OPTIMIZERS.to_owned(), serde_json::to_string(&list).map_err(Error::new)?);
         }
-        let checkpoint = Checkpoint::create(file, version, notes, tensors)?;
+        let checkpoint = Checkpoint::create(file, (FORMAT, version), notes, tensors)?;
         for (key, plan) in self.keys.iter().zip(plans) {
             if !copy_key(self.ask, key, &plan, &checkpoint)? {
                 return Ok(false);
@@ -112,6 +135,11 @@ impl CheckpointClient<'_> {
         let progress = serde_json::to_string(&progress).map_err(Error::new)?;
         Ok([("optimizer".to_owned(), pickle), ("progress".to_owned(), progress)].into())
     }
+}
+
+/// The tables of the checkpoint that is there now, if it is sound.
+fn tables_at(path: &Path) -> Option<SavedTables> {
+    saved_tables(&Checkpoint::open(&File::open(path).ok()?).ok()?).ok()
 }
 
 fn copy_key(ask: Ask, key: &KeyLocation, plan: &Plan, checkpoint: &Checkpoint) -> Result<bool> {

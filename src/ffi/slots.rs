@@ -28,12 +28,13 @@ pub enum Kind {
     Domain,
     Duration,
     Counter,
+    Lookup,
 }
 
 impl Kind {
     pub fn of(handle: *mut c_void) -> Option<Self> {
         let number = handle.addr() >> (SLOT_BITS + GENERATION_BITS);
-        [Kind::Array, Kind::Store, Kind::Domain, Kind::Duration, Kind::Counter]
+        [Kind::Array, Kind::Store, Kind::Domain, Kind::Duration, Kind::Counter, Kind::Lookup]
             .into_iter()
             .find(|&kind| kind as usize == number)
     }
@@ -45,6 +46,7 @@ impl Kind {
             Kind::Domain => "a profiler domain",
             Kind::Duration => "a profiler task, frame or event",
             Kind::Counter => "a profiler counter",
+            Kind::Lookup => "a lookup",
         }
     }
 }
@@ -72,7 +74,7 @@ struct FreeList {
 }
 
 /// Values of `T`, which must be changeable through a shared reference.
-pub struct Table<T> {
+pub struct Slots<T> {
     kind: Kind,
     /// Most programs need no more than these, and a span's cost is mostly that of finding its slot.
     first: OnceLock<[Slot<T>; 1 << FIRST_BITS]>,
@@ -87,7 +89,7 @@ fn locate(handle: usize) -> Option<(usize, usize)> {
     Some((bits.checked_sub(FIRST_BITS)? as usize, slot - (1 << bits)))
 }
 
-impl<T: Default> Table<T> {
+impl<T: Default> Slots<T> {
     pub const fn new(kind: Kind) -> Self {
         Self {
             kind,
@@ -171,7 +173,7 @@ mod tests {
 
     #[test]
     fn a_freed_handle_stays_invalid_while_its_slot_is_reused() {
-        let table = Table::<AtomicUsize>::new(Kind::Array);
+        let table = Slots::<AtomicUsize>::new(Kind::Array);
         let insert = |value| table.insert(|slot| slot.store(value, Ordering::Relaxed)).unwrap();
         let kept: Vec<_> = (0..40_000).map(insert).collect();
         let first = insert(0);

@@ -1,0 +1,94 @@
+//! The event loop's side of a store's tables: the work that waits for them, and what was last heard of them.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::rounds::{TableRounds, TableWork};
+use super::set::TableSet;
+use crate::protocol::{NodeId, Outbox, Request, StoreId};
+use crate::server::policy::{Policy, Reservation};
+use crate::server::request::KeyRequest;
+use crate::table::TableStats;
+use crate::trace::flight::OpenRound;
+
+/// One piece of work for a compute thread. It owns the tables until it is given back.
+pub struct TableTask {
+    rounds: Box<TableRounds>,
+    work: Option<TableWork>,
+}
+
+impl TableTask {
+    pub(in crate::server) fn run(&mut self, policy: &Policy, out: &mut Outbox) {
+        self.work.take().into_iter().for_each(|work| self.rounds.handle(work, policy, out));
+    }
+}
+
+pub struct TableQueue {
+    /// Absent while a task has them.
+    rounds: Option<Box<TableRounds>>,
+    /// The requests of which more chunks are to come.
+    arriving: FxHashMap<(NodeId, i32), KeyRequest>,
+    ready: VecDeque<(TableWork, Option<Box<Reservation>>)>,
+    pub stats: Vec<TableStats>,
+    pub open_rounds: Vec<OpenRound>,
+}
+
+impl TableQueue {
+    pub fn new(store: StoreId, rank: u32, servers: u32) -> Self {
+        Self {
+            rounds: Some(Box::new(TableRounds::new(store, TableSet::new(rank, servers)))),
+            arriving: FxHashMap::default(),
+            ready: VecDeque::new(),
+            stats: Vec::new(),
+            open_rounds: Vec::new(),
+        }
+    }
+
+    /// Takes a request, or a later chunk of one.
+    pub(in crate::server) fn receive(
+        &mut self,
+        from: NodeId,
+        request: Request,
+        policy: &Policy,
+        out: &mut Outbox,
+    ) {
+        let sender = (from, request.envelope.id);
+        let request = if request.is_continuation() {
+            // The chunks of a request that has been refused are dropped.
+            let Some(mut begun) = self.arriving.remove(&sender) else { return };
+            begun.reply.note(|record| record.ready = policy.probe.now());
+            if let Err(error) = begun.values.push(request.values) {
+                return begun.reply.refuse(error, out);
+            }
+            begun
+        } else {
+            KeyRequest::new(from, request, out)
+        };
+        match request.values.is_complete() {
+            true => self.push(TableWork::Request(request), policy),
+            false => drop(self.arriving.insert(sender, request)),
+        }
+    }
+
+    pub(in crate::server) fn push(&mut self, work: TableWork, policy: &Policy) {
+        let reservation = match &work {
+            TableWork::Request(request) => policy.queued.reserve(request.from(), request.values.total()),
+            TableWork::Command(from, _, body) => policy.queued.reserve(*from, body.len()),
+            TableWork::Review => None,
+        };
+        self.ready.push_back((work, reservation));
+    }
+
+    /// The next task, unless one is under way. Each has one piece of work, so that its replies leave at once.
+    pub fn next_task(&mut self) -> Option<TableTask> {
+        let rounds = self.rounds.take_if(|_| !self.ready.is_empty())?;
+        Some(TableTask { rounds, work: self.ready.pop_front().map(|(work, _)| work) })
+    }
+
+    pub fn take_back(&mut self, TableTask { rounds, .. }: TableTask, workers: u32) {
+        self.stats = rounds.stats();
+        self.open_rounds = rounds.open_rounds(workers);
+        self.rounds = Some(rounds);
+    }
+}

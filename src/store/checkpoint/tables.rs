@@ -1,0 +1,143 @@
+//! The tables of a checkpoint. Servers write and read their rows in a directory beside the file, which lists them.
+//!
+//! A save only adds files there. Those that no longer count are removed once the new file is in place.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::file::Checkpoint;
+use crate::base::{Context, Error, Result, error};
+use crate::protocol::tables::TableCommand;
+use crate::store::tables::{Table, Tables};
+use crate::table::{RowFile, SavedTable, TableSave};
+
+/// The metadata entry that holds the [`SavedTables`].
+pub const TABLES: &str = "tables";
+/// After so many deltas a table is saved whole.
+const MOST_DELTAS: usize = 100;
+/// So it is once they have this many bytes, and twice as many as the table.
+const LEAST_OUTGROWN_BYTES: u64 = 1 << 20;
+
+pub type SavedTables = BTreeMap<String, SavedTable>;
+
+pub fn saved_tables(checkpoint: &Checkpoint) -> Result<SavedTables> {
+    let tables = checkpoint.notes.get(TABLES).map(|text| serde_json::from_str(text)).transpose();
+    Ok(tables.context(|| "its list of tables is malformed")?.unwrap_or_default())
+}
+
+/// The directory of a checkpoint's rows. It is locked, so that one save cannot remove the files of another, or of a load.
+pub struct RowDirectory {
+    path: PathBuf,
+    _lock: Option<File>,
+}
+
+impl RowDirectory {
+    fn open(checkpoint: &Path, lock: impl FnOnce(&Path) -> std::io::Result<File>) -> Self {
+        let mut path = checkpoint.as_os_str().to_owned();
+        path.push(".tables");
+        let path = PathBuf::from(path);
+        // It may not exist, and some file systems have no locks.
+        Self { _lock: lock(&path.join("lock")).ok(), path }
+    }
+
+    pub fn for_saving(checkpoint: &Path, has_tables: bool) -> Self {
+        Self::open(checkpoint, |lock| {
+            lock.parent().filter(|_| has_tables).map_or(Ok(()), std::fs::create_dir_all)?;
+            File::create(lock).and_then(|file| file.lock().map(|()| file))
+        })
+    }
+
+    pub fn for_loading(checkpoint: &Path) -> Self {
+        Self::open(checkpoint, |lock| File::open(lock).and_then(|file| file.lock_shared().map(|()| file)))
+    }
+
+    /// Has the servers write the `chosen` tables, as deltas to those in `earlier` where they can. The new files have
+    /// this `number` in their names, and are on disk when it returns.
+    pub fn save(
+        &self,
+        tables: &Tables,
+        chosen: &[Arc<Table>],
+        mut earlier: SavedTables,
+        number: u64,
+    ) -> Result<SavedTables> {
+        let mut saved = SavedTables::new();
+        for (at, table) in chosen.iter().enumerate() {
+            let name = table.name().to_owned();
+            let mut saves = earlier.remove(&name).map(|table| table.saves).unwrap_or_default();
+            if !self.can_extend(tables, &name, &saves)? {
+                saves.clear();
+            }
+            let replies = tables.ask_all(&TableCommand::Save {
+                table: name.clone(),
+                directory: self.path.clone(),
+                file_stem: format!("{}-table{at}", prefix(number)),
+                number,
+                base: saves.last().map(|save| save.number),
+            })?;
+            let whole = replies.into_iter().filter_map(|reply| reply.saved).reduce(SavedTable::merged);
+            let mut whole = whole.ok_or_else(|| error!("the servers have not saved the table {name:?}"))?;
+            self.check(&whole.saves).context(|| "the servers must share the directory with this worker")?;
+            whole.saves.splice(..0, saves);
+            saved.insert(name, whole);
+        }
+        if !saved.is_empty() {
+            File::open(&self.path).and_then(|directory| directory.sync_all()).map_err(Error::new)?;
+        }
+        Ok(saved)
+    }
+
+    /// Whether a delta can follow these saves, and is worth it.
+    fn can_extend(&self, tables: &Tables, name: &str, saves: &[TableSave]) -> Result<bool> {
+        let Some(last) = saves.last().filter(|_| saves.len() <= MOST_DELTAS && self.check(saves).is_ok())
+        else {
+            return Ok(false);
+        };
+        let parts = tables.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
+        let held: u64 = parts.iter().map(|part| part.stats.bytes).sum();
+        let in_deltas: u64 = saves[1..].iter().flat_map(|save| &save.files).map(|file| file.bytes).sum();
+        Ok(parts.iter().all(|part| part.last_save == Some(last.number))
+            && in_deltas <= (2 * held).max(LEAST_OUTGROWN_BYTES))
+    }
+
+    fn check(&self, saves: &[TableSave]) -> Result<()> {
+        saves.iter().flat_map(|save| &save.files).try_for_each(|file| file.check(&self.path))
+    }
+
+    /// Has the servers read a table, and keep it aside.
+    pub fn stage(&self, tables: &Tables, name: &str, saved: &SavedTable) -> Result<()> {
+        let stage = TableCommand::Stage {
+            table: name.to_owned(),
+            directory: self.path.clone(),
+            saved: saved.clone(),
+        };
+        tables.ask_all(&stage).map(drop)
+    }
+
+    /// Removes the files of a save that has failed.
+    pub fn remove_save(&self, number: u64) {
+        self.remove(|name| name.starts_with(&prefix(number)));
+    }
+
+    /// Removes the files of earlier saves, and of those that were killed.
+    pub fn keep_only(&self, saved: &SavedTables) {
+        let files = saved.values().flat_map(|table| &table.saves).flat_map(|save| &save.files);
+        let kept: BTreeSet<&str> = files.map(|file| &*file.name).collect();
+        self.remove(|name| !kept.contains(name));
+    }
+
+    /// A file that stays only takes up room.
+    fn remove(&self, is_unwanted: impl Fn(&str) -> bool) {
+        for entry in self.path.read_dir().into_iter().flatten().flatten() {
+            let is_rows = entry.path().extension().is_some_and(|end| end == RowFile::EXTENSION);
+            if is_rows && entry.file_name().to_str().is_some_and(&is_unwanted) {
+                std::fs::remove_file(entry.path()).ok();
+            }
+        }
+    }
+}
+
+fn prefix(number: u64) -> String {
+    format!("{number:016x}")
+}

@@ -1,0 +1,97 @@
+//! Listing, reading, setting and removing a table's rows, outside training.
+
+use std::sync::Arc;
+
+use bytemuck::cast_slice;
+
+use super::{Lookup, Table, Tables};
+use crate::base::limits::ensure_memory;
+use crate::base::{Context, Result, ensure};
+use crate::protocol::tables::{TableCommand, frame, read_numbers};
+use crate::table::{Bags, Matrix, Pooling};
+
+/// About how many bytes of ids and rows go in one message.
+const BLOCK_BYTES: usize = 4 << 20;
+
+impl Table {
+    /// How many rows go in one message.
+    pub fn block_rows(&self) -> usize {
+        BLOCK_BYTES / (8 + 4 * self.settings.width)
+    }
+}
+
+impl Tables {
+    /// The ids that have rows, ascending as signed integers.
+    pub fn ids(&self, name: &str) -> Result<Vec<u64>> {
+        self.settle([&self.get(name)?])?;
+        let mut ids = Vec::new();
+        let mut unfinished: Vec<(u32, usize)> = (0..self.map.servers()).map(|server| (server, 0)).collect();
+        while !unfinished.is_empty() {
+            let command = |&(server, shard)| {
+                Ok((server, frame(&TableCommand::ListIds { table: name.to_owned(), shard })?))
+            };
+            let replies = self.ask(unfinished.iter().map(command).collect::<Result<_>>()?)?;
+            for ((server, shard), (reply, listed)) in std::mem::take(&mut unfinished).into_iter().zip(replies)
+            {
+                ensure!(
+                    reply.next_shard.is_none_or(|next| next > shard),
+                    "server{server} lists the same ids again"
+                );
+                ensure_memory(16 * ids.len() + listed.len())?;
+                ids.extend(read_numbers::<u64>(&listed)?);
+                unfinished.extend(reply.next_shard.map(|next| (server, next)));
+            }
+        }
+        ids.sort_unstable_by_key(|&id| id as i64);
+        Ok(ids)
+    }
+
+    /// The rows of a block of distinct ids, as a lookup for evaluation finds them.
+    pub fn read_rows(self: &Arc<Self>, table: &Table, ids: &[u64]) -> Result<Vec<f32>> {
+        ensure_memory(4 * BLOCK_BYTES)?;
+        let bags = Bags { ids, offsets: None, weights: None, padding: None, pooling: Pooling::Sum };
+        Lookup::start(self.clone(), &[(table.name(), bags)], false)?.into_rows()
+    }
+
+    pub fn set_rows(&self, name: &str, ids: &[u64], values: Matrix<&[f32]>) -> Result<()> {
+        let table = self.get(name)?;
+        values
+            .check_shape("values", ids.len(), table.settings.width)
+            .context(|| format!("the table {name:?}"))?;
+        self.edit(&table, ids, |places, own| {
+            let mut body = frame(&TableCommand::SetRows { table: name.to_owned(), ids: own.len() })?;
+            body.extend_from_slice(cast_slice(own));
+            places.iter().for_each(|&place| body.extend_from_slice(cast_slice(values.row(place))));
+            Ok(body)
+        })
+    }
+
+    pub fn remove_rows(&self, name: &str, ids: &[u64]) -> Result<()> {
+        let head = frame(&TableCommand::RemoveRows { table: name.to_owned() })?;
+        self.edit(&self.get(name)?, ids, |_, own| Ok([&head, cast_slice(own)].concat()))
+    }
+
+    /// Sends the ids a block at a time. `command` is given the places of one server's in `ids`, and those ids.
+    fn edit(
+        &self,
+        table: &Arc<Table>,
+        ids: &[u64],
+        command: impl Fn(&[usize], &[u64]) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        self.settle([table])?;
+        table.note_edit();
+        for (number, block) in ids.chunks(table.block_rows()).enumerate() {
+            ensure_memory(4 * BLOCK_BYTES)?;
+            let division = self.divide(table, block)?;
+            let command_for = |server| {
+                let first = number * table.block_rows();
+                let places: Vec<_> =
+                    division.of(server).iter().map(|&place| first + place as usize).collect();
+                Ok((server, command(&places, &Vec::from_iter(places.iter().map(|&place| ids[place])))?))
+            };
+            let servers = (0..self.map.servers()).filter(|&server| !division.of(server).is_empty());
+            self.ask(servers.map(command_for).collect::<Result<_>>()?)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,349 @@
+//! One server's part of a table: which ids get a row, what a lookup reads, and which rows go.
+
+use bytemuck::cast_slice;
+
+use super::admission::Candidates;
+use super::hash::{IdHasher, Random};
+use super::record::RecordLayout;
+use super::rows::Rows;
+use super::settings::TableSettings;
+use super::shards::Shards;
+use super::stats::{HotIds, TableStats};
+use super::usage::Usage;
+use crate::base::limits::ensure_memory;
+use crate::base::{Error, ErrorKind, Result, ensure, error};
+use crate::optimizer::{RowOptimizer, RowState, Spec};
+use crate::tensor::DType;
+use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch};
+
+/// What `max_bytes` counts for a row besides its record: its header, and its share of the index at its emptiest.
+const ROW_OVERHEAD: u64 = 24;
+/// A victim is the least used of some rows drawn at random. More are drawn while all are worth more than a new row.
+const DRAWN_AT_ONCE: usize = 8;
+const MOST_DRAWN: usize = 64;
+/// Each step looks at least at this many rows for expired ones.
+const LEAST_SWEPT: u32 = 64 << 10;
+
+pub struct TablePart {
+    pub(super) settings: TableSettings,
+    pub(super) shards: Shards,
+    pub(super) layout: RecordLayout,
+    pub(super) rows: Rows,
+    pub(super) candidates: Candidates,
+    pub(super) optimizer: Option<RowOptimizer>,
+    /// Only the counts are kept up to date.
+    pub(super) counts: TableStats,
+    pub(super) hot_ids: HotIds,
+    /// The most rows that its share of the cap allows.
+    pub(super) room: u64,
+    /// Why it could not grow. It is tried again in the next lookup.
+    lack: Option<Error>,
+    has_warned: bool,
+    /// The next slot to look at for an expired row.
+    swept: u32,
+    random: Random,
+    row: Vec<f32>,
+}
+
+impl TablePart {
+    pub fn new(settings: TableSettings, shards: Shards) -> Result<Self> {
+        ensure_memory(64 << 10)?;
+        let layout =
+            RecordLayout { width: settings.width, dtype: settings.dtype, state: RowState::default() };
+        let mut part = Self {
+            rows: Rows::new(IdHasher::new(&settings.name), layout.words()),
+            candidates: Candidates::new(shards.share_of(settings.max_candidates)),
+            optimizer: None,
+            counts: TableStats::default(),
+            hot_ids: HotIds::default(),
+            room: 0,
+            lack: None,
+            has_warned: false,
+            swept: 0,
+            random: Random::new(settings.seed, 0),
+            row: vec![0.0; settings.width],
+            settings,
+            shards,
+            layout,
+        };
+        part.room = part.shards.share_of(part.cap());
+        Ok(part)
+    }
+
+    pub fn settings(&self) -> &TableSettings {
+        &self.settings
+    }
+
+    /// The most rows of the whole table.
+    pub(super) fn cap(&self) -> u64 {
+        let by_bytes =
+            self.settings.max_bytes.map(|bytes| bytes / (4 * self.layout.words() as u64 + ROW_OVERHEAD));
+        by_bytes.into_iter().chain(self.settings.max_rows).min().unwrap_or(u64::MAX)
+    }
+
+    pub fn stats(&self) -> TableStats {
+        let hottest = self.hot_ids.hottest();
+        TableStats {
+            name: self.settings.name.clone(),
+            rows: self.rows.len().into(),
+            bytes: (self.rows.bytes() + self.candidates.bytes()) as u64,
+            candidates: self.candidates.len() as u64,
+            hot_id: hottest.map(|(id, _)| id),
+            hot_uses: hottest.map_or(0, |(_, uses)| uses),
+            ..self.counts.clone()
+        }
+    }
+
+    /// Replaces the optimizer, and so gives every row fresh state.
+    pub fn set_optimizer(&mut self, optimizer: Option<RowOptimizer>) -> Result<()> {
+        let state = optimizer.as_ref().map(RowOptimizer::state).unwrap_or_default();
+        let layout = RecordLayout { state, ..self.layout };
+        self.rows.reshape(layout.words(), layout.value_words())?;
+        (self.layout, self.optimizer) = (layout, optimizer);
+        self.room = self.shards.share_of(self.cap());
+        Ok(())
+    }
+
+    pub fn optimizer(&self) -> Result<&RowOptimizer> {
+        let lack =
+            || error!("it has no optimizer; name it in KVScopeSetKeyOptimizer, or in set_optimizer's keys");
+        self.optimizer.as_ref().ok_or_else(lack)
+    }
+
+    /// Gives the optimizer other settings, which [`RowOptimizer::changed`] has made.
+    pub fn update_optimizer(&mut self, spec: Spec) {
+        self.optimizer.iter_mut().for_each(|optimizer| optimizer.spec = spec.clone());
+    }
+
+    pub fn check_ids(&self, ids: &[u64]) -> Result<()> {
+        let stray = ids.iter().find(|&&id| !self.shards.contains(self.rows.hasher().shard(id)));
+        stray.map_or(Ok(()), |id| Err(error!("the id {id} belongs to another server")))
+    }
+
+    #[inline]
+    pub(super) fn has_expired(&self, usage: Usage) -> bool {
+        self.settings.expire_after.is_some_and(|steps| usage.age(self.counts.steps) > steps)
+    }
+
+    /// Hands `emit` each id's row. A lookup for training says how many `uses` of each it stands for.
+    pub fn look_up(
+        &mut self,
+        ids: &[u64],
+        uses: Option<&[u32]>,
+        mut emit: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        ensure_memory(8 * ids.len())?;
+        let mut slots = self.rows.find_all(ids);
+        if let Some(uses) = uses {
+            self.use_rows(ids, uses, &mut slots)?;
+        }
+        self.counts.fetched += ids.len() as u64;
+        let mut absent = vec![0; self.layout.value_words()];
+        for (at, &id) in ids.iter().enumerate() {
+            let slab = self.rows.slab();
+            if let Some(&Some(later)) =
+                slots.get(at + PREFETCHED_ROWS).filter(|slot| **slot < Some(slab.len()))
+            {
+                prefetch(&slab.record(later)[..absent.len()]);
+            }
+            let slot =
+                self.rows.find_again(id, slots[at]).filter(|&slot| !self.has_expired(slab.usage(slot)));
+            let record = match slot {
+                Some(slot) => slab.record(slot),
+                None if self.settings.is_absent_zero => &absent,
+                None => {
+                    self.settings.init.fill(self.settings.seed, id, &mut self.row);
+                    self.layout.write_values(&mut absent, &self.row);
+                    &absent
+                }
+            };
+            if self.layout.dtype == DType::F32 {
+                emit(cast_slice(&record[..self.layout.width]))?;
+            } else {
+                self.layout.read_values(record, &mut self.row);
+                emit(&self.row)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts the uses of the rows that exist, which makes them poor victims, and only then makes new ones.
+    fn use_rows(&mut self, ids: &[u64], uses: &[u32], slots: &mut [Option<u32>]) -> Result<()> {
+        let now = self.counts.steps;
+        let mut missing = Vec::new();
+        for (at, (&slot, &count)) in slots.iter().zip(uses).enumerate() {
+            match slot.map(|slot| (slot, self.rows.slab().usage(slot))) {
+                Some((slot, usage)) if !self.has_expired(usage) => {
+                    self.rows.touch(slot, usage.used(now, count))
+                }
+                _ => missing.push(at),
+            }
+        }
+        self.counts.uses += uses.iter().copied().map(u64::from).sum::<u64>();
+        if let Some((&id, &count)) = ids.iter().zip(uses).max_by_key(|&(_, &count)| count) {
+            self.hot_ids.count(id, count.into());
+        }
+        self.lack = None;
+        missing.into_iter().try_for_each(|at| self.admit(ids[at], uses[at]).map(|slot| slots[at] = slot))
+    }
+
+    /// Counts the sightings of an id that was found to have no live row, and makes one if those are enough.
+    fn admit(&mut self, id: u64, mut sightings: u32) -> Result<Option<u32>> {
+        match self.rows.find(id) {
+            Some(slot) if self.has_expired(self.rows.slab().usage(slot)) => self.expire(slot),
+            Some(slot) => return Ok(Some(slot)),
+            None => {}
+        }
+        if self.settings.admit_after > 1 {
+            sightings = sightings.saturating_add(self.candidates.take(id));
+            if sightings < self.settings.admit_after {
+                self.candidates.put(id, sightings);
+                return Ok(None);
+            }
+        }
+        let slot = self.make_room(id, Usage::default().used(self.counts.steps, sightings))?;
+        Ok(slot.inspect(|&slot| self.start_row(id, slot)))
+    }
+
+    /// Gives a new row its first value.
+    pub(super) fn start_row(&mut self, id: u64, slot: u32) {
+        self.settings.init.fill(self.settings.seed, id, &mut self.row);
+        let record = self.rows.record_mut(slot);
+        record.fill(0);
+        self.layout.write_values(record, &self.row);
+    }
+
+    /// A new slot for an id, if the cap and the memory allow one.
+    pub(super) fn grow(&mut self, id: u64, usage: Usage) -> Option<u32> {
+        if u64::from(self.rows.len()) >= self.room || self.lack.is_some() {
+            return None;
+        }
+        let slot = self.rows.insert(id, usage, None).map_err(|lack| self.lack = Some(lack)).ok()?;
+        self.counts.created += 1;
+        Some(slot)
+    }
+
+    /// A new slot for an id, or a victim's. There is none only if this server's share of the cap is no row at all.
+    fn make_room(&mut self, id: u64, usage: Usage) -> Result<Option<u32>> {
+        if let Some(slot) = self.grow(id, usage) {
+            return Ok(Some(slot));
+        }
+        let held = self.rows.len();
+        if !self.settings.evicts {
+            let full = || error!("it has its share of the cap of {} rows", self.cap());
+            let cause = self.lack.clone().unwrap_or_else(full).with_kind(ErrorKind::Exhausted);
+            return Err(
+                cause.prefixed(format_args!("it is full at {held} rows here, and refuses the id {id}"))
+            );
+        }
+        if let Some(lack) = self.lack.as_ref().filter(|_| !self.has_warned) {
+            log::warn!("the table {:?} evicts rows beyond {held}: {lack}", self.settings.name);
+            self.has_warned = true;
+        }
+        let Some(victim) = self.choose_victim() else { return Ok(None) };
+        let slot = self.rows.insert(id, usage, Some(victim))?;
+        self.counts.evicted += 1;
+        self.counts.created += 1;
+        Ok(Some(slot))
+    }
+
+    fn choose_victim(&mut self) -> Option<u32> {
+        let (slab, now) = (self.rows.slab(), self.counts.steps);
+        let valued = |slot: u32| (slab.usage(slot).worth(now), slot);
+        let lesser = |a: (f32, u32), b: (f32, u32)| if b.0 < a.0 { b } else { a };
+        if slab.len() as usize <= MOST_DRAWN {
+            return (0..slab.len()).map(valued).reduce(lesser).map(|(_, slot)| slot);
+        }
+        let mut least = (f32::INFINITY, 0);
+        for _ in 0..MOST_DRAWN / DRAWN_AT_ONCE {
+            let drawn: [u32; DRAWN_AT_ONCE] = std::array::from_fn(|_| self.random.below(slab.len()));
+            drawn.iter().for_each(|&slot| slab.prefetch_header(slot));
+            least = drawn.map(valued).into_iter().fold(least, lesser);
+            if least.0 <= 1.0 {
+                break;
+            }
+        }
+        Some(least.1)
+    }
+
+    fn expire(&mut self, slot: u32) {
+        self.rows.remove(slot);
+        self.counts.expired += 1;
+    }
+
+    /// Counts a step. It drops rows that have expired, and those beyond the cap after a load or a larger optimizer.
+    pub fn end_step(&mut self) {
+        self.counts.steps += 1;
+        let len = self.rows.len();
+        // The sweep goes round at least once in the time that a row takes to expire.
+        for _ in
+            0..self.settings.expire_after.map_or(0, |steps| len.div_ceil(steps).max(LEAST_SWEPT).min(len))
+        {
+            // It goes down, so that the row which fills a gap has been looked at already.
+            self.swept =
+                self.swept.min(self.rows.len()).checked_sub(1).unwrap_or_else(|| self.rows.len() - 1);
+            if self.has_expired(self.rows.slab().usage(self.swept)) {
+                self.expire(self.swept);
+            }
+        }
+        if self.rows.len() <= LEAST_SWEPT {
+            self.swept = 0;
+        }
+        while self.settings.evicts
+            && u64::from(self.rows.len()) > self.room
+            && let Some(victim) = self.choose_victim()
+        {
+            self.rows.remove(victim);
+            self.counts.evicted += 1;
+        }
+    }
+
+    /// Sets rows to `values`, with fresh state.
+    pub fn set_rows(&mut self, ids: &[u64], values: &[f32]) -> Result<()> {
+        let (width, now) = (self.layout.width, self.counts.steps);
+        ensure!(
+            values.len() == ids.len() * width,
+            "{} values are not {} rows of {width}",
+            values.len(),
+            ids.len()
+        );
+        self.check_ids(ids)?;
+        self.lack = None;
+        for (&id, values) in ids.iter().zip(values.chunks_exact(width)) {
+            let found = self.rows.find(id);
+            found
+                .into_iter()
+                .for_each(|slot| self.rows.touch(slot, self.rows.slab().usage(slot).used(now, 1)));
+            let made = || self.make_room(id, Usage::default().used(now, 1));
+            if let Some(slot) = found.map_or_else(made, |slot| Ok(Some(slot)))? {
+                self.candidates.take(id);
+                let record = self.rows.record_mut(slot);
+                record.fill(0);
+                self.layout.write_values(record, values);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove_rows(&mut self, ids: &[u64]) {
+        for &id in ids {
+            self.candidates.take(id);
+            self.rows.find(id).into_iter().for_each(|slot| self.rows.remove(slot));
+        }
+    }
+
+    /// The ids that have rows, from the shard `first` on, until there are `enough`. Also gives the next shard, if any.
+    pub fn list_ids(&self, first: usize, enough: usize) -> Result<(Vec<u64>, Option<usize>)> {
+        ensure_memory(64 * enough)?;
+        let mut ids = Vec::new();
+        for shard in self.shards.iter().filter(|&shard| shard >= first) {
+            if ids.len() >= enough {
+                return Ok((ids, Some(shard)));
+            }
+            ids.extend(
+                self.rows.ids_of(shard).filter(|&(_, usage)| !self.has_expired(usage)).map(|(id, _)| id),
+            );
+        }
+        Ok((ids, None))
+    }
+}
