@@ -134,6 +134,11 @@ impl TablePart {
         );
         ensure_memory(2 * BUFFER_BYTES)?;
         let path = path_of(directory, &name)?;
+        ensure!(
+            directory.is_dir(),
+            "it cannot see {}; servers must share the directory with the worker",
+            directory.display()
+        );
         let (bytes, crc32) =
             self.write_file(&path, base.is_some()).context(|| format!("cannot write {}", path.display()))?;
         self.rows.mark_saved(number);

@@ -69,13 +69,14 @@ impl RowDirectory {
             if !self.can_extend(tables, &name, &saves)? {
                 saves.clear();
             }
-            let replies = tables.ask_all(&TableCommand::Save {
+            let command = TableCommand::Save {
                 table: name.clone(),
                 directory: self.path.clone(),
                 file_stem: format!("{}-table{at}", prefix(number)),
                 number,
                 base: saves.last().map(|save| save.number),
-            })?;
+            };
+            let replies = tables.ask_all(&command)?;
             let whole = replies.into_iter().filter_map(|reply| reply.saved).reduce(SavedTable::merged);
             let mut whole = whole.ok_or_else(|| error!("the servers have not saved the table {name:?}"))?;
             self.check(&whole.saves).context(|| "the servers must share the directory with this worker")?;
