@@ -1,6 +1,6 @@
 """A parameter server that explains its own speed, with the store and profiler API of MXNet."""
 
-from . import kv, lr_scheduler, nd, optimizer, profiler
+from . import kv, lr_scheduler, nd, optimizer, profiler, tables
 from ._library import Error, version
 from .nd._context import cpu, cpu_pinned, gpu
 
@@ -17,6 +17,7 @@ __all__ = [
     "ndarray",
     "optimizer",
     "profiler",
+    "tables",
 ]
 __version__ = version()
 del version

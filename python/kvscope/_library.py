@@ -84,6 +84,12 @@ def c_array(kind: Any, items: Iterable[object]) -> Any:
     return (kind * len(items))(*items)
 
 
+def c_strings(values: Iterable[object]) -> tuple[int, Any]:
+    """The count and the array that functions with a list of names take."""
+    array = c_array(c_char_p, map(c_string, values))
+    return len(array), array
+
+
 def c_settings(settings: Mapping[str, object]) -> tuple[int, Any, Any]:
     """The count, keys and values that functions with settings take."""
     return (
@@ -122,6 +128,10 @@ class ArrayHandle(Handle):
 class DLPackHandle(Handle):
     # PyDLL keeps the interpreter's lock, which the deleters of older NumPy releases need.
     __del__ = _destructor("MXNDArrayCallDLPackDeleter", ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL))
+
+
+class LookupHandle(Handle):
+    __del__ = _destructor("KVScopeFreeLookup")
 
 
 class ProfileHandle(Handle):

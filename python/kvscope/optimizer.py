@@ -1,5 +1,6 @@
 """Descriptions of optimizers, for `KVStore.set_optimizer`. The library checks and runs them."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Protocol
@@ -114,6 +115,10 @@ class Optimizer:
         for store in self._stores:
             store.update(self, {replacing: None, **changes} if replacing else changes)
         self._settings = settings
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has the settings, and no store uses it."""
+        return functools.partial(Optimizer, self._name, **self._settings), ()
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} {self.settings}>"

@@ -4,7 +4,7 @@ import array as packed
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import c_char_p, c_int, c_void_p
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,6 +42,15 @@ def entries(key: Any, value: Any) -> Entries:
     parts = list(map(entries, key, value))
     keys = tuple(each for part in parts for each in part.keys)
     return Entries(keys, [array for part in parts for array in part.arrays], False)
+
+
+def key_names(keys: Keys) -> list[str]:
+    """One key or several, as the text by which optimizers and checkpoints name them."""
+    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
+    for key in listed:
+        if not isinstance(key, str) and not hasattr(key, "__index__"):
+            raise TypeError(f"a key is an integer or a string, not {key!r}")
+    return [str(key) for key in listed]
 
 
 def keys(listed: Entries) -> tuple[str, tuple[int, Any]]:

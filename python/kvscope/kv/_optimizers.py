@@ -2,25 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from ctypes import c_char_p
 from typing import Any
 
-from .._library import c_array, c_settings, c_string
+from .._library import Error, c_settings, c_string, c_strings
 from ..optimizer import Optimizer
-from ._arguments import Keys
-
-
-def _listed(keys: Keys) -> list[str]:
-    """One key or several, as the library takes them."""
-    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
-    for key in listed:
-        if not isinstance(key, str) and not hasattr(key, "__index__"):
-            raise TypeError(f"a key is an integer or a string, not {key!r}")
-    return [str(key) for key in listed]
-
-
-def _c_keys(keys: list[str]) -> tuple[int, Any]:
-    return len(keys), c_array(c_char_p, map(c_string, keys))
+from ._arguments import Keys, key_names
 
 
 class StoreOptimizers:
@@ -30,6 +16,9 @@ class StoreOptimizers:
         self._store_call = store_call
         self.default: Optimizer | None = None
         self._own: dict[str, Optimizer | None] = {}
+        self._tables: list[str] = []
+        # Why tables cannot have the store's optimizer.
+        self._refusal: str | None = None
         self._pushes: Counter[str] = Counter()
         self._has_schedule = False
 
@@ -40,9 +29,10 @@ class StoreOptimizers:
             self._store_call()("KVScopeSetOptimizer", name, *settings)
             self.default = optimizer
             self._pushes = Counter({key: count for key, count in self._pushes.items() if key in self._own})
+            self._give_default(self._tables)
         else:
-            listed = _listed(keys)
-            self._store_call()("KVScopeSetKeyOptimizer", *_c_keys(listed), name, *settings)
+            listed = key_names(keys)
+            self._store_call()("KVScopeSetKeyOptimizer", *c_strings(listed), name, *settings)
             for key in listed:
                 self._own[key] = optimizer
                 del self._pushes[key]
@@ -52,23 +42,60 @@ class StoreOptimizers:
             self._has_schedule |= optimizer._has_schedule()
 
     def reset(self, keys: Keys) -> None:
-        listed = _listed(keys)
-        self._store_call()("KVScopeSetKeyOptimizer", *_c_keys(listed), b"default", *c_settings({}))
+        listed = key_names(keys)
+        self._store_call()("KVScopeSetKeyOptimizer", *c_strings(listed), b"default", *c_settings({}))
         for key in listed:
             self._own.pop(key, None)
             del self._pushes[key]
+        self._give_default([key for key in listed if key in self._tables])
+
+    def add_table(self, name: str, optimizer: Optimizer | None) -> None:
+        """The library applies the store's optimizer to no table, so one that has none is given a copy."""
+        self._tables.append(name)
+        if optimizer:
+            self.set(optimizer, name)
+        elif self.default:
+            self._give_default([name])
+
+    def _give_default(self, tables: Iterable[str]) -> None:
+        names = [name for name in tables if name not in self._own]
+        if not names:
+            return
+        function = "KVScopeSetKeyOptimizer", *c_strings(names)
+        if self.default:
+            try:
+                self._store_call()(*function, c_string(self.default.name), *c_settings(self.default.settings))
+                self._refusal = None
+                return
+            except Error as error:
+                # It may be meant for the keys alone, with the tables' own still to come.
+                if error.kind != "refused":
+                    raise
+                self._refusal = str(error)
+        self._store_call()(*function, b"none", *c_settings({}))
+
+    def check_tables(self, names: Iterable[str]) -> None:
+        """Raises an error if one of them counts on the store's optimizer, which tables cannot have."""
+        if self.default and self._refusal:
+            for name in names:
+                if name not in self._own:
+                    raise Error(f"the table {name!r} needs an optimizer of its own: {self._refusal}")
 
     def clear(self) -> None:
         self.default = None
         self._own.clear()
+        self._tables.clear()
 
     def of(self, key: str) -> Optimizer | None:
         return self._own.get(key, self.default)
 
     def update(self, optimizer: Optimizer, changes: Mapping[str, object]) -> None:
         """Changes the settings wherever `optimizer` is still in use."""
-        if keys := [key for key, own in self._own.items() if own is optimizer]:
-            self._store_call()("KVScopeUpdateKeyOptimizer", *_c_keys(keys), *c_settings(changes))
+        keys = [key for key, own in self._own.items() if own is optimizer]
+        if optimizer is self.default and not self._refusal:
+            keys += [name for name in self._tables if name not in self._own]
+        if keys:
+            self._store_call()("KVScopeUpdateKeyOptimizer", *c_strings(keys), *c_settings(changes))
         if optimizer is self.default:
             self._store_call()("KVScopeUpdateOptimizer", *c_settings(changes))
 

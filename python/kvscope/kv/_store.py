@@ -1,17 +1,18 @@
 """A store of the library's."""
 
 import atexit
+import json
 import os
 import sys
 import weakref
 from collections.abc import Mapping
 from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from .._library import Error, c_settings, c_string, call, call_out, checked_int, enum_index
+from .._library import Error, c_settings, c_string, c_strings, call, call_out, checked_int, enum_index
 from ..nd._context import follow_torch_streams, gpus_in_use
 from ..optimizer import Optimizer
-from ._arguments import ArrayArguments, Entries, Keys, entries, keys
+from ._arguments import ArrayArguments, Entries, Keys, entries, key_names, keys
 from ._backend import is_python_backend
 from ._base import KVStoreBase
 from ._callbacks import call_with_callbacks
@@ -20,6 +21,20 @@ from ._optimizers import StoreOptimizers
 from ._updater import UpdateFunction, Updater
 
 _open: "weakref.WeakValueDictionary[int, KVStore]" = weakref.WeakValueDictionary()
+# KVSCOPE_SAVE_DELTA and KVSCOPE_LOAD_PARTIAL.
+_SAVE_DELTA = 1
+_LOAD_PARTIAL = 1
+
+
+class Differences(NamedTuple):
+    """The names of the keys and tables in which a store and a checkpoint differ."""
+
+    # The checkpoint lacks these.
+    missing: list[str]
+    # The store lacks these.
+    unexpected: list[str]
+    # These have another shape or type there.
+    mismatched: list[str]
 
 
 def create(name: str = "local") -> "KVStore":
@@ -177,7 +192,7 @@ class KVStore(KVStoreBase):
         self._call("MXKVStoreSetGradientCompression", *c_settings(compression_params))
 
     def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
-        """Sets the store's optimizer, or gives each of `keys` one of its own. `None` means plain sums."""
+        """Sets the store's optimizer, or gives each key or table in `keys` its own. `None` means sums."""
         if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
         self._optimizers.set(optimizer, keys)
@@ -201,6 +216,26 @@ class KVStore(KVStoreBase):
         holder.function = updater
         self._updater = holder
         self._optimizers.default = None
+
+    def save(self, path: str | os.PathLike[str], names: Keys | None = None, *, delta: bool = False) -> None:
+        """Saves all keys and tables, or those in `names`, with their optimizers. One worker calls it.
+
+        A `delta` adds to the checkpoint at `path` only the tables' rows that have changed or gone.
+        """
+        self._call("KVScopeSaveCheckpointEx", c_string(path), *_c_names(names), _SAVE_DELTA if delta else 0)
+
+    def load(
+        self, path: str | os.PathLike[str], names: Keys | None = None, *, strict: bool = True
+    ) -> Differences:
+        """Loads all keys and tables, or those in `names`. One worker calls it, and all meet in `barrier`.
+
+        Unless it is `strict`, it takes what fits, and leaves the rest of the store as it is.
+        """
+        flags = 0 if strict else _LOAD_PARTIAL
+        text = c_char_p()
+        self._call("KVScopeLoadCheckpointEx", c_string(path), *_c_names(names), flags, byref(text))
+        found = json.loads(text.value or b"")
+        return Differences(*(found[kind] for kind in Differences._fields))
 
     def save_optimizer_states(self, fname: str | os.PathLike[str], dump_optimizer: bool = False) -> None:
         """Saves a checkpoint on this machine. It always holds the weights, the optimizer and its state."""
@@ -253,6 +288,10 @@ class KVStore(KVStoreBase):
 
     def __reduce__(self) -> str:
         raise TypeError("a store cannot be copied or pickled")
+
+
+def _c_names(names: Keys | None) -> tuple[int, Any]:
+    return (0, None) if names is None else c_strings(key_names(names))
 
 
 def _priority(priority: int) -> int:
