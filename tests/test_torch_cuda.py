@@ -24,4 +24,4 @@ def test_the_checks_for_a_real_gpu_pass_on_the_cpu(forks, tmp_path):
     output = forks.torchrun(
         tmp_path, ["--nproc-per-node=2", build.ROOT / "tests/support/gpu_checks.py", "cpu"]
     )
-    assert "tables: right" in output
+    assert "growing_tables: right" in output

@@ -114,6 +114,25 @@ def tables(store: kvscope.kv.KVStore) -> None:
     assert rows[:, 0].tolist() == [0, -2]
 
 
+def growing_tables(store: kvscope.kv.KVStore) -> None:
+    config = kvscope.torch.Table(4, optimizer=kvscope.optimizer.SGD(learning_rate=1), init=1.0)
+    tables = kvscope.torch.EmbeddingBagCollection(store, {"users": config, "items": config})
+    model = DistributedDataParallel(tables.to(DEVICE, torch.float16))
+    offsets = torch.tensor([0, 2], device=DEVICE)
+    with streams(1)[0]:
+        ids, weights = computed_late(2, -7, torch.int64), computed_late(2, 1.5).requires_grad_()
+        pooled = model({"users": (ids, offsets, weights), "items": ids.cpu()})
+        assert (pooled["users"].device.type, pooled["users"].dtype) == (DEVICE, torch.float16)
+        assert pooled["users"][:, 0].tolist() == [3, 0]
+        (pooled["users"] * computed_late(4, 1 + store.rank)).sum().backward()
+        assert weights.grad.tolist() == [4 + 4 * store.rank] * 2
+        # The workers' norms are 6 and 12, so their mean gradient of 4.5 is cut to a ninth.
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1) == 9
+        tables.step()
+    rows = tables({"users": ids, "items": ids})
+    assert [rows[name][0, 0].item() for name in rows] == [0.5, 1]
+
+
 def slow(store: kvscope.kv.KVStore) -> None:
     network = torch.nn.Linear(256, 256).to(DEVICE)
     network.register_forward_hook(lambda *_: delay(100_000_000 * store.rank))
@@ -139,4 +158,4 @@ def main(checks: list[Callable[[kvscope.kv.KVStore], None]]) -> None:
 
 
 if __name__ == "__main__":
-    main([slow] if "slow" in sys.argv else [stores, collectives, training, tables])
+    main([slow] if "slow" in sys.argv else [stores, collectives, training, tables, growing_tables])

@@ -61,7 +61,7 @@ class RawLookup:
         call("KVScopeFinishLookup", self._handle, max_staleness, len(outputs), b"".join(outputs))
 
     def backward(self, gradients: Sequence[bytes]) -> None:
-        call("KVScopeLookupBackward", self._handle, len(gradients), b"".join(gradients), None)
+        call("KVScopeLookupBackward", self._handle, len(gradients), b"".join(gradients))
 
     def weight_gradients(self, gradients: Sequence[bytes], addresses: Sequence[int]) -> None:
         """Writes a table's at its address, unless that is 0."""

@@ -16,6 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..._watch.patching import Function, is_compiling, leave_uncompiled, patch, uncompiled
+from .optimizer_state import mark_as_proxy
 
 
 class GradientHolder(Protocol):
@@ -46,6 +47,7 @@ class PendingGradient:
 
     def bind(self, proxy: torch.nn.Parameter) -> None:
         self.proxy = proxy
+        mark_as_proxy(proxy)
         is_trained = proxy.requires_grad
         # The collector does not see through a tensor to its hooks, so a cycle would keep the store open.
         hook = functools.partial(_accumulate, weakref.ref(self))
