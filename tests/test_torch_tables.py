@@ -13,7 +13,7 @@ PAGE = build.ROOT / "docs/pytorch-tables.md"
 def assert_all_pass(ranks, least):
     for failures in ranks:
         assert len(failures) >= least
-        assert not any(failures.values()), "\n".join(
+        assert set(failures.values()) == {None}, "\n".join(
             f"{name}: {each}" for name, each in failures.items() if each
         )
 

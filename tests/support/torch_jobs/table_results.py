@@ -1,5 +1,6 @@
 """Our tables' outputs and trained rows against those of PyTorch's own, and their other calls."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.testing import assert_close
 
 import kvscope
 from kvscope.kv import KVStore
@@ -20,6 +20,8 @@ from .common import refusal
 IDS = torch.tensor([0, -1, -(2**63), 2**63 - 1, 1, 2**32, 2**32 + 1, *range(100, 117)])
 PADDING, WIDTH, BAGS = 1, 5, 7
 _numbers = itertools.count()
+# Sums are made in another order, and Adam magnifies that. A step moves a row by about 0.1.
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 
 
 def _name() -> str:
