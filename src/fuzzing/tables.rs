@@ -11,7 +11,7 @@ pub fn tables(bytes: &[u8]) {
 
 /// Returns how many lines were taken.
 fn play(bytes: &[u8]) -> usize {
-    let mut set = TableSet::new(0, 1);
+    let mut set = TableSet::new(0, 1, 1);
     bytes.split(|&byte| byte == b'\n').filter(|line| take(&mut set, line).is_ok()).count()
 }
 
@@ -33,7 +33,7 @@ fn take(set: &mut TableSet, line: &[u8]) -> Result<()> {
             let request = ReadRequest::new(&bytes)?;
             set.check(&request)?;
             match request.head.kind.is_lookup() {
-                true => set.look_up(&request, &bytes, |_| Ok(())),
+                true => set.look_up(&request, &mut Buffer::zeroed(request.head.reply_len())?),
                 false => set.step_alone(&request, &bytes),
             }
         }

@@ -3,12 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::handshake::Handshake;
-use super::io_threads::IoThreads;
 use super::link::{Link, Receiver};
 use super::pacing::Pace;
 use super::stream::Stream;
 use crate::base::settings::Token;
-use crate::base::{Error, Result};
+use crate::base::{Error, HelperThreads, Result};
 use crate::protocol::{LinkId, Message};
 use crate::trace::Probe;
 use crate::wire::{Addressing, SocketType};
@@ -60,8 +59,9 @@ pub struct Links<S: Stream> {
 type BulkMover<S> = Box<dyn Fn(&mut [&mut Link<S>]) + Send>;
 
 impl<S: Stream + Send + 'static> Links<S> {
-    /// From now on, large values that several links have at once are moved side by side.
-    pub fn spread_over(&mut self, threads: IoThreads) {
+    /// From now on, large values that several links have at once are moved side by side. The threads touch
+    /// nothing but a link's own buffers, and no message is ever handled on one.
+    pub fn spread_over(&mut self, threads: HelperThreads) {
         let probe = self.options.probe;
         self.bulk_mover = Some(Box::new(move |links| threads.for_each(links, |link| link.move_bulk(probe))));
     }

@@ -5,7 +5,6 @@
 
 mod descriptors;
 mod handshake;
-mod io_threads;
 mod link;
 mod links;
 mod pacing;
@@ -17,7 +16,6 @@ mod stream;
 mod transport;
 
 pub use descriptors::Descriptors;
-pub use io_threads::IoThreads;
 pub use link::Receiver;
 pub use links::{Activity, Ending, LinkOptions, Links};
 pub use poller::Poller;

@@ -6,9 +6,8 @@ use super::compute::ComputeThreads;
 use super::event_loop::EventLoop;
 use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
-use crate::base::{Result, bail};
+use crate::base::{HelperThreads, Result, bail};
 use crate::cluster::Scheduler;
-use crate::net::IoThreads;
 use crate::profiler::Profiler;
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
@@ -62,7 +61,7 @@ fn run_server(host: ProcessHost) -> Result<()> {
             if io_threads.is_none() {
                 io_threads = server.io_threads();
                 if let Some(count @ 1..) = io_threads {
-                    router.links.spread_over(IoThreads::new(count));
+                    router.links.spread_over(HelperThreads::new("io", count));
                 }
             }
             let out = &mut router.out;

@@ -13,7 +13,7 @@ use super::relay::Relay;
 use super::reply::answer;
 use super::request::{KeyRequest, Work};
 use super::store::Store;
-use super::tables::{TableQueue, TableWork};
+use super::tables::{TableQueue, TableSet, TableWork};
 use super::threads;
 use super::value::{Rule, Update, Updater};
 use crate::base::settings::{Role, Settings};
@@ -285,7 +285,8 @@ impl<H: Host> Server<H> {
         );
         let (store, _) = self.stores.get_mut(&id).ok_or_else(|| unknown(id))?;
         let (rank, servers) = (self.member.rank(), self.member.settings().servers);
-        give(store.tables.get_or_insert_with(|| Box::new(TableQueue::new(id, rank, servers))), &store.policy);
+        let new_set = || TableSet::new(rank, servers, threads::for_tables(&self.member, self.cores));
+        give(store.tables.get_or_insert_with(|| Box::new(TableQueue::new(id, new_set()))), &store.policy);
         self.compute.plan_threads(&self.member, self.cores);
         store.dispatch_tables(&mut self.compute);
         Ok(())

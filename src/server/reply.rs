@@ -2,11 +2,11 @@
 
 use super::policy::Policy;
 use crate::base::clock::Ticks;
-use crate::base::{Buffer, Bytes, Error, Result, ensure, error};
+use crate::base::{Bytes, Error, Result, error};
 use crate::protocol::{CallTag, Envelope, MAX_BATCHED_BYTES, Message, NodeId, Outbox, Refused, Reply};
 use crate::tensor::Rows;
 use crate::trace;
-use crate::transfer::{Chunk, MAX_SHARD_BYTES, Sink};
+use crate::transfer::{Chunk, MAX_SHARD_BYTES, Sink, Source};
 
 /// All that is needed to answer a request.
 pub struct PendingReply {
@@ -79,6 +79,31 @@ impl PendingReply {
         }
     }
 
+    /// Replies with the `total` bytes that `write` makes, in the sink itself if that is memory.
+    pub fn send_written(
+        mut self,
+        total: usize,
+        policy: &Policy,
+        out: &mut Outbox,
+        write: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) {
+        let written = match &mut self.sink {
+            Sink::Shared { range, .. } if range.len() == total => {
+                range.fill(write).map(|()| Chunk::delivered(total))
+            }
+            _ if total > MAX_SHARD_BYTES => {
+                Err(error!("a reply of {total} bytes is over the limit of {MAX_SHARD_BYTES}"))
+            }
+            _ => policy.pool.take(total).and_then(|mut buffer| {
+                write(&mut buffer).map(|()| Chunk::whole(Source::Borrowed(buffer.into())))
+            }),
+        };
+        match written {
+            Ok(chunk) => self.send(Reply::new(self.envelope, chunk), policy.probe.now(), out),
+            Err(error) => self.refuse(error, out),
+        }
+    }
+
     /// Replies without values.
     pub fn acknowledge(mut self, now: Ticks, out: &mut Outbox) {
         self.send(Reply::new(self.envelope, Chunk::default()), now, out);
@@ -128,83 +153,4 @@ impl PendingReply {
 pub fn answer(to: NodeId, tag: CallTag, outcome: Result<Vec<u8>>, out: &mut Outbox) {
     let refusal = |error| Message::Refusal(Refused::Command(tag), error);
     out.send(to, outcome.map_or_else(refusal, |body| Message::Done(tag, body)));
-}
-
-/// Gathers a reply that is made a few bytes at a time into the ranges that its sink takes.
-pub struct ReplyWriter<'a> {
-    reply: PendingReply,
-    policy: &'a Policy,
-    total: usize,
-    /// The range that is being filled, where it begins, and how much of it is full.
-    range: Buffer,
-    offset: usize,
-    filled: usize,
-    /// The messages, which go only if all is written.
-    messages: Outbox,
-}
-
-impl<'a> ReplyWriter<'a> {
-    pub fn new(reply: PendingReply, total: usize, policy: &'a Policy) -> Self {
-        Self {
-            reply,
-            policy,
-            total,
-            range: Buffer::default(),
-            offset: 0,
-            filled: 0,
-            messages: Outbox::default(),
-        }
-    }
-
-    #[inline]
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        match self.range.get_mut(self.filled..self.filled + bytes.len()) {
-            Some(room) => room.copy_from_slice(bytes),
-            None => return self.write_across_ranges(bytes),
-        }
-        self.filled += bytes.len();
-        Ok(())
-    }
-
-    #[cold]
-    fn write_across_ranges(&mut self, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            if self.filled == self.range.len() {
-                self.send_range();
-                let len = self.reply.sink.granularity(self.total).min(self.total - self.offset);
-                ensure!(len > 0 && self.total <= MAX_SHARD_BYTES, "the reply would be too long");
-                self.range = self.policy.pool.take(len)?;
-            }
-            let (now, later) = bytes.split_at(bytes.len().min(self.range.len() - self.filled));
-            self.write(now)?;
-            bytes = later;
-        }
-        Ok(())
-    }
-
-    fn send_range(&mut self) {
-        let range = std::mem::take(&mut self.range);
-        if !range.is_empty() {
-            self.reply.send_range(
-                self.offset,
-                self.total,
-                &range.into(),
-                self.policy.probe.now(),
-                &mut self.messages,
-            );
-        }
-        self.offset += std::mem::take(&mut self.filled);
-    }
-
-    /// Sends the reply if all of it has been written, and otherwise the error.
-    pub fn finish(mut self, outcome: Result<()>, out: &mut Outbox) {
-        match outcome {
-            Err(error) => self.reply.refuse(error, out),
-            Ok(()) if self.total == 0 => self.reply.acknowledge(self.policy.probe.now(), out),
-            Ok(()) => {
-                self.send_range();
-                out.append(&mut self.messages);
-            }
-        }
-    }
 }

@@ -19,6 +19,11 @@ pub fn for_sums(member: &Member, cores: usize) -> usize {
     member.settings().server_threads.unwrap_or(usual.min(MOST_FOR_SUMS))
 }
 
+/// Workers wait for their lookups, and so leave the cores free.
+pub fn for_tables(member: &Member, cores: usize) -> usize {
+    member.settings().server_threads.unwrap_or(own_cores(member, cores).min(MOST_FOR_SUMS)).max(1)
+}
+
 pub fn for_sockets(member: &Member, cores: usize) -> usize {
     let usual = own_cores(member, cores) / CORES_PER_IO_THREAD;
     member.settings().io_threads.unwrap_or(usual.min(MOST_FOR_SOCKETS))

@@ -100,6 +100,14 @@ impl PeerRange {
         self.view.rings.fence().is_closed()
     }
 
+    /// Lets `write` fill all of it, unless the worker has taken it back. It must not read what it has written.
+    pub fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let mut outcome = None;
+        // SAFETY: the range is mapped, and a server has finished reading a source before it writes a target.
+        self.view.rings.fence().pass(|| outcome = Some(write(unsafe { self.memory.as_mut() })));
+        outcome.unwrap_or_else(|| Err(error!("it has left the job, and taken its memory back")))
+    }
+
     /// Copies the server's own `bytes` to `offset`, as long as the worker allows it.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is mapped, and a server has finished reading a source before it writes a target.

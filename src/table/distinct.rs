@@ -1,7 +1,5 @@
 //! Numbers the distinct ids of a list in the order of their first coming, and counts each.
 
-use hashbrown::HashTable;
-
 use super::hash::mix;
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure};
@@ -10,7 +8,8 @@ use crate::base::{Result, ensure};
 const MAX_IDS: usize = 1 << 31;
 
 pub struct Distinct {
-    numbers: HashTable<u32>,
+    /// An open hash table that is at most a third full. It holds each id's number plus one, or 0.
+    places: Vec<u32>,
     ids: Vec<u64>,
     counts: Vec<u32>,
 }
@@ -19,24 +18,27 @@ impl Distinct {
     /// For a list of at most `len` ids.
     pub fn with_room(len: usize) -> Result<Self> {
         ensure!(len <= MAX_IDS, "{len} ids are over the limit of {MAX_IDS}");
-        ensure_memory(24 * len)?;
-        let numbers = HashTable::with_capacity(len);
-        Ok(Self { numbers, ids: Vec::with_capacity(len), counts: Vec::with_capacity(len) })
+        ensure_memory(36 * len)?;
+        let places = vec![0; (3 * len).next_power_of_two()];
+        Ok(Self { places, ids: Vec::with_capacity(len), counts: Vec::with_capacity(len) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, id: u64) -> u32 {
-        let Self { numbers, ids, counts } = self;
-        let hash = mix(id);
-        if let Some(&number) = numbers.find(hash, |&number| ids[number as usize] == id) {
-            counts[number as usize] += 1;
-            return number;
+        let mut at = mix(id) as usize;
+        loop {
+            at &= self.places.len() - 1;
+            let Some(number) = self.places[at].checked_sub(1) else { break };
+            if self.ids[number as usize] == id {
+                self.counts[number as usize] += 1;
+                return number;
+            }
+            at += 1;
         }
-        let number = ids.len() as u32;
-        numbers.insert_unique(hash, number, |&number| mix(ids[number as usize]));
-        ids.push(id);
-        counts.push(1);
-        number
+        self.ids.push(id);
+        self.counts.push(1);
+        self.places[at] = self.ids.len() as u32;
+        self.places[at] - 1
     }
 
     /// The ids by their numbers, and how often each came.

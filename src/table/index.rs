@@ -1,27 +1,123 @@
 //! Finds an id's slot. Each shard has a hash table of its own, so that no rebuild takes long.
-
-use hashbrown::HashTable;
+//!
+//! A search in a large table is a chain of cache misses. So a bucket is one cache line, whose address is known before
+//! anything is read, and many searches take each link of that chain together. `hashbrown` offers neither.
 
 use super::hash::{IdHasher, shard_of};
 use super::shards::SHARDS;
 use super::slab::Slab;
 use crate::base::Result;
 use crate::base::limits::{ensure_memory, out_of_memory};
+use crate::tensor::kernels::prefetch;
 
-/// The shards fill at the same pace. So each is rebuilt at another load, from this percentage up.
-const EARLIEST_REBUILD: usize = 86;
-const PREFETCHED_HEADERS: usize = 16;
+const ENTRIES: usize = 12;
+/// A shard grows when its buckets have this many entries on average, in tenths.
+const MOST_LOAD: usize = 96;
+/// So many searches go together.
+const BATCH: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct Bucket {
+    /// Eight bits of each entry's hash. An empty entry has 0.
+    tags: [u8; ENTRIES],
+    /// How many ids found it full and lie further on. So a removal leaves no mark.
+    passed: u32,
+    slots: [u32; ENTRIES],
+}
+
+fn tag_of(hash: u64) -> u8 {
+    ((hash >> 56) as u8).max(1)
+}
+
+impl Bucket {
+    /// The entries that have this tag, found in all bytes at once.
+    #[inline]
+    fn entries_with(&self, tag: u8) -> impl Iterator<Item = usize> + use<> {
+        const ONES: u128 = u128::MAX / 0xff;
+        let mut tags = [0; 16];
+        tags[..ENTRIES].copy_from_slice(&self.tags);
+        let differences = u128::from_le_bytes(tags) ^ u128::from_le_bytes([tag; 16]);
+        let nonzero = ((differences & (0x7f * ONES)) + 0x7f * ONES) | differences;
+        let mut equal = !nonzero & ((0x80 * ONES) >> (8 * (16 - ENTRIES)));
+        std::iter::from_fn(move || {
+            let entry = (equal != 0).then(|| equal.trailing_zeros() as usize / 8);
+            equal &= equal.wrapping_sub(1);
+            entry
+        })
+    }
+}
+
+#[derive(Default)]
+struct Shard {
+    buckets: Box<[Bucket]>,
+    len: usize,
+}
+
+impl Shard {
+    #[inline]
+    fn home(&self, hash: u64) -> usize {
+        ((u64::from(hash as u32) * self.buckets.len() as u64) >> 32) as usize
+    }
+
+    /// Every bucket once, in the order in which an id tries them.
+    #[inline]
+    fn path(&self, hash: u64) -> impl Iterator<Item = usize> + use<> {
+        let (home, count) = (self.home(hash), self.buckets.len());
+        (home..home + count).map(move |at| if at < count { at } else { at - count })
+    }
+
+    /// The bucket and the entry of the first slot that has this hash's tag and is wanted.
+    #[inline]
+    fn search(&self, hash: u64, is_wanted: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
+        for at in self.path(hash) {
+            let bucket = &self.buckets[at];
+            if let Some(entry) =
+                bucket.entries_with(tag_of(hash)).find(|&entry| is_wanted(bucket.slots[entry]))
+            {
+                return Some((at, entry));
+            }
+            if bucket.passed == 0 {
+                break;
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn find(&self, hash: u64, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {
+        self.search(hash, is_wanted).map(|(at, entry)| self.buckets[at].slots[entry])
+    }
+
+    #[inline]
+    fn insert(&mut self, hash: u64, slot: u32) {
+        self.len += 1;
+        for at in self.path(hash) {
+            let bucket = &mut self.buckets[at];
+            if let Some(entry) = bucket.entries_with(0).next() {
+                (bucket.tags[entry], bucket.slots[entry]) = (tag_of(hash), slot);
+                return;
+            }
+            bucket.passed += 1;
+        }
+    }
+
+    fn slots(&self) -> impl Iterator<Item = u32> {
+        let entries = self.buckets.iter().flat_map(|bucket| bucket.tags.iter().zip(&bucket.slots));
+        entries.filter_map(|(&tag, &slot)| (tag != 0).then_some(slot))
+    }
+}
 
 /// It holds only slots. Their ids are in the slab.
 pub struct Index {
     pub hasher: IdHasher,
-    shards: Box<[HashTable<u32>; SHARDS]>,
+    shards: Box<[Shard; SHARDS]>,
     bytes: usize,
 }
 
 impl Index {
     pub fn new(hasher: IdHasher) -> Self {
-        let shards = Box::new(std::array::from_fn(|_| HashTable::new()));
+        let shards = Box::new(std::array::from_fn(|_| Shard::default()));
         Self { hasher, bytes: size_of_val(&*shards), shards }
     }
 
@@ -32,63 +128,86 @@ impl Index {
     #[inline]
     pub fn find(&self, id: u64, slab: &Slab) -> Option<u32> {
         let hash = self.hasher.hash(id);
-        self.shards[shard_of(hash)].find(hash, |&slot| slab.id(slot) == id).copied()
+        self.shards[shard_of(hash)].find(hash, |slot| slab.id(slot) == id)
     }
 
-    /// The slot that is most likely the id's, without a look at the slab. If there is none, the id has no row.
-    #[inline]
-    pub fn guess(&self, id: u64) -> Option<u32> {
-        let hash = self.hasher.hash(id);
-        self.shards[shard_of(hash)].find(hash, |_| true).copied()
+    pub fn find_all(&self, ids: &[u64], slab: &Slab) -> Vec<Option<u32>> {
+        let mut found = vec![None; ids.len()];
+        let mut hashes = [0; BATCH];
+        for (ids, found) in ids.chunks(BATCH).zip(found.chunks_mut(BATCH)) {
+            let hashes = &mut hashes[..ids.len()];
+            for (hash, &id) in hashes.iter_mut().zip(ids) {
+                *hash = self.hasher.hash(id);
+                let shard = &self.shards[shard_of(*hash)];
+                shard.buckets.get(shard.home(*hash)).into_iter().for_each(|home| prefetch(&home.tags[..1]));
+            }
+            // The first slot with the right tag is nearly always the id's.
+            for (guess, &hash) in found.iter_mut().zip(&*hashes) {
+                *guess = self.shards[shard_of(hash)]
+                    .find(hash, |_| true)
+                    .inspect(|&slot| slab.prefetch_header(slot));
+            }
+            for (guess, &id) in found.iter_mut().zip(ids) {
+                if guess.is_some_and(|slot| slab.id(slot) != id) {
+                    *guess = self.find(id, slab);
+                }
+            }
+        }
+        found
     }
 
     pub fn slots_of(&self, shard: usize) -> impl Iterator<Item = u32> {
-        self.shards[shard].iter().copied()
+        self.shards[shard].slots()
     }
 
     /// Makes sure that this id can be inserted.
     #[inline]
     pub fn reserve(&mut self, id: u64, slab: &Slab) -> Result<()> {
-        let shard = self.hasher.shard(id);
-        let table = &self.shards[shard];
-        // Neighbours have very different loads, since a server may have only a short run of shards.
-        let load = EARLIEST_REBUILD * SHARDS + (100 - EARLIEST_REBUILD) * (shard * 633 % SHARDS);
-        if table.len() * 100 * SHARDS < table.capacity() * load { Ok(()) } else { self.rebuild(shard, slab) }
+        let number = self.hasher.shard(id);
+        let shard = &self.shards[number];
+        if 10 * shard.len < MOST_LOAD * shard.buckets.len() { Ok(()) } else { self.grow(number, slab) }
     }
 
-    /// Removals leave marks that take up room, so the new table may be no larger than the old.
+    /// The shards fill at the same pace. Each grows by another factor, from 1.3 to 1.7, so that they do not all at once.
     #[cold]
-    fn rebuild(&mut self, shard: usize, slab: &Slab) -> Result<()> {
-        let (hasher, old) = (self.hasher, &self.shards[shard]);
-        let hash = |&slot: &u32| hasher.hash(slab.id(slot));
-        let capacity = old.len() + old.len() / 4 + 2;
-        ensure_memory(12 * capacity)?;
-        let mut new = HashTable::new();
-        new.try_reserve(capacity, hash).map_err(|_| out_of_memory(12 * capacity))?;
-        let mut ahead = old.iter().skip(PREFETCHED_HEADERS);
-        for slot in old {
-            ahead.next().into_iter().for_each(|&later| slab.prefetch_header(later));
-            new.insert_unique(hash(slot), *slot, hash);
+    fn grow(&mut self, number: usize, slab: &Slab) -> Result<()> {
+        let old = &self.shards[number];
+        // A server may have only a short run of shards, so neighbours get very different factors.
+        let percent = 130.0 + 40.0 * (number * 633 % SHARDS) as f64 / SHARDS as f64;
+        let count = (old.buckets.len() as f64 * percent / 100.0) as usize + 1;
+        let bytes = count * size_of::<Bucket>();
+        ensure_memory(bytes + 4 * old.len)?;
+        let mut buckets = Vec::new();
+        buckets.try_reserve_exact(count).map_err(|_| out_of_memory(bytes))?;
+        buckets.resize(count, Bucket::default());
+        let mut new = Shard { buckets: buckets.into(), len: 0 };
+        for slots in Vec::from_iter(old.slots()).chunks(BATCH) {
+            slots.iter().for_each(|&slot| slab.prefetch_header(slot));
+            slots.iter().for_each(|&slot| new.insert(self.hasher.hash(slab.id(slot)), slot));
         }
-        self.bytes = self.bytes + new.allocation_size() - old.allocation_size();
-        self.shards[shard] = new;
+        self.bytes += bytes - size_of_val(&*old.buckets);
+        self.shards[number] = new;
         Ok(())
     }
 
     /// Adds an id for which room has been reserved.
-    pub fn insert(&mut self, id: u64, slot: u32, slab: &Slab) {
-        let (hasher, hash) = (self.hasher, self.hasher.hash(id));
-        self.shards[shard_of(hash)].insert_unique(hash, slot, |&slot| hasher.hash(slab.id(slot)));
+    #[inline]
+    pub fn insert(&mut self, id: u64, slot: u32) {
+        let hash = self.hasher.hash(id);
+        self.shards[shard_of(hash)].insert(hash, slot);
     }
 
     /// Moves an id from one slot to another, or to none.
     pub fn relocate(&mut self, id: u64, from: u32, to: Option<u32>) {
         let hash = self.hasher.hash(id);
-        if let Ok(mut entry) = self.shards[shard_of(hash)].find_entry(hash, |&slot| slot == from) {
-            match to {
-                Some(to) => *entry.get_mut() = to,
-                None => drop(entry.remove()),
-            }
+        let shard = &mut self.shards[shard_of(hash)];
+        let Some((found, entry)) = shard.search(hash, |slot| slot == from) else { return };
+        if let Some(to) = to {
+            shard.buckets[found].slots[entry] = to;
+            return;
         }
+        shard.buckets[found].tags[entry] = 0;
+        shard.len -= 1;
+        shard.path(hash).take_while(|&at| at != found).for_each(|at| shard.buckets[at].passed -= 1);
     }
 }

@@ -1,7 +1,5 @@
 //! One server's part of a table: which ids get a row, what a lookup reads, and which rows go.
 
-use bytemuck::cast_slice;
-
 use super::admission::Candidates;
 use super::hash::{IdHasher, Random};
 use super::record::RecordLayout;
@@ -13,7 +11,6 @@ use super::usage::Usage;
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, ErrorKind, Result, ensure, error};
 use crate::optimizer::{RowOptimizer, RowState, Spec};
-use crate::tensor::DType;
 use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch};
 
 /// What `max_bytes` counts for a row besides its record: its header, and its share of the index at its emptiest.
@@ -125,44 +122,32 @@ impl TablePart {
         self.settings.expire_after.is_some_and(|steps| usage.age(self.counts.steps) > steps)
     }
 
-    /// Hands `emit` each id's row. A lookup for training says how many `uses` of each it stands for.
-    pub fn look_up(
-        &mut self,
-        ids: &[u64],
-        uses: Option<&[u32]>,
-        mut emit: impl FnMut(&[f32]) -> Result<()>,
-    ) -> Result<()> {
-        ensure_memory(8 * ids.len())?;
+    /// Writes each id's row to `rows`, and never reads those. A lookup for training has the `uses` of each id.
+    pub fn look_up(&mut self, ids: &[u64], uses: Option<&[u32]>, rows: &mut [f32]) -> Result<()> {
+        ensure_memory(16 * ids.len())?;
         let mut slots = self.rows.find_all(ids);
-        if let Some(uses) = uses {
-            self.use_rows(ids, uses, &mut slots)?;
+        let dropped = self.counts.evicted + self.counts.expired;
+        match uses {
+            Some(uses) => self.use_rows(ids, uses, &mut slots)?,
+            None => slots.iter_mut().for_each(|slot| {
+                *slot = slot.filter(|&slot| !self.has_expired(self.rows.slab().usage(slot)))
+            }),
+        }
+        if self.counts.evicted + self.counts.expired > dropped {
+            slots.iter_mut().zip(ids).for_each(|(slot, &id)| *slot = self.rows.find_again(id, *slot));
         }
         self.counts.fetched += ids.len() as u64;
-        let mut absent = vec![0; self.layout.value_words()];
-        for (at, &id) in ids.iter().enumerate() {
-            let slab = self.rows.slab();
-            if let Some(&Some(later)) =
-                slots.get(at + PREFETCHED_ROWS).filter(|slot| **slot < Some(slab.len()))
-            {
+        let (slab, layout) = (self.rows.slab(), self.layout);
+        let mut absent = vec![0; layout.value_words()];
+        for (at, row) in rows.chunks_exact_mut(layout.width).enumerate() {
+            if let Some(&Some(later)) = slots.get(at + PREFETCHED_ROWS) {
                 prefetch(&slab.record(later)[..absent.len()]);
             }
-            let slot =
-                self.rows.find_again(id, slots[at]).filter(|&slot| !self.has_expired(slab.usage(slot)));
-            let record = match slot {
-                Some(slot) => slab.record(slot),
-                None if self.settings.is_absent_zero => &absent,
-                None => {
-                    self.settings.init.fill(self.settings.seed, id, &mut self.row);
-                    self.layout.write_values(&mut absent, &self.row);
-                    &absent
-                }
-            };
-            if self.layout.dtype == DType::F32 {
-                emit(cast_slice(&record[..self.layout.width]))?;
-            } else {
-                self.layout.read_values(record, &mut self.row);
-                emit(&self.row)?;
+            if slots[at].is_none() && !self.settings.is_absent_zero {
+                self.settings.init.fill(self.settings.seed, ids[at], &mut self.row);
+                layout.write_values(&mut absent, &self.row);
             }
+            layout.read_values(slots[at].map_or(&absent, |slot| slab.record(slot)), row);
         }
         Ok(())
     }

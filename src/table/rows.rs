@@ -9,9 +9,6 @@ use super::usage::Usage;
 use crate::base::limits::ensure_memory;
 use crate::base::{ErrorKind, Result, error};
 
-/// So many ids are sought together, and their cache misses overlap.
-const SOUGHT_TOGETHER: usize = 64;
-
 /// What has happened since a save.
 pub struct Changes {
     /// That save's number.
@@ -69,14 +66,7 @@ impl Rows {
     }
 
     pub fn find_all(&self, ids: &[u64]) -> Vec<Option<u32>> {
-        let mut slots = Vec::with_capacity(ids.len());
-        for ids in ids.chunks(SOUGHT_TOGETHER) {
-            let first = slots.len();
-            let guess = |&id: &u64| self.index.guess(id).inspect(|&slot| self.slab.prefetch_header(slot));
-            slots.extend(ids.iter().map(guess));
-            slots[first..].iter_mut().zip(ids).for_each(|(slot, &id)| *slot = self.find_again(id, *slot));
-        }
-        slots
+        self.index.find_all(ids, &self.slab)
     }
 
     pub fn ids_of(&self, shard: usize) -> impl Iterator<Item = (u64, Usage)> {
@@ -86,7 +76,7 @@ impl Rows {
     /// Notes a row's new usage, and that it has changed.
     #[inline]
     pub fn touch(&mut self, slot: u32, usage: Usage) {
-        self.slab.set_header(slot, self.slab.id(slot), usage);
+        self.slab.set_usage(slot, usage);
         if let Some(changes) = &mut self.changes {
             changes.changed.insert(slot as usize);
         }
@@ -109,7 +99,7 @@ impl Rows {
             None => self.new_slot()?,
         };
         self.slab.set_header(slot, id, usage);
-        self.index.insert(id, slot, &self.slab);
+        self.index.insert(id, slot);
         self.touch(slot, usage);
         Ok(slot)
     }

@@ -71,10 +71,19 @@ impl Slab {
     }
 
     #[inline]
-    pub fn set_header(&mut self, slot: u32, id: u64, Usage(usage): Usage) {
+    fn header_mut(&mut self, slot: u32) -> &mut Header {
         let (page, at) = self.locate(slot);
-        cast_slice_mut::<_, u32>(&mut self.pages[page].memory).as_chunks_mut().0[at] =
-            [id as u32, (id >> 32) as u32, usage];
+        &mut cast_slice_mut::<_, u32>(&mut self.pages[page].memory).as_chunks_mut().0[at]
+    }
+
+    #[inline]
+    pub fn set_header(&mut self, slot: u32, id: u64, Usage(usage): Usage) {
+        *self.header_mut(slot) = [id as u32, (id >> 32) as u32, usage];
+    }
+
+    #[inline]
+    pub fn set_usage(&mut self, slot: u32, Usage(usage): Usage) {
+        self.header_mut(slot)[2] = usage;
     }
 
     #[inline]

@@ -33,12 +33,8 @@ impl Whole {
 
     fn train(&mut self, ids: &[u64]) {
         self.each_part(ids, |part, ids| {
-            let mut values = Vec::new();
-            let emit = |row: &[f32]| {
-                values.extend(row);
-                Ok(())
-            };
-            part.look_up(ids, Some(&vec![1; ids.len()]), emit).unwrap();
+            let mut values = vec![0.0; ids.len() * part.layout.width];
+            part.look_up(ids, Some(&vec![1; ids.len()]), &mut values).unwrap();
             part.update(&[Contribution { ids, values: &values }]).unwrap();
             part.end_step();
         });

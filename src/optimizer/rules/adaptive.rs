@@ -47,7 +47,13 @@ fn group_ada_grad<T: Real>(step: &Step, update: &mut Update<T>) -> Result<()> {
         || {
             for (&row, values) in rows.iter().zip(update.gradient.chunks_exact(width)) {
                 let (history, weights) = (&mut history[row as usize], &mut weights[row as usize * width..]);
-                let squares = values.iter().fold(T::zero(), |sum, &g| sum + gradient(g) * gradient(g));
+                // Eight sums side by side, which the compiler may not make of one.
+                let (blocks, rest) = values.as_chunks::<8>();
+                let add_square = |sum: T, g: T| sum + gradient(g) * gradient(g);
+                let sums = blocks.iter().fold([T::zero(); 8], |sums, block| {
+                    std::array::from_fn(|lane| add_square(sums[lane], block[lane]))
+                });
+                let squares = rest.iter().copied().fold(sums.into_iter().fold(T::zero(), T::add), add_square);
                 *history = *history + squares / T::of(width as f64);
                 let scale = rate / (*history + epsilon).sqrt();
                 weights.iter_mut().zip(values).for_each(|(w, &g)| *w = *w - scale * gradient(g));

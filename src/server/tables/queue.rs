@@ -35,9 +35,9 @@ pub struct TableQueue {
 }
 
 impl TableQueue {
-    pub fn new(store: StoreId, rank: u32, servers: u32) -> Self {
+    pub fn new(store: StoreId, set: TableSet) -> Self {
         Self {
-            rounds: Some(Box::new(TableRounds::new(store, TableSet::new(rank, servers)))),
+            rounds: Some(Box::new(TableRounds::new(store, set))),
             arriving: FxHashMap::default(),
             ready: VecDeque::new(),
             stats: Vec::new(),

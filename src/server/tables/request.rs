@@ -3,14 +3,16 @@
 use bytemuck::try_cast_slice;
 
 use crate::base::{Result, ensure, error};
-use crate::protocol::tables::{SegmentRanges, TableRequest, read_numbers, unframe};
+use crate::protocol::tables::{RequestKind, SegmentRanges, TableRequest, read_numbers, unframe};
 use crate::table::Contribution;
 
-/// The ids are copied, since a worker could change those that it has lent. Gradients are read where they lie.
+/// Ids and uses are copied, since a worker could change those that it has lent. Gradients are read where they lie.
 pub struct ReadRequest {
     pub head: TableRequest,
     /// For each segment.
     pub ids: Vec<Vec<u64>>,
+    /// For each segment of a lookup for training.
+    pub uses: Vec<Vec<u32>>,
     ranges: Vec<SegmentRanges>,
 }
 
@@ -21,11 +23,10 @@ impl ReadRequest {
         ensure!(len == bytes.len(), "a request for tables has {} bytes, but describes {len}", bytes.len());
         let ids =
             ranges.iter().map(|ranges| read_numbers(&bytes[ranges.ids.clone()])).collect::<Result<_>>()?;
-        Ok(Self { head, ids, ranges })
-    }
-
-    pub fn uses(&self, segment: usize, bytes: &[u8]) -> Result<Vec<u32>> {
-        read_numbers(&bytes[self.ranges[segment].numbers.clone()])
+        let of_training = ranges.iter().filter(|_| head.kind == RequestKind::Train);
+        let uses =
+            of_training.map(|ranges| read_numbers(&bytes[ranges.numbers.clone()])).collect::<Result<_>>()?;
+        Ok(Self { head, ids, uses, ranges })
     }
 
     /// A segment's gradient, if it has one.

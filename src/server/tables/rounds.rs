@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use slab::Slab;
 
 use super::request::ReadRequest;
-use super::set::TableSet;
+use super::set::{TableSet, TableUpdate};
 use crate::base::{Error, Result, ensure, error};
 use crate::protocol::tables::RequestKind;
 use crate::protocol::{CallTag, Key, NodeId, Outbox, StoreId};
 use crate::server::policy::Policy;
-use crate::server::reply::{PendingReply, ReplyWriter, answer};
+use crate::server::reply::{PendingReply, answer};
 use crate::server::request::KeyRequest;
 use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
@@ -51,6 +51,14 @@ impl Round {
     fn has(&self, rank: u32) -> bool {
         self.stepped.contains_key(&rank) || self.joined.contains_key(&rank)
     }
+}
+
+/// A table's round that can be applied.
+struct FullRound {
+    table: String,
+    /// As in [`Round::stepped`], in the order of the ranks.
+    steps: Vec<(usize, usize)>,
+    ends_step: bool,
 }
 
 pub struct TableRounds {
@@ -115,25 +123,39 @@ impl TableRounds {
             record.is_async = !policy.is_synchronous;
         });
         if request.head.kind.is_lookup() {
-            let mut writer = ReplyWriter::new(reply, request.head.reply_len(), policy);
-            let outcome = self.set.look_up(&request, &bytes, |bytes| writer.write(bytes));
-            return writer.finish(outcome, out);
+            let total = request.head.reply_len();
+            return reply.send_written(total, policy, out, |room| self.set.look_up(&request, room));
         }
         let tables: Vec<String> = request.head.segments.iter().map(|segment| segment.table.clone()).collect();
         let is_step = request.head.kind == RequestKind::Step;
         let place =
             self.waiting.insert(Waiting { request, bytes, reply, open: tables.len() + 1, error: None });
-        let began = policy.probe.now();
+        let mut full = Vec::new();
         for (segment, table) in tables.into_iter().enumerate() {
             let round = self.rounds.entry(table.clone()).or_default();
             match is_step {
                 true => drop(round.stepped.insert(rank, (place, segment))),
                 false => drop(round.joined.insert(rank, place)),
             }
-            if !policy.is_synchronous || round.stepped.len() + round.joined.len() == policy.workers as usize {
-                self.end_round(&table, began, policy, out);
+            if policy.is_synchronous && round.stepped.len() + round.joined.len() < policy.workers as usize {
+                continue;
             }
+            if round.stepped.is_empty() {
+                std::mem::take(&mut round.joined)
+                    .into_values()
+                    .for_each(|place| self.settle(place, Ok(()), policy, out));
+                continue;
+            }
+            round.ended += 1;
+            // In an asynchronous store, as many steps as there are workers count as one.
+            let ends_step = policy.is_synchronous || round.ended.is_multiple_of(policy.workers.into());
+            full.push(FullRound {
+                table,
+                steps: std::mem::take(&mut round.stepped).into_values().collect(),
+                ends_step,
+            });
         }
+        self.apply(&full, policy, out);
         self.settle(place, Ok(()), policy, out);
     }
 
@@ -149,25 +171,23 @@ impl TableRounds {
         Ok(request)
     }
 
-    /// Applies a table's steps in the order of the ranks. If there are none, every worker has joined.
-    fn end_round(&mut self, table: &str, began: u64, policy: &Policy, out: &mut Outbox) {
-        let Some(round) = self.rounds.get_mut(table) else { return };
-        let stepped = std::mem::take(&mut round.stepped);
-        if stepped.is_empty() {
-            let joined = std::mem::take(&mut round.joined);
-            return joined.into_values().for_each(|place| self.settle(place, Ok(()), policy, out));
-        }
-        round.ended += 1;
-        // In an asynchronous store, as many steps as there are workers count as one.
-        let ends_step = policy.is_synchronous || round.ended.is_multiple_of(policy.workers.into());
-        let gradients = stepped.values().filter_map(|&(place, segment)| {
+    fn apply(&mut self, rounds: &[FullRound], policy: &Policy, out: &mut Outbox) {
+        let began = policy.probe.now();
+        let gradient = |&(place, segment): &(usize, usize)| {
             let Waiting { request, bytes, .. } = &self.waiting[place];
             Some(bytes.check_intact().and(request.contribution(segment, bytes)?))
+        };
+        let updates = rounds.iter().map(|round| {
+            let gradients = round.steps.iter().filter_map(gradient).collect();
+            (&*round.table, TableUpdate { gradients, ends_step: round.ends_step })
         });
-        let outcome = self.set.update(table, gradients, ends_step);
-        for (place, _) in stepped.into_values() {
-            self.waiting[place].reply.note(|record| record.update = [began, policy.probe.now()]);
-            self.settle(place, outcome.clone(), policy, out);
+        let outcomes = self.set.update(updates.collect());
+        let ended = policy.probe.now();
+        for (round, outcome) in rounds.iter().zip(outcomes) {
+            for &(place, _) in &round.steps {
+                self.waiting[place].reply.note(|record| record.update = [began, ended]);
+                self.settle(place, outcome.clone(), policy, out);
+            }
         }
     }
 

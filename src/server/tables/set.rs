@@ -2,21 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, try_cast_slice_mut};
 
 use super::request::ReadRequest;
-use crate::base::{Context, Result, ensure, error};
+use crate::base::{Context, HelperThreads, Result, ensure, error};
 use crate::optimizer::{RowOptimizer, Spec};
-use crate::protocol::tables::{
-    RequestKind, TableCommand, TableOptimizer, TableReply, frame, read_numbers, unframe,
-};
+use crate::protocol::tables::{TableCommand, TableOptimizer, TableReply, frame, read_numbers, unframe};
 use crate::server::dedup::CommandDedup;
 use crate::table::{Contribution, RowFile, ShardMap, Shards, TablePart, TableSettings, TableStats};
 
 /// About how many ids one reply lists.
 const LISTED_IDS: usize = 256 << 10;
+/// Fewer ids than this are not worth waking another thread.
+const LEAST_SHARED_IDS: usize = 4 << 10;
+
+/// What a round does to one table.
+pub struct TableUpdate<'a> {
+    /// They are summed. If there are none, the optimizer does not count an update.
+    pub gradients: Result<Vec<Contribution<'a>>>,
+    /// Whether the table counts a step, even if the update fails.
+    pub ends_step: bool,
+}
 
 pub struct TableSet {
+    helpers: HelperThreads,
     rank: u32,
     shards: Shards,
     tables: BTreeMap<String, TablePart>,
@@ -26,8 +35,10 @@ pub struct TableSet {
 }
 
 impl TableSet {
-    pub fn new(rank: u32, servers: u32) -> Self {
+    /// The set of the server `rank`, which may use so many `threads` at once.
+    pub fn new(rank: u32, servers: u32, threads: usize) -> Self {
         Self {
+            helpers: HelperThreads::new("table", threads - 1),
             rank,
             shards: ShardMap::even(servers).shards_of(rank),
             tables: BTreeMap::new(),
@@ -57,32 +68,60 @@ impl TableSet {
         })
     }
 
-    /// Hands `emit` the bytes of the reply to a lookup that has been checked.
-    pub fn look_up(
+    /// Does each job on its table, and gives the outcomes in order. Tables are worked on side by side if the jobs have
+    /// enough `ids` between them.
+    fn run<Job: Send>(
         &mut self,
-        request: &ReadRequest,
-        bytes: &[u8],
-        mut emit: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        for (at, (segment, ids)) in request.head.segments.iter().zip(&request.ids).enumerate() {
-            let uses =
-                (request.head.kind == RequestKind::Train).then(|| request.uses(at, bytes)).transpose()?;
-            self.with(&segment.table, |table| {
-                table.look_up(ids, uses.as_deref(), |row| emit(cast_slice(row)))
-            })?;
+        jobs: Vec<(&str, Job)>,
+        ids: usize,
+        work: impl Fn(&mut TablePart, Job) -> Result<()> + Sync,
+    ) -> Vec<Result<()>> {
+        let mut outcomes: Vec<_> = jobs.iter().map(|_| Ok(())).collect();
+        let mut by_table = BTreeMap::<&str, Vec<_>>::new();
+        jobs.into_iter()
+            .zip(&mut outcomes)
+            .for_each(|((name, job), outcome)| by_table.entry(name).or_default().push((job, outcome)));
+        let mut tables: Vec<_> = self
+            .tables
+            .iter_mut()
+            .filter_map(|(name, table)| Some((table, by_table.remove(&**name)?)))
+            .collect();
+        let work_on = |(table, jobs): &mut (&mut TablePart, Vec<(Job, &mut Result<()>)>)| {
+            for (job, outcome) in jobs.drain(..) {
+                *outcome = work(table, job).context(|| format!("the table {:?}", table.settings().name));
+            }
+        };
+        if ids < LEAST_SHARED_IDS {
+            tables.iter_mut().for_each(work_on)
+        } else {
+            self.helpers.for_each(&mut tables, work_on)
         }
-        Ok(())
+        outcomes
     }
 
-    /// Updates a table with the sum of some gradients, if there are any. A step that `ends` counts even if that fails.
-    pub fn update<'a>(
-        &mut self,
-        name: &str,
-        gradients: impl IntoIterator<Item = Result<Contribution<'a>>>,
-        ends_step: bool,
-    ) -> Result<()> {
-        self.with(name, |table| {
-            let gradients = gradients.into_iter().collect::<Result<Vec<_>>>();
+    /// Writes the reply to a lookup that has been checked.
+    pub fn look_up(&mut self, request: &ReadRequest, reply: &mut [u8]) -> Result<()> {
+        let mut rest: &mut [f32] =
+            try_cast_slice_mut(reply).map_err(|_| error!("the reply's place is not aligned"))?;
+        let mut jobs = Vec::new();
+        for (at, (segment, ids)) in request.head.segments.iter().zip(&request.ids).enumerate() {
+            let rows = rest.split_off_mut(..ids.len() * segment.width as usize);
+            jobs.push((
+                &*segment.table,
+                (ids, request.uses.get(at), rows.ok_or_else(|| error!("the reply's place is too small"))?),
+            ));
+        }
+        let ids = request.ids.iter().map(Vec::len).sum();
+        self.run(jobs, ids, |table, (ids, uses, rows)| table.look_up(ids, uses.map(Vec::as_slice), rows))
+            .into_iter()
+            .collect()
+    }
+
+    /// Makes some tables' updates, and gives each one's outcome.
+    pub fn update(&mut self, updates: Vec<(&str, TableUpdate)>) -> Vec<Result<()>> {
+        let gradients = updates.iter().flat_map(|(_, update)| update.gradients.iter().flatten());
+        let ids = gradients.map(|gradient| gradient.ids.len()).sum();
+        self.run(updates, ids, |table, TableUpdate { gradients, ends_step }| {
             let updated = gradients.and_then(|all| if all.is_empty() { Ok(()) } else { table.update(&all) });
             if ends_step {
                 table.end_step();
@@ -93,12 +132,15 @@ impl TableSet {
 
     /// Applies the step of a store's only worker. If a table with a gradient has no optimizer, none changes.
     pub fn step_alone(&mut self, request: &ReadRequest, bytes: &[u8]) -> Result<()> {
-        let segments = &request.head.segments;
-        let mut with_gradients = segments.iter().filter(|segment| segment.ids.is_some());
-        with_gradients
-            .try_for_each(|segment| self.with(&segment.table, |table| table.optimizer().map(drop)))?;
-        (0..segments.len())
-            .try_for_each(|at| self.update(&segments[at].table, request.contribution(at, bytes), true))
+        let mut updates = Vec::new();
+        for (at, segment) in request.head.segments.iter().enumerate() {
+            if segment.ids.is_some() {
+                self.with(&segment.table, |table| table.optimizer().map(drop))?;
+            }
+            let gradients = request.contribution(at, bytes).into_iter().collect();
+            updates.push((&*segment.table, TableUpdate { gradients, ends_step: true }));
+        }
+        self.update(updates).into_iter().collect()
     }
 
     /// Carries out a command from the worker of this rank, and returns the reply's body.

@@ -79,7 +79,7 @@ pub struct OwnServer(Mutex<TableSet>);
 
 impl Default for OwnServer {
     fn default() -> Self {
-        Self(Mutex::new(TableSet::new(0, 1)))
+        Self(Mutex::new(TableSet::new(0, 1, 1)))
     }
 }
 
@@ -90,19 +90,14 @@ impl OwnServer {
     ) -> Result<()> {
         let start = recorder::now();
         let (request, mut set) = (ReadRequest::new(&bytes)?, self.0.lock());
-        let mut filled = 0;
         if let Some(reply) = &mut reply {
-            set.look_up(&request, &bytes, |row| {
-                reply[filled..][..row.len()].copy_from_slice(row);
-                filled += row.len();
-                Ok(())
-            })?;
+            set.look_up(&request, reply)?;
         } else if kind == RequestKind::Step {
             set.step_alone(&request, &bytes)?;
         }
         if start != 0 {
             let record = Request::begun(Side::Local, kind.operation(), Name::of_key(&label), start);
-            let bytes = bytes.len().max(filled) as u64;
+            let bytes = bytes.len().max(request.head.reply_len()) as u64;
             recorder::record_request(&Request { round, bytes, end: recorder::now(), ..record });
         }
         Ok(())
