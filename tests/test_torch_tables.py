@@ -1,11 +1,10 @@
 """Tables in PyTorch. The checks are in `support/torch_jobs`, and many share each job."""
 
-import os
-
 import pytest
 
 from support import build
 from support.manual import python_scripts, save_script, snippets
+from support.package import torch_python
 
 PAGE = build.ROOT / "docs/pytorch-tables.md"
 
@@ -32,9 +31,11 @@ def test_tables_keep_a_modules_habits_beside_the_hook_and_the_backend_and_under_
     assert_all_pass(forks.run("tables:in_data_parallel", tmp_path, KVSCOPE_SERVERS_PER_HOST=2), least=18)
 
 
-@pytest.mark.skipif(not os.environ.get("KVSCOPE_TORCHREC"), reason="KVSCOPE_TORCHREC names no folder")
 def test_torchrecs_own_jagged_tensor_is_taken(forks, tmp_path):
-    forks.run("tables:with_torchrec", tmp_path, os.environ["KVSCOPE_TORCHREC"], ranks=1)
+    folder = torch_python().parents[1] / "torchrec"
+    if not folder.exists():
+        pytest.skip("TorchRec is not installed")
+    forks.run("tables:with_torchrec", tmp_path, str(folder), ranks=1)
 
 
 def test_the_page_runs_and_its_steps_are_recorded(forks, tmp_path):

@@ -12,6 +12,7 @@ from ...tables import Stats
 from ...tables._calls import checked_staleness
 from .._recording import watch_if_capturing
 from .config import Table
+from .gradient import stay_out_of_graph
 from .growing import Bags, GrowingRows, StartedLookup, as_bags
 from .module import TableModule
 
@@ -54,6 +55,7 @@ class EmbeddingBagCollection(TableModule):
         A batch is TorchRec's KeyedJaggedTensor, or a dict that has for each feature `(ids, offsets)`,
         `(ids, offsets, weights)`, or ids alone: one for each bag, or a row of them.
         """
+        stay_out_of_graph()
         if ahead := self._take_prefetched(batch):
             features, lookup, max_staleness = ahead.features, ahead.lookup, ahead.max_staleness
         else:
@@ -67,6 +69,7 @@ class EmbeddingBagCollection(TableModule):
 
         That call's rows lack at most this worker's last `max_staleness` steps. Older ones are fetched again.
         """
+        stay_out_of_graph()
         max_staleness = checked_staleness(max_staleness)
         features, lookup = self._start(batch)
         self._prefetched.append(_Prefetched(*self._identify(batch), features, lookup, max_staleness))

@@ -13,6 +13,7 @@ from ...tables import Stats
 from .._recording import watch_if_capturing
 from .config import Table
 from .fixed import FixedRows
+from .gradient import stay_out_of_graph
 from .growing import Bags, GrowingRows, as_bags
 from .module import TableModule
 
@@ -87,6 +88,7 @@ class Embedding(_OneTable):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Fetches the rows that `ids` names. The result has one more dimension, and is on their device."""
+        stay_out_of_graph()
         if isinstance(self._rows, FixedRows):
             rows, places = self._rows.look_up(ids, self._gradient)
             return functional.embedding(places, rows).to(self._output_dtype)
@@ -121,6 +123,7 @@ class EmbeddingBag(_OneTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Takes ids in one dimension with the offsets at which bags begin, or in two, a bag in each row."""
+        stay_out_of_graph()
         bags = as_bags(self._name, input, offsets, per_sample_weights)
         if bags.offsets is None:
             raise ValueError("ids in one dimension need offsets")

@@ -19,6 +19,12 @@ from ..._watch.patching import Function, is_compiling, leave_uncompiled, patch, 
 from .optimizer_state import mark_as_proxy
 
 
+def stay_out_of_graph() -> None:
+    """Has `torch.compile` end its graph before the calling function, which then runs as it is."""
+    if is_compiling():
+        torch._dynamo.graph_break()
+
+
 class GradientHolder(Protocol):
     def gradient_norm(self) -> float: ...
 
@@ -141,9 +147,7 @@ def _parameter_ids(optimizer: Any) -> set[int]:
 
 
 def _on_optimizer_step(optimizer: Any, *_: object) -> None:
-    if is_compiling():
-        # This hook then runs as it is, beside a compiled update.
-        torch._dynamo.graph_break()
+    stay_out_of_graph()
     if _pending:
         parameters = _parameter_ids(optimizer)
         for gradient in list(_pending):

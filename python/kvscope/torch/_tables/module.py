@@ -14,7 +14,7 @@ from ..._watch.patching import leave_uncompiled
 from ...kv import Differences, KVStore
 from .._recording import watch_if_capturing
 from .fixed import FixedRows
-from .gradient import PendingGradient
+from .gradient import PendingGradient, stay_out_of_graph
 from .growing import GrowingRows
 from .join import JoinableTables
 
@@ -41,6 +41,7 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
 
         In a synchronous store every worker must call it, even one that has no gradients.
         """
+        stay_out_of_graph()
         self._gradient.prepare_step(self)
         self._rows.step()
         self._gradient.end_step()
