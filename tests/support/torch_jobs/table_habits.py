@@ -214,6 +214,8 @@ def state_dict(trainer: Trainer) -> torch.Tensor:
     trainer.model(first).backward()
     trainer.step()
     saved = copy.deepcopy(trainer.model.state_dict())
+    # The next lookup of a worker that ran ahead would add rows.
+    trainer.store.barrier()
     own = {"table.ids", "table.weight"} if trainer.kind == "growing" else {"table.weight"}
     assert saved.keys() == {"gain", "top.weight", "top.bias", *own}
     trainer.model(second + ROWS * (trainer.kind == "growing") * (second % 2)).backward()
