@@ -1,6 +1,5 @@
 """Descriptions of optimizers, for `KVStore.set_optimizer`. The library checks and runs them."""
 
-import functools
 import weakref
 from collections.abc import Mapping
 from typing import Protocol
@@ -116,9 +115,12 @@ class Optimizer:
             store.update(self, {replacing: None, **changes} if replacing else changes)
         self._settings = settings
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def __getstate__(self) -> tuple[str, dict[str, object]]:
         """A copy has the settings, and no store uses it."""
-        return functools.partial(Optimizer, self._name, **self._settings), ()
+        return self._name, self._settings
+
+    def __setstate__(self, state: tuple[str, dict[str, object]]) -> None:
+        Optimizer.__init__(self, state[0], **state[1])
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} {self.settings}>"
