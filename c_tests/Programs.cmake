@@ -27,7 +27,7 @@ target_link_libraries(manual_example PRIVATE kvscope::shared)
 
 # Suites that share a run share a store, so their order matters: an optimizer stays set, and
 # `updaters` ends by freeing the store, which gives the later ones a new one.
-set(store_suites transfer rows bad_requests bad_handles dlpack threads optimizer)
+set(store_suites transfer rows bad_requests bad_handles dlpack threads tables optimizer)
 set(process_suites arrays views sparse settings profiler marks statistics cycles updaters)
 set(job_suites ordering server_profiler)
 

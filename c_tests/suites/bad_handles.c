@@ -27,6 +27,27 @@ static void check_no_array(void *bad, const char *cause) {
   if (bad) FAILS(MXNDArrayFree(bad), cause);
 }
 
+static void check_no_tables(void *bad, const char *cause) {
+  const char *name = "a";
+  uint64_t id = 1;
+  KVScopeBags bags = {sizeof bags, name, &id, .num_ids = 1};
+  KVScopeMatrix row = {sizeof row, &(float){0}, 1, 1, 0};
+  KVScopeTableStats stats = {.struct_size = sizeof stats};
+  FAILS(KVScopeCreateTable(bad, name, 1, 0, NULL, NULL), cause);
+  FAILS(KVScopeStartLookup(bad, 1, &bags, 0, &(void *){0}), cause);
+  FAILS(KVScopeStepTables(bad, 1, &name), cause);
+  FAILS(KVScopeJoinTables(bad, 1, &name), cause);
+  FAILS(KVScopeGetTableGradientNorms(bad, 1, &name, &(double){0}), cause);
+  FAILS(KVScopeScaleTableGradients(bad, 1, &name, 1), cause);
+  FAILS(KVScopeGetTableStats(bad, name, &stats), cause);
+  FAILS(KVScopeGetTableIds(bad, name, &id, 1, &(size_t){0}), cause);
+  FAILS(KVScopeSetTableRows(bad, name, &id, &row), cause);
+  FAILS(KVScopeRemoveTableRows(bad, name, &id, 1), cause);
+  FAILS(KVScopeExportTables(bad, "unwritten", 1, &name), cause);
+  FAILS(KVScopeSaveCheckpointEx(bad, "unwritten", 1, &name, 0), cause);
+  FAILS(KVScopeLoadCheckpointEx(bad, "unwritten", 1, &name, 0, NULL), cause);
+}
+
 static void check_no_store(void *bad, const char *cause) {
   int key = 0;
   const char *text;
@@ -51,7 +72,16 @@ static void check_no_store(void *bad, const char *cause) {
   FAILS(KVScopeSetOptimizer(bad, "sgd", 0, NULL, NULL), cause);
   FAILS(KVScopeUpdateOptimizer(bad, 0, NULL, NULL), cause);
   FAILS(KVScopeGetServerProfileStats(bad, &text, 0, 0, 0, 0), cause);
+  check_no_tables(bad, cause);
   if (bad) FAILS(MXKVStoreFree(bad), cause);
+}
+
+static void check_no_lookup(void *bad, const char *cause) {
+  KVScopeMatrix row = {sizeof row, &(float){0}, 1, 1, 0};
+  FAILS(KVScopeFinishLookup(bad, 0, 1, &row), cause);
+  FAILS(KVScopeLookupBackward(bad, 1, &row), cause);
+  FAILS(KVScopeGetLookupWeightGradients(bad, 1, &row, &row.data), cause);
+  if (bad) FAILS(KVScopeFreeLookup(bad), cause);
 }
 
 static void check_no_profiler_object(void *bad, const char *cause) {
@@ -68,13 +98,15 @@ static void check_no_profiler_object(void *bad, const char *cause) {
 }
 
 TEST(null_and_made_up_handles) {
-  void (*const checks[])(void *, const char *) = {check_no_array, check_no_store, check_no_profiler_object};
+  void (*const checks[])(void *, const char *) = {check_no_array, check_no_store, check_no_lookup,
+                                                  check_no_profiler_object};
   for (size_t i = 0; i < COUNT(checks); i++) {
     checks[i](NULL, "null pointer");
     checks[i]((void *)0x1230, "0x1230 is not the handle");
   }
   OK(MXNDArrayFree(NULL));
   OK(MXKVStoreFree(NULL));
+  OK(KVScopeFreeLookup(NULL));
 }
 
 TEST(handles_of_another_type) {
@@ -84,6 +116,7 @@ TEST(handles_of_another_type) {
   check_no_array(store(), "that of a store");
   check_no_array(domain, "that of a profiler domain");
   check_no_store(VECTOR(1), "that of an array");
+  check_no_lookup(store(), "that of a store");
   check_no_profiler_object(store(), "that of a store");
   FAILS(MXProfileSetCounter(task, 1), "task", "counter");
   FAILS(MXProfileDurationStart(domain), "domain", "task");
@@ -104,6 +137,19 @@ TEST(freed_handles) {
   check_no_store(local, "freed");
   FAILS(MXProfileDurationStart(event), "freed");
   FAILS(MXProfileDestroyHandle(event), "freed");
+}
+
+TEST(the_handle_of_a_lookup) {
+  void *local, *lookup;
+  KVScopeBags bags = {sizeof bags, "table", &(uint64_t){1}, .num_ids = 1};
+  OK(MXKVStoreCreate("local", &local));
+  OK(KVScopeCreateTable(local, bags.table, 1, 0, NULL, NULL));
+  OK(KVScopeStartLookup(local, 1, &bags, 0, &lookup));
+  check_no_array(lookup, "that of a lookup");
+  check_no_store(lookup, "that of a lookup");
+  OK(KVScopeFreeLookup(lookup));
+  check_no_lookup(lookup, "freed");
+  OK(MXKVStoreFree(local));
 }
 
 TEST(null_pointers) {
