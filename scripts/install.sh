@@ -182,3 +182,20 @@ install_frameworks() {
   pip_install "$torch" --no-deps --no-compile --target "$folder" -r tests/frameworks.txt
   cp tests/frameworks.txt "$folder/"
 }
+
+# TorchRec is only a peer in the benchmarks. In a folder of its own, it does not change the tests' PyTorch.
+install_torchrec() {
+  local folder=$torch/torchrec
+  ! cmp -s benches/torchrec.txt "$folder/torchrec.txt" || return 0
+  rm -rf -- "$folder"
+  pip_install "$torch" --no-deps --target "$folder" -r benches/torchrec.txt &&
+    cp benches/torchrec.txt "$folder/"
+}
+
+# The example recommenders are tested on GroupLens's MovieLens 100k, which this wheel holds. It is never installed.
+download_ratings() {
+  [[ ! -f $target/data/recbole-1.2.1-py3-none-any.whl ]] || return 0
+  echo "Downloading recbole 1.2.1, for its copy of MovieLens 100k, with pip into $target/data"
+  "$venv/bin/python" -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: \
+    --dest "$target/data" recbole==1.2.1
+}

@@ -55,9 +55,8 @@ def test_misuse_of_the_table_or_the_hook_is_refused(seen):
     assert "-1" in table["outside"][1]
 
 
-def test_the_tables_example_learns(seen):
-    first, last = seen[0]["ratings"]
-    assert last < first / 20
+def test_a_job_may_start_before_the_process_group_or_after_it(seen):
+    assert [each["next_place"] for each in seen] == [each["place"] for each in seen]
 
 
 def test_the_benchmark_gives_each_step_time(seen):

@@ -1,11 +1,7 @@
-"""Two workers with a store of their own: tensors, a table, the hook, an example and the benchmark."""
+"""Two workers with a store of their own: tensors, a table, the hook and the benchmark."""
 
-import contextlib
 import copy
-import io
 import os
-import re
-import runpy
 from typing import Any
 
 import torch
@@ -15,7 +11,6 @@ import kvscope
 import torch_step
 from kvscope.torch import Embedding, HookState, allreduce_hook
 
-from ..build import ROOT
 from .common import children, refusal
 
 RANK = int(os.environ["RANK"])
@@ -110,16 +105,9 @@ def train_table(store: kvscope.kv.KVStore) -> dict[str, Any]:
     }
 
 
-def example(name: str) -> list[float]:
-    """Runs an example, and returns the numbers that it prints."""
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(ROOT / "examples_py" / name), run_name="__main__")
-    return [float(number) for number in re.findall(r"\d+\.\d+", output.getvalue())]
-
-
 def main() -> dict[str, Any]:
     seen: dict[str, Any] = {}
-    # This job starts before PyTorch's process group, and the example's after it.
+    # This job starts before PyTorch's process group, and the next one after it.
     with kvscope.kv.create("dist_sync") as store:
         seen["place"] = {"rank": store.rank, "workers": store.num_workers, "children": children()}
         torch.distributed.init_process_group("kvscope")
@@ -132,7 +120,8 @@ def main() -> dict[str, Any]:
         seen["views"] = train_both_ways(store, "b", torch.float64, gradient_as_bucket_view=True)
         seen["bfloat16"] = train_both_ways(store, "c", torch.bfloat16)
         seen["table"] = train_table(store)
-    seen["ratings"] = example("embedding_ratings.py")
+    with kvscope.kv.create("dist_sync") as store:
+        seen["next_place"] = {"rank": store.rank, "workers": store.num_workers, "children": children()}
     seen["left"] = children()
     torch.distributed.destroy_process_group()
     return seen
