@@ -1,4 +1,4 @@
-"""Measures kvscope beside stock MXNet, Open MPI, gloo and bare TCP, and prints Markdown tables."""
+"""Measures kvscope beside stock MXNet, Open MPI, gloo, TorchRec and bare TCP, and prints Markdown tables."""
 
 import argparse
 import functools

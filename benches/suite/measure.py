@@ -1,12 +1,13 @@
 """Makes one run, with whichever program that takes."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch_step
-from support import package
+from support import build, package
 from support.cluster import DEADLINE_SECONDS, environment
 
 from . import jobs, launcher, peers
@@ -60,15 +61,36 @@ def _torch(run: Run, quick: bool) -> Figures:
         return peers.run_ranks_on_hosts(command, hosts, Path(directory), TORCH_SECONDS)
 
 
+def _torchrec_folder() -> Path:
+    return package.torch_python().parents[1] / "torchrec"
+
+
+def _tables(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
+    """The ranks start the scheduler and the servers."""
+    variables = {
+        "PYTHONPATH": os.pathsep.join([package.SETTINGS["PYTHONPATH"], str(_torchrec_folder())]),
+        "KVSCOPE_SERVERS_PER_HOST": str(run.servers),
+        **settings,
+        **jobs.contender_settings(run),
+    }
+    options = ["--steps=2", "--turns=1"] if quick else []
+    arguments = ["--nproc-per-node", run.workers, build.ROOT / "benches" / "table_step.py", *options]
+    with tempfile.TemporaryDirectory() as directory:
+        done = package.torchrun(arguments, Path(directory), seconds=TORCH_SECONDS, env=variables)
+    return read_figures(done.stdout)
+
+
 def unavailable(run: Run) -> str | None:
     """What this run needs and lacks, if anything."""
     if run.contender in MPI_TRANSPORTS and not (PROGRAMS / "mpi_bench").exists():
         return "Open MPI, which CMake did not find"
-    if run.contender in ("gloo", "hosts-python") or run.workload == "torch":
+    if run.contender in ("gloo", "hosts-python") or run.workload in ("torch", "tables"):
         try:
             package.torch_python()
         except AssertionError:
             return "PyTorch, which is not installed"
+    if run.workload == "tables" and not (_torchrec_folder() / "torchrec").exists():
+        return "TorchRec, which is not installed"
     return None
 
 
@@ -76,6 +98,8 @@ def measure(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
     """`settings` are for the nodes of a job."""
     if run.workload == "torch":
         return _torch(run, quick)
+    if run.workload == "tables":
+        return _tables(run, quick, settings)
     steps = run.steps(quick)
     if run.workload == "spans":
         return _spans(run, steps)

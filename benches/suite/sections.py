@@ -213,6 +213,15 @@ def torch(results: Results) -> str:
     return table([*header, "backend's speed-up", "hook's speed-up"], rows)
 
 
+def embedding_tables(results: Results) -> str:
+    rows: list[list[Cell]] = []
+    for contender in TRANSPORTS:
+        run = results.run(contender, "tables")
+        times = [results.median(run, figure) for figure in ("kvscope_ms", "torchrec_ms")]
+        rows.append([CONTENDERS[contender], *times, results.ratio(run, run, "torchrec_ms", "kvscope_ms")])
+    return table(["26 tables, ms per step", "kvscope", "TorchRec", "speed-up over TorchRec"], rows)
+
+
 # These follow the main table, whose columns are chosen by the names in WORKLOADS.
 SECTIONS: dict[str, Callable[[Results], str]] = {
     "allreduce": allreduce,
@@ -227,5 +236,6 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "crowded": crowded,
     "spans": spans,
     "torch": torch,
+    "tables": embedding_tables,
     "model": model.check,
 }

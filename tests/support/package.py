@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import build
@@ -22,14 +22,19 @@ __all__ = ["SETTINGS", "mx", "run", "torch_python", "torchrun"]
 
 
 def run(
-    command: Sequence[object], cwd: Path, *, check: bool = True, seconds: float = DEADLINE_SECONDS
+    command: Sequence[object],
+    cwd: Path,
+    *,
+    check: bool = True,
+    seconds: float = DEADLINE_SECONDS,
+    env: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command that can import the package, and whose `python` and `kvscope` are those under test."""
     path = os.pathsep.join([str(build.RELEASE), str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         ["timeout", "--kill-after=40", str(seconds), *map(str, command)],
         cwd=cwd,
-        env={**environment(), **SETTINGS, "PATH": path, "GLOO_SOCKET_IFNAME": "lo"},
+        env={**environment(), **SETTINGS, "PATH": path, "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -46,11 +51,19 @@ def torch_python() -> Path:
 
 
 def torchrun(
-    arguments: Sequence[object], cwd: Path, *, port: int | None = None, seconds: float = DEADLINE_SECONDS
+    arguments: Sequence[object],
+    cwd: Path,
+    *,
+    port: int | None = None,
+    seconds: float = DEADLINE_SECONDS,
+    env: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs torchrun on loopback."""
     with reserved_ports(1) as (spare,):
         meeting = ["--master-addr", LOOPBACK, "--master-port", port or spare]
         return run(
-            [torch_python(), "-m", "torch.distributed.run", *meeting, *arguments], cwd, seconds=seconds
+            [torch_python(), "-m", "torch.distributed.run", *meeting, *arguments],
+            cwd,
+            seconds=seconds,
+            env=env,
         )
