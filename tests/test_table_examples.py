@@ -89,7 +89,7 @@ def check_resumed_run(output, directory, reference, held_out):
     # A lost step or lost optimizer state would show here, as would a row that evaluation had created.
     assert exported.keys() == reference.keys()
     for name, tensor in exported.items():
-        np.testing.assert_allclose(tensor, reference[name], rtol=0, atol=1e-3, err_msg=name)
+        np.testing.assert_allclose(tensor, reference[name], rtol=0, atol=1e-4, err_msg=name)
 
 
 def test_the_c_example(ratings_file, split, reference, tmp_path):
