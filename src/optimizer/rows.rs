@@ -102,17 +102,17 @@ impl RowBlock {
         self.numbers.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn weights(&mut self, row: usize) -> &mut [f32] {
         &mut self.weights[row * self.width..][..self.width]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn gradient(&mut self, row: usize) -> &mut [f32] {
         &mut self.gradient[row * self.width..][..self.width]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn state(&mut self, array: usize, row: usize) -> &mut [f32] {
         &mut cast_slice_mut(&mut self.state[array])[row * self.state_width..][..self.state_width]
     }

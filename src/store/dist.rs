@@ -51,7 +51,7 @@ impl Dist {
         (job, id): (Arc<Job>, StoreId),
         current: Arc<CurrentJob>,
     ) -> Result<Self> {
-        let servers = JobServers { job: job.clone(), store: id };
+        let servers = JobServers { job: job.clone(), store: id, is_async };
         let store = Self {
             kind,
             tables: Tables::new(servers, job.settings.workers, job.engine.clone()),

@@ -5,14 +5,13 @@ use std::ops::Range;
 use super::distinct::Distinct;
 use super::gradient::Gradient;
 use super::matrix::Matrix;
+use super::row_math::{ROWS_AHEAD, add_scaled, with_width};
 use crate::base::limits::ensure_memory;
 use crate::base::{Pool, Result, bail, ensure};
-use crate::tensor::kernels::{prefetch, vectorized};
+use crate::tensor::kernels::prefetch;
 
 /// In place of a row's number, for the padding id.
 const PADDING: u32 = u32::MAX;
-/// How many bags ahead the rows of a caller's matrix are fetched. They may lie far apart.
-const PREFETCHED_BAGS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pooling {
@@ -118,42 +117,32 @@ impl BagPlan {
     }
 
     /// Writes each bag's result, given a row for each of `ids`.
-    pub fn pool(&self, rows: &[&[f32]], output: &mut Matrix<&mut [f32]>) {
-        vectorized(
-            #[inline(always)]
-            || {
-                for bag in 0..self.bags() {
-                    let result = output.row_mut(bag);
-                    result.fill(0.0);
-                    self.each_member(
-                        bag,
-                        #[inline(always)]
-                        |member, factor| add_scaled(result, rows[member], factor),
-                    );
-                }
-            },
-        );
+    pub fn pool(&self, rows: &[&[f32]], width: usize, output: &mut Matrix<&mut [f32]>) {
+        with_width(width, #[inline(always)] |width| {
+            for bag in 0..self.bags() {
+                let result = &mut output.row_mut(bag)[..width];
+                result.fill(0.0);
+                self.each_member(bag, #[inline(always)] |member, factor| {
+                    // The rows come first in their own order.
+                    prefetch(&rows[(member + ROWS_AHEAD).min(rows.len() - 1)][..width]);
+                    add_scaled(result, &rows[member][..width], factor)
+                });
+            }
+        });
     }
 
     /// The gradient of the rows, given that of the results.
     pub fn backward(&self, of_results: Matrix<&[f32]>, width: usize, pool: &Pool) -> Result<Gradient> {
         Gradient::summed(self.ids.clone(), width, pool, |values| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for bag in 0..self.bags() {
-                        prefetch(of_results.row((bag + PREFETCHED_BAGS).min(self.bags() - 1)));
-                        let of_result = of_results.row(bag);
-                        self.each_member(
-                            bag,
-                            #[inline(always)]
-                            |member, factor| {
-                                add_scaled(&mut values[member * width..][..width], of_result, factor)
-                            },
-                        );
-                    }
-                },
-            );
+            with_width(width, #[inline(always)] |width| {
+                for bag in 0..self.bags() {
+                    prefetch(&of_results.row((bag + ROWS_AHEAD).min(self.bags() - 1))[..width]);
+                    let of_result = &of_results.row(bag)[..width];
+                    self.each_member(bag, #[inline(always)] |member, factor| {
+                        add_scaled(&mut values[member * width..][..width], of_result, factor)
+                    });
+                }
+            });
         })
     }
 
@@ -169,14 +158,4 @@ impl BagPlan {
         }
         gradients
     }
-}
-
-/// In blocks of a fixed size, since a row is too short for the loop that the compiler would make.
-#[inline(always)]
-pub(super) fn add_scaled(sum: &mut [f32], term: &[f32], factor: f32) {
-    let ((sums, last_sums), (terms, last_terms)) = (sum.as_chunks_mut::<8>(), term.as_chunks::<8>());
-    for (sum, term) in sums.iter_mut().zip(terms) {
-        *sum = std::array::from_fn(|lane| sum[lane] + factor * term[lane]);
-    }
-    last_sums.iter_mut().zip(last_terms).for_each(|(sum, term)| *sum += factor * term);
 }

@@ -8,41 +8,45 @@ use crate::base::{Result, ensure};
 const MAX_IDS: usize = 1 << 31;
 
 pub struct Distinct {
-    /// An open hash table that is at most a third full. It holds each id's number plus one, or 0.
+    /// An open hash table that is at most a quarter full. It holds each id's number plus one, or 0.
     places: Vec<u32>,
+    /// Both have room for one more than can come.
     ids: Vec<u64>,
     counts: Vec<u32>,
+    len: u32,
 }
 
 impl Distinct {
     /// For a list of at most `len` ids.
     pub fn with_room(len: usize) -> Result<Self> {
         ensure!(len <= MAX_IDS, "{len} ids are over the limit of {MAX_IDS}");
-        ensure_memory(36 * len)?;
-        let places = vec![0; (3 * len).next_power_of_two()];
-        Ok(Self { places, ids: Vec::with_capacity(len), counts: Vec::with_capacity(len) })
+        ensure_memory(44 * len)?;
+        let places = vec![0; (4 * len).next_power_of_two()];
+        Ok(Self { places, ids: vec![0; len + 1], counts: vec![0; len + 1], len: 0 })
     }
 
+    /// Whether an id is new cannot be predicted. So each is first written where a new one goes, and only a collision branches.
     #[inline(always)]
     pub fn number(&mut self, id: u64) -> u32 {
+        self.ids[self.len as usize] = id;
         let mut at = mix(id) as usize;
         loop {
             at &= self.places.len() - 1;
-            let Some(number) = self.places[at].checked_sub(1) else { break };
+            let number = self.places[at].wrapping_sub(1).min(self.len);
             if self.ids[number as usize] == id {
+                self.places[at] = number + 1;
                 self.counts[number as usize] += 1;
+                self.len = self.len.max(number + 1);
                 return number;
             }
             at += 1;
         }
-        self.ids.push(id);
-        self.counts.push(1);
-        self.places[at] = self.ids.len() as u32;
-        self.places[at] - 1
     }
 
     /// The ids by their numbers, and how often each came.
-    pub fn finish(self) -> (Vec<u64>, Vec<u32>) {
+    pub fn finish(mut self) -> (Vec<u64>, Vec<u32>) {
+        self.ids.truncate(self.len as usize);
+        self.counts.truncate(self.len as usize);
         (self.ids, self.counts)
     }
 }

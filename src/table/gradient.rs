@@ -2,11 +2,10 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::bags::add_scaled;
 use super::distinct::Distinct;
+use super::row_math::{add_scaled, with_width};
 use crate::base::{Buffer, Pool, Result};
 use crate::optimizer::sum_of_squares;
-use crate::tensor::kernels::vectorized;
 
 /// A row for each of some distinct ids.
 pub struct Gradient {
@@ -36,15 +35,12 @@ impl Gradient {
     /// Writes the rows at these places side by side, times `share`.
     pub fn write_rows(&self, places: &[u32], share: f32, room: &mut [f32]) {
         let (values, factor): (&[f32], _) = (cast_slice(&self.values), self.factor * share);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (room, &place) in room.chunks_exact_mut(self.width).zip(places) {
-                    let row = &values[place as usize * self.width..][..self.width];
-                    room.iter_mut().zip(row).for_each(|(to, from)| *to = factor * from);
-                }
-            },
-        );
+        with_width(self.width, #[inline(always)] |width| {
+            for (room, &place) in room.chunks_exact_mut(width).zip(places) {
+                let row = &values[place as usize * width..][..width];
+                room.iter_mut().zip(row).for_each(|(to, from)| *to = factor * from);
+            }
+        });
     }
 
     /// The rows, without the factor.

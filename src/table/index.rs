@@ -32,7 +32,7 @@ fn tag_of(hash: u64) -> u8 {
 
 impl Bucket {
     /// The entries that have this tag, found in all bytes at once.
-    #[inline]
+    #[inline(always)]
     fn entries_with(&self, tag: u8) -> impl Iterator<Item = usize> + use<> {
         const ONES: u128 = u128::MAX / 0xff;
         let mut tags = [0; 16];
@@ -55,20 +55,20 @@ struct Shard {
 }
 
 impl Shard {
-    #[inline]
+    #[inline(always)]
     fn home(&self, hash: u64) -> usize {
         ((u64::from(hash as u32) * self.buckets.len() as u64) >> 32) as usize
     }
 
     /// Every bucket once, in the order in which an id tries them.
-    #[inline]
+    #[inline(always)]
     fn path(&self, hash: u64) -> impl Iterator<Item = usize> + use<> {
         let (home, count) = (self.home(hash), self.buckets.len());
         (home..home + count).map(move |at| if at < count { at } else { at - count })
     }
 
     /// The bucket and the entry of the first slot that has this hash's tag and is wanted.
-    #[inline]
+    #[inline(always)]
     fn search(&self, hash: u64, is_wanted: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
         for at in self.path(hash) {
             let bucket = &self.buckets[at];
@@ -84,12 +84,12 @@ impl Shard {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, hash: u64, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {
         self.search(hash, is_wanted).map(|(at, entry)| self.buckets[at].slots[entry])
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, hash: u64, slot: u32) {
         self.len += 1;
         for at in self.path(hash) {
@@ -134,6 +134,9 @@ impl Index {
     pub fn find_all(&self, ids: &[u64], slab: &Slab) -> Vec<Option<u32>> {
         let mut found = vec![None; ids.len()];
         let mut hashes = [0; BATCH];
+        if ids.len() >= SHARDS / 4 {
+            self.shards.chunks(16).for_each(prefetch);
+        }
         for (ids, found) in ids.chunks(BATCH).zip(found.chunks_mut(BATCH)) {
             let hashes = &mut hashes[..ids.len()];
             for (hash, &id) in hashes.iter_mut().zip(ids) {

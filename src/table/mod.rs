@@ -15,6 +15,7 @@ mod index;
 mod matrix;
 mod part;
 mod record;
+mod row_math;
 mod rows;
 mod settings;
 mod shards;

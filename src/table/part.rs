@@ -3,6 +3,7 @@
 use super::admission::Candidates;
 use super::hash::{IdHasher, Random};
 use super::record::RecordLayout;
+use super::row_math::{ROWS_AHEAD, with_width};
 use super::rows::Rows;
 use super::settings::TableSettings;
 use super::shards::Shards;
@@ -11,7 +12,7 @@ use super::usage::Usage;
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, ErrorKind, Result, ensure, error};
 use crate::optimizer::{RowOptimizer, RowState, Spec};
-use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch};
+use crate::tensor::kernels::prefetch;
 
 /// What `max_bytes` counts for a row besides its record: its header, and its share of the index at its emptiest.
 const ROW_OVERHEAD: u64 = 24;
@@ -137,17 +138,23 @@ impl TablePart {
             slots.iter_mut().zip(ids).for_each(|(slot, &id)| *slot = self.rows.find_again(id, *slot));
         }
         self.counts.fetched += ids.len() as u64;
-        let (slab, layout) = (self.rows.slab(), self.layout);
-        let mut absent = vec![0; layout.value_words()];
-        for (at, row) in rows.chunks_exact_mut(layout.width).enumerate() {
-            if let Some(&Some(later)) = slots.get(at + PREFETCHED_ROWS) {
-                prefetch(&slab.record(later)[..absent.len()]);
+        let slab = self.rows.slab();
+        let mut absent = vec![0; self.layout.value_words()];
+        with_width(self.layout.width, #[inline(always)] |width| {
+            let layout = RecordLayout { width, ..self.layout };
+            for (at, row) in rows.chunks_exact_mut(width).enumerate() {
+                if let Some(&Some(later)) = slots.get(at + ROWS_AHEAD) {
+                    prefetch(&slab.record(later)[..absent.len()]);
+                }
+                if slots[at].is_none() && !self.settings.is_absent_zero {
+                    self.settings.init.fill(self.settings.seed, ids[at], &mut self.row);
+                    self.layout.write_values(&mut absent, &self.row);
+                }
+                layout.read_values(slots[at].map_or(&absent, |slot| slab.record(slot)), row);
             }
-            if slots[at].is_none() && !self.settings.is_absent_zero {
-                self.settings.init.fill(self.settings.seed, ids[at], &mut self.row);
-                layout.write_values(&mut absent, &self.row);
-            }
-            layout.read_values(slots[at].map_or(&absent, |slot| slab.record(slot)), row);
+        });
+        if uses.is_some() {
+            self.rows.remember(ids, slots);
         }
         Ok(())
     }
@@ -259,6 +266,7 @@ impl TablePart {
     /// Counts a step. It drops rows that have expired, and those beyond the cap after a load or a larger optimizer.
     pub fn end_step(&mut self) {
         self.counts.steps += 1;
+        self.rows.forget_lookups();
         let len = self.rows.len();
         // The sweep goes round at least once in the time that a row takes to expire.
         for _ in

@@ -1,5 +1,7 @@
 //! How a row's values and its optimizer's state lie together, in 32-bit words.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
@@ -17,17 +19,24 @@ pub struct RecordLayout {
 }
 
 impl RecordLayout {
-    #[inline]
+    #[inline(always)]
     pub fn value_words(self) -> usize {
         (self.width * self.dtype.size()).div_ceil(4)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn words(self) -> usize {
         self.value_words() + self.state.arrays * self.state.width
     }
 
-    #[inline]
+    /// Where an array of state lies.
+    #[inline(always)]
+    pub fn state_words(self, array: usize) -> Range<usize> {
+        let start = self.value_words() + array * self.state.width;
+        start..start + self.state.width
+    }
+
+    #[inline(always)]
     pub fn read_values(self, record: &[u32], values: &mut [f32]) {
         match self.dtype {
             DType::F32 => values.copy_from_slice(cast_slice(&record[..self.width])),
@@ -36,7 +45,7 @@ impl RecordLayout {
     }
 
     /// Rounds to the nearest.
-    #[inline]
+    #[inline(always)]
     pub fn write_values(self, record: &mut [u32], values: &[f32]) {
         match self.dtype {
             DType::F32 => record[..self.width].copy_from_slice(cast_slice(values)),
@@ -45,13 +54,8 @@ impl RecordLayout {
     }
 
     /// Rounds up or down at random, so that updates too small for 16 bits still add up on average.
-    #[inline]
-    pub fn write_updated_values(self, record: &mut [u32], values: &[f32], random: impl FnOnce() -> Random) {
-        if self.dtype == DType::F32 {
-            return self.write_values(record, values);
-        }
+    pub fn write_values_at_random(self, record: &mut [u32], values: &[f32], mut random: Random) {
         let round = if self.dtype == DType::F16 { round_to_f16 } else { round_to_bf16 };
-        let mut random = random();
         for (halves, values) in cast_slice_mut::<_, u16>(record).chunks_mut(2).zip(values.chunks(2)) {
             for ((half, &value), chance) in halves.iter_mut().zip(values).zip(random.fractions()) {
                 *half = round(value, chance);

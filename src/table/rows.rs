@@ -9,6 +9,9 @@ use super::usage::Usage;
 use crate::base::limits::ensure_memory;
 use crate::base::{ErrorKind, Result, error};
 
+/// The most ids of lookups that are remembered at once. Each lookup counts for 64 more.
+const MOST_REMEMBERED_IDS: usize = 1 << 20;
+
 /// What has happened since a save.
 pub struct Changes {
     /// That save's number.
@@ -24,11 +27,14 @@ pub struct Rows {
     slab: Slab,
     index: Index,
     changes: Option<Changes>,
+    /// The ids and the slots of lookups whose rows have been touched, and have not moved since.
+    lookups: Vec<(Vec<u64>, Vec<Option<u32>>)>,
+    remembered_ids: usize,
 }
 
 impl Rows {
     pub fn new(hasher: IdHasher, record_words: usize) -> Self {
-        Self { slab: Slab::new(record_words), index: Index::new(hasher), changes: None }
+        Self { slab: Slab::new(record_words), index: Index::new(hasher), changes: None, lookups: Vec::new(), remembered_ids: 0 }
     }
 
     #[inline]
@@ -69,12 +75,31 @@ impl Rows {
         self.index.find_all(ids, &self.slab)
     }
 
+    /// Keeps the slots of a lookup that has touched a row for each id. Its gradient then needs no search.
+    pub fn remember(&mut self, ids: &[u64], slots: Vec<Option<u32>>) {
+        self.remembered_ids = self.remembered_ids.saturating_add(ids.len() + 64);
+        if self.remembered_ids <= MOST_REMEMBERED_IDS && !slots.contains(&None) {
+            self.lookups.push((ids.to_vec(), slots));
+        }
+    }
+
+    /// The slots of a remembered lookup of just these ids.
+    pub fn recall(&mut self, ids: &[u64]) -> Option<Vec<Option<u32>>> {
+        let at = self.lookups.iter().position(|(remembered, _)| remembered == ids)?;
+        Some(self.lookups.swap_remove(at).1)
+    }
+
+    pub fn forget_lookups(&mut self) {
+        self.lookups.clear();
+        self.remembered_ids = 0;
+    }
+
     pub fn ids_of(&self, shard: usize) -> impl Iterator<Item = (u64, Usage)> {
         self.index.slots_of(shard).map(|slot| (self.slab.id(slot), self.slab.usage(slot)))
     }
 
     /// Notes a row's new usage, and that it has changed.
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, slot: u32, usage: Usage) {
         self.slab.set_usage(slot, usage);
         if let Some(changes) = &mut self.changes {
@@ -83,7 +108,7 @@ impl Rows {
     }
 
     /// The record of a row that has been inserted or touched since the last save.
-    #[inline]
+    #[inline(always)]
     pub fn record_mut(&mut self, slot: u32) -> &mut [u32] {
         self.slab.record_mut(slot)
     }
@@ -121,6 +146,7 @@ impl Rows {
     }
 
     fn unlink(&mut self, slot: u32) {
+        self.forget_lookups();
         let id = self.slab.id(slot);
         self.index.relocate(id, slot, None);
         let Some(changes) = self.changes.as_mut().filter(|changes| changes.saved[slot as usize]) else {
@@ -170,6 +196,7 @@ impl Rows {
 
     /// Notes that the save with this number holds the rows as they are now.
     pub fn mark_saved(&mut self, since: u64) {
+        self.forget_lookups();
         let len = self.len() as usize;
         self.changes = ensure_memory(len / 4).ok().map(|()| {
             let [changed, mut saved] = [len; 2].map(FixedBitSet::with_capacity);

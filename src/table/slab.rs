@@ -30,6 +30,8 @@ struct Page {
 pub struct Slab {
     record_words: usize,
     slots_per_page: u32,
+    /// 2⁶⁴ over that, rounded up. A multiplication by it divides any slot exactly (Lemire, Kaser and Kurz, 2019).
+    reciprocal: u64,
     pages: Vec<Page>,
     len: u32,
 }
@@ -37,10 +39,11 @@ pub struct Slab {
 impl Slab {
     pub fn new(record_words: usize) -> Self {
         let slots_per_page = (PAGE_BYTES / (4 * (HEADER_WORDS + record_words))) as u32;
-        Self { record_words, slots_per_page, pages: Vec::new(), len: 0 }
+        let reciprocal = u64::MAX / u64::from(slots_per_page) + 1;
+        Self { record_words, slots_per_page, reciprocal, pages: Vec::new(), len: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> u32 {
         self.len
     }
@@ -49,64 +52,65 @@ impl Slab {
         4 * (HEADER_WORDS + self.record_words)
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, slot: u32) -> (usize, usize) {
-        ((slot / self.slots_per_page) as usize, (slot % self.slots_per_page) as usize)
+        let page = ((u128::from(self.reciprocal) * u128::from(slot)) >> 64) as u32;
+        (page as usize, (slot - page * self.slots_per_page) as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn header(&self, slot: u32) -> &Header {
         let (page, at) = self.locate(slot);
         &cast_slice::<_, u32>(&self.pages[page].memory).as_chunks().0[at]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn id(&self, slot: u32) -> u64 {
         id_of(self.header(slot))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn usage(&self, slot: u32) -> Usage {
         Usage(self.header(slot)[2])
     }
 
-    #[inline]
+    #[inline(always)]
     fn header_mut(&mut self, slot: u32) -> &mut Header {
         let (page, at) = self.locate(slot);
         &mut cast_slice_mut::<_, u32>(&mut self.pages[page].memory).as_chunks_mut().0[at]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set_header(&mut self, slot: u32, id: u64, Usage(usage): Usage) {
         *self.header_mut(slot) = [id as u32, (id >> 32) as u32, usage];
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set_usage(&mut self, slot: u32, Usage(usage): Usage) {
         self.header_mut(slot)[2] = usage;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, slot: u32) -> &[u32] {
         let (page, at) = self.locate(slot);
         let Page { memory, slots } = &self.pages[page];
         &cast_slice(memory)[HEADER_WORDS * slots + at * self.record_words..][..self.record_words]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record_mut(&mut self, slot: u32) -> &mut [u32] {
         let (page, at) = self.locate(slot);
         let Page { memory, slots } = &mut self.pages[page];
         &mut cast_slice_mut(memory)[HEADER_WORDS * *slots + at * self.record_words..][..self.record_words]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_header(&self, slot: u32) {
-        prefetch(&self.header(slot)[..1]);
+        prefetch(self.header(slot));
     }
 
     /// Makes sure that [`push`](Self::push) has a slot.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self) -> Result<()> {
         let (page, at) = self.locate(self.len);
         if self.pages.get(page).is_some_and(|page| at < page.slots) { Ok(()) } else { self.grow(page) }

@@ -2,16 +2,22 @@
 //!
 //! A block of rows at a time is gathered into arrays, in the form that the optimizers' kernels take for any key.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::distinct::Distinct;
 use super::hash::Random;
 use super::part::TablePart;
+use super::record::RecordLayout;
+use super::row_math::{ROWS_AHEAD, add_scaled, copy, with_width};
+use super::rows::Rows;
+use super::slab::Slab;
 use super::usage::Usage;
 use crate::base::Result;
 use crate::base::limits::ensure_memory;
 use crate::optimizer::RowBlock;
-use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch};
+use crate::tensor::kernels::prefetch;
 
 /// A block's weights, gradient and state stay in the first cache.
 const BLOCK_FLOATS: usize = 2 << 10;
@@ -23,115 +29,133 @@ pub struct Contribution<'a> {
     pub values: &'a [f32],
 }
 
-/// The rows of some contributions, by id. Those of one id keep the order of the contributions.
+/// The rows of some contributions, by slot. Those of one slot keep the order of the contributions.
 struct Merged<'a> {
-    ids: Vec<u64>,
-    /// Where each id's rows end.
+    /// Each slot, and where its rows end.
+    slots: Vec<u64>,
     ends: Vec<u32>,
     rows: Vec<&'a [f32]>,
 }
 
 impl<'a> Merged<'a> {
-    fn new(contributions: &[Contribution<'a>], width: usize) -> Result<Self> {
-        let total = contributions.iter().map(|each| each.ids.len()).sum();
+    /// `slots` has a list for each contribution. An id without a slot is left out.
+    fn new(contributions: &[Contribution<'a>], slots: &[Vec<Option<u32>>], width: usize) -> Result<Self> {
+        let total = slots.iter().map(Vec::len).sum();
         let mut distinct = Distinct::with_room(total)?;
-        ensure_memory(40 * total)?;
-        let all_ids = contributions.iter().flat_map(|each| each.ids);
-        let numbers: Vec<u32> = all_ids.map(|&id| distinct.number(id)).collect();
-        let (ids, mut ends) = distinct.finish();
-        ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        let mut rows = vec![&[][..]; total];
-        for (number, row) in
-            numbers.into_iter().zip(contributions.iter().flat_map(|each| each.values.chunks_exact(width)))
-        {
-            let end = &mut ends[number as usize];
-            rows[*end as usize] = row;
-            *end += 1;
+        let mut numbers = Vec::with_capacity(total);
+        for slot in slots.iter().flatten().flatten() {
+            numbers.push(distinct.number((*slot).into()));
         }
-        Ok(Self { ids, ends, rows })
+        let (distinct_slots, mut ends) = distinct.finish();
+        // Each count becomes a start, which then moves up to its end.
+        ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        let mut rows = vec![&[][..]; numbers.len()];
+        let mut numbers = numbers.into_iter();
+        for (contribution, slots) in contributions.iter().zip(slots) {
+            let wanted = contribution.values.chunks_exact(width).zip(slots).filter(|(_, slot)| slot.is_some());
+            for ((row, _), number) in wanted.zip(&mut numbers) {
+                let end = &mut ends[number as usize];
+                rows[*end as usize] = row;
+                *end += 1;
+            }
+        }
+        Ok(Self { slots: distinct_slots, ends, rows })
     }
 
-    #[inline]
-    fn rows_of(&self, at: usize) -> &[&'a [f32]] {
-        let start = at.checked_sub(1).map_or(0, |before| self.ends[before]);
-        &self.rows[start as usize..self.ends[at] as usize]
+    #[inline(always)]
+    fn sum(&self, at: usize, total: &mut [f32]) {
+        let start = at.checked_sub(1).map_or(0, |before| self.ends[before]) as usize;
+        let width = total.len();
+        total.copy_from_slice(&self.rows[start][..width]);
+        for row in &self.rows[start + 1..self.ends[at] as usize] {
+            add_scaled(total, &row[..width], 1.0);
+        }
     }
+
+    /// Copies the rows at these places into a block, with their state and the sums of their gradients.
+    fn gather(&self, places: Range<usize>, slab: &Slab, layout: RecordLayout, block: &mut RowBlock) {
+        with_width(layout.width, #[inline(always)] |width| {
+            let layout = RecordLayout { width, ..layout };
+            for (row, at) in places.clone().enumerate() {
+                if let Some(&later) = self.slots.get(at + ROWS_AHEAD) {
+                    prefetch(slab.record(later as u32));
+                    prefetch(&self.rows[self.ends[at + ROWS_AHEAD] as usize - 1][..width]);
+                }
+                let record = slab.record(self.slots[at] as u32);
+                layout.read_values(record, &mut block.weights(row)[..width]);
+                for array in 0..layout.state.arrays {
+                    copy(block.state(array, row), cast_slice(&record[layout.state_words(array)]));
+                }
+                self.sum(at, &mut block.gradient(row)[..width]);
+            }
+        });
+    }
+}
+
+/// Copies a block's rows and their state back to these slots. `seed` is for the rounding.
+fn scatter(block: &mut RowBlock, slots: &[u64], rows: &mut Rows, layout: RecordLayout, seed: u64) {
+    with_width(layout.width, #[inline(always)] |width| {
+        let layout = RecordLayout { width, ..layout };
+        for (row, &slot) in slots.iter().enumerate() {
+            let random = layout.dtype.is_half().then(|| Random::new(seed, rows.slab().id(slot as u32)));
+            let (record, values) = (rows.record_mut(slot as u32), &block.weights(row)[..width]);
+            match random {
+                Some(random) => layout.write_values_at_random(record, values, random),
+                None => layout.write_values(record, values),
+            }
+            for array in 0..layout.state.arrays {
+                copy(cast_slice_mut(&mut record[layout.state_words(array)]), block.state(array, row));
+            }
+        }
+    });
 }
 
 impl TablePart {
     /// Makes one update with the sum of the contributions, whose ids have been checked.
     pub fn update(&mut self, contributions: &[Contribution]) -> Result<()> {
-        let optimizer = self.optimizer()?;
-        let (layout, width) = (self.layout, self.layout.width);
-        let merged = Merged::new(contributions, width)?;
-        let mut block = RowBlock::new(optimizer, (BLOCK_FLOATS / width).max(1))?;
-        let targets = self.targets(&merged.ids);
+        let layout = self.layout;
+        let mut block = RowBlock::new(self.optimizer()?, (BLOCK_FLOATS / layout.width).max(1))?;
+        ensure_memory(contributions.iter().map(|each| 40 * each.ids.len()).sum())?;
+        let find = |each: &Contribution| self.rows.recall(each.ids).unwrap_or_else(|| self.slots_to_update(each.ids));
+        let slots: Vec<_> = contributions.iter().map(find).collect();
+        let merged = Merged::new(contributions, &slots, layout.width)?;
         let Self { optimizer: Some(optimizer), rows, settings, .. } = self else { return Ok(()) };
         optimizer.updates += 1;
-        let (state_at, state_width) = (layout.value_words(), layout.state.width);
-        for (number, run) in targets.chunks(block.capacity()).enumerate() {
-            for (row, &(at, slot)) in run.iter().enumerate() {
-                if let Some(&(at, slot)) = targets.get(number * block.capacity() + row + PREFETCHED_ROWS) {
-                    prefetch(rows.slab().record(slot));
-                    merged.rows_of(at as usize).iter().for_each(|row| prefetch(row));
-                }
-                let record = rows.slab().record(slot);
-                layout.read_values(record, block.weights(row));
-                for (array, state) in record[state_at..].chunks_exact(state_width.max(1)).enumerate() {
-                    block.state(array, row).copy_from_slice(cast_slice(state));
-                }
-                sum(block.gradient(row), merged.rows_of(at as usize));
-            }
-            optimizer.apply(&settings.name, &mut block, run.len())?;
-            for (row, &(at, slot)) in run.iter().enumerate() {
-                let record = rows.record_mut(slot);
-                let seed = settings.seed.wrapping_add(optimizer.updates);
-                layout.write_updated_values(record, block.weights(row), || {
-                    Random::new(seed, merged.ids[at as usize])
-                });
-                for (array, state) in record[state_at..].chunks_exact_mut(state_width.max(1)).enumerate() {
-                    cast_slice_mut(state).copy_from_slice(block.state(array, row));
-                }
-            }
+        for start in (0..merged.slots.len()).step_by(block.capacity()) {
+            let places = start..merged.slots.len().min(start + block.capacity());
+            merged.gather(places.clone(), rows.slab(), layout, &mut block);
+            optimizer.apply(&settings.name, &mut block, places.len())?;
+            scatter(&mut block, &merged.slots[places], rows, layout, settings.seed.wrapping_add(optimizer.updates));
         }
         Ok(())
     }
 
-    /// The position and the slot of each id that is to be updated.
+    /// Touches each id's row, and gives its slot.
     ///
     /// An id has no row if it was read for evaluation, or has been dropped since. It gets one only where that takes
     /// neither admission nor another row's place.
-    fn targets(&mut self, ids: &[u64]) -> Vec<(u32, u32)> {
+    fn slots_to_update(&mut self, ids: &[u64]) -> Vec<Option<u32>> {
         let now = self.counts.steps;
-        let is_open = self.settings.admit_after == 1;
-        let found = self.rows.find_all(ids);
-        let target = |((at, &id), found): ((u32, &u64), Option<u32>)| {
-            let first_use = Usage::default().used(now, 1);
-            let slot = match found.map(|slot| (slot, self.rows.slab().usage(slot))) {
+        let first_use = Usage::default().used(now, 1);
+        let mut slots = self.rows.find_all(ids);
+        for (slot, &id) in slots.iter_mut().zip(ids) {
+            // A peer might list an id twice.
+            *slot = slot.or_else(|| self.rows.find(id));
+            match slot.map(|slot| (slot, self.rows.slab().usage(slot))) {
                 Some((slot, usage)) if !self.has_expired(usage) => {
                     self.rows.touch(slot, usage.used(now, 0));
-                    return Some((at, slot));
+                    continue;
                 }
-                _ if !is_open => return None,
+                _ if self.settings.admit_after > 1 => *slot = None,
                 Some((slot, _)) => {
                     self.rows.touch(slot, first_use);
                     self.counts.expired += 1;
                     self.counts.created += 1;
-                    slot
                 }
-                None => self.grow(id, first_use)?,
-            };
-            self.start_row(id, slot);
-            Some((at, slot))
-        };
-        (0..).zip(ids).zip(found).filter_map(target).collect()
-    }
-}
-
-#[inline]
-fn sum(total: &mut [f32], rows: &[&[f32]]) {
-    total.copy_from_slice(rows[0]);
-    for row in &rows[1..] {
-        total.iter_mut().zip(*row).for_each(|(total, value)| *total += value);
+                None => *slot = self.grow(id, first_use),
+            }
+            slot.iter().for_each(|&slot| self.start_row(id, slot));
+        }
+        slots
     }
 }

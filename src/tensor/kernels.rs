@@ -91,12 +91,12 @@ pub const PREFETCHED_ROWS: usize = 8;
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
     #[cfg(target_arch = "x86_64")]
-    for offset in
-        (0..size_of_val(values).min(512)).step_by(64).chain(size_of_val(values).min(512).checked_sub(1))
-    {
+    if let Some(last) = size_of_val(values).min(512).checked_sub(1) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 processor has it, and it is only a hint about an address inside `values`.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().cast::<i8>().add(offset)) };
+        let fetch = |offset| unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().cast::<i8>().add(offset)) };
+        (0..last.div_ceil(64)).for_each(|line| fetch(64 * line));
+        fetch(last);
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = values;

@@ -11,7 +11,6 @@ use crate::base::{Context, Result, SplitBuffer, bail, ensure, error};
 use crate::engine::Scratch;
 use crate::protocol::tables::RequestKind;
 use crate::table::{BagPlan, Bags, Matrix};
-use crate::tensor::kernels::prefetch;
 use crate::worker::Outcome;
 
 /// What a lookup asks of one table.
@@ -96,7 +95,7 @@ impl Lookup {
         let replies = fetch.wait(&tables, &self.features)?;
         let mut unread = unread(&replies);
         for (at, feature) in self.features.iter().enumerate() {
-            feature.plan.pool(&feature.take_rows(&mut unread)?, &mut output(at)?);
+            feature.plan.pool(&feature.take_rows(&mut unread)?, feature.table.settings.width, &mut output(at)?);
         }
         let has_weights = self.features.iter().any(|feature| feature.plan.has_weights());
         self.stage = Stage::Finished(if has_weights { replies } else { Vec::new() });
@@ -186,7 +185,6 @@ impl Feature {
             let places = self.division.of(server);
             let (own, rest) = reply.split_at(places.len() * width);
             for (&place, row) in places.iter().zip(own.chunks_exact(width)) {
-                prefetch(row);
                 rows[place as usize] = row;
             }
             *reply = rest;

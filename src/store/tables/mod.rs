@@ -65,6 +65,7 @@ impl Tables {
         let create = || {
             let settings = TableSettings::parse(name, width, given)?;
             ensure!(!self.has(name), "it exists already");
+            self.servers.prepare()?;
             self.ask_all(&TableCommand::Create { table: name.to_owned(), width, settings: given.to_vec() })?;
             let mut by_name = self.by_name.write();
             let table = Table {

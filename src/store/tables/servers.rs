@@ -20,6 +20,11 @@ pub trait Servers: Send + Sync {
         0
     }
 
+    /// Comes before a table is created.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts all of these, or none.
     fn start(&self, exchanges: Vec<Exchange>) -> Result<Vec<Outcome>>;
 
@@ -33,6 +38,7 @@ pub trait Servers: Send + Sync {
 pub struct JobServers {
     pub job: Arc<Job>,
     pub store: StoreId,
+    pub is_async: bool,
 }
 
 impl Servers for JobServers {
@@ -42,6 +48,11 @@ impl Servers for JobServers {
 
     fn store(&self) -> StoreId {
         self.store
+    }
+
+    /// Rank 0 says this too, but no barrier keeps another worker's first step from coming sooner.
+    fn prepare(&self) -> Result<()> {
+        if self.is_async { Ok(()) } else { self.job.call_all(self.store, &Command::Synchronous) }
     }
 
     fn start(&self, exchanges: Vec<Exchange>) -> Result<Vec<Outcome>> {
