@@ -2,12 +2,13 @@
 //!
 //! `readers` build one model of the `run`, whatever recorded it, and `replay` runs that again with a cause removed.
 //! `summary` and `findings` fill in the `report`, with what `store` reads from requests and `failure` from a job that
-//! broke. `text` and `html` present it, and `diff` compares two.
+//! broke. `growing` adds the growing tables. `text` and `html` present it, and `diff` compares two.
 
 mod diagnosis;
 mod diff;
 mod failure;
 mod findings;
+mod growing;
 mod html;
 mod notable;
 mod own_time;
@@ -21,8 +22,9 @@ mod summary;
 mod text;
 
 pub use self::diff::{Change, ChangeVerdict, Diff, LoadChange};
+pub use self::growing::TableParts;
 use self::replay::Replay;
-pub use self::report::{KINDS, Report, Verdict};
+pub use self::report::{KINDS, Report, TableSummary, Verdict};
 use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
@@ -53,6 +55,8 @@ impl Recording {
         let run = readers::read(self, store.as_ref())?;
         let replay = Replay::new(&run);
         let mut report = summary::summarize(&run, &replay, store.as_ref());
+        report.tables = growing::tabulate(self);
+        report.remarks = growing::remark_on(&report.tables);
         if report.steps >= LEAST_STEPS {
             report.findings = findings::diagnose(&run, &replay, store.as_ref(), &report);
         }

@@ -1,6 +1,6 @@
 //! The report as data, which is also its JSON. `text`, `html` and `diff` present it.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 /// The version of the report's JSON.
 pub const VERSION: u32 = 1;
@@ -38,6 +38,10 @@ pub struct Report {
     pub servers: Vec<ServerRow>,
     /// The largest first.
     pub keys: Vec<KeyRow>,
+    /// The growing tables, the largest first.
+    pub tables: Vec<TableRow>,
+    /// What stands out in those. It has no part in the verdict.
+    pub remarks: Vec<Remark>,
     /// The run from start to end, in at most a few hundred ranges of steps.
     pub history: Vec<StepRange>,
     /// What limits the verdict.
@@ -150,6 +154,84 @@ pub struct ServerRow {
     pub bytes: u64,
     pub sum_ms: f64,
     pub update_ms: f64,
+    /// Reading the rows of growing tables, and making new ones.
+    pub lookup_ms: f64,
+    /// The growing tables' part of its `bytes`.
+    #[serde(skip)]
+    pub table_bytes: u64,
+}
+
+impl ServerRow {
+    pub fn work_ms(&self) -> f64 {
+        self.sum_ms + self.update_ms + self.lookup_ms
+    }
+}
+
+/// A growing table at one moment. Counts are since the job began.
+#[derive(Serialize)]
+pub struct TableSummary {
+    /// Its name.
+    pub table: String,
+    /// How many rows it holds.
+    pub rows: u64,
+    /// The memory of its rows, their state, their index and its candidates.
+    pub bytes: u64,
+    /// How many ids have been given a row.
+    pub created: u64,
+    /// How many rows have been dropped for room.
+    pub evicted: u64,
+    /// How many have been dropped for lack of use.
+    pub expired: u64,
+    /// How many ids are being counted towards admission.
+    pub candidates: u64,
+    /// An id that has much of the uses.
+    pub hot_id: Option<HotId>,
+    /// A server that has much more than its share.
+    pub hot_server: Option<HotServer>,
+}
+
+/// In JSON the id is text, since many readers round a number of 64 bits.
+#[derive(Serialize)]
+pub struct HotId {
+    /// As an int64 tensor holds it.
+    #[serde(serialize_with = "as_text")]
+    pub id: i64,
+    #[serde(serialize_with = "as_text")]
+    pub unsigned_id: u64,
+    /// It has at least this share of the ids in lookups for training.
+    pub share: f64,
+}
+
+#[derive(Serialize)]
+pub struct HotServer {
+    pub node: String,
+    pub share: f64,
+    /// Which rows: `fetched` or `held`.
+    pub of: &'static str,
+}
+
+fn as_text<S: Serializer>(id: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(id)
+}
+
+/// A growing table at the end of the capture. It has no figures per step unless two of its steps were recorded.
+#[derive(Serialize)]
+pub struct TableRow {
+    #[serde(flatten)]
+    pub summary: TableSummary,
+    pub created_per_step: Option<f64>,
+    pub evicted_per_step: Option<f64>,
+    pub expired_per_step: Option<f64>,
+    pub fetched_per_step: Option<f64>,
+}
+
+/// Something about growing tables that is worth a look, and has no cost in time.
+#[derive(Serialize)]
+pub struct Remark {
+    pub kind: &'static str,
+    /// The message describes the first.
+    pub tables: Vec<String>,
+    pub message: String,
 }
 
 #[derive(Serialize)]
@@ -162,6 +244,9 @@ pub struct KeyRow {
     pub wait_ms: f64,
     /// The time of one round's update, over all its servers.
     pub update_ms: f64,
+    /// Whether it stands for some growing tables.
+    #[serde(skip)]
+    pub is_tables: bool,
 }
 
 /// Some steps in a row.

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 
-use super::report::{KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, Verdict, WorkerRow};
+use super::report::{
+    KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, TableRow, TableSummary, Verdict, WorkerRow,
+};
 
 /// How many items a [`short_list`] of steps, or of the nodes in a fault, spells out.
 pub const SHOWN_STEPS: usize = 6;
@@ -44,6 +46,8 @@ pub enum TableKind {
     Servers,
     /// The largest keys.
     Keys,
+    /// Each growing table's size and turnover.
+    GrowingTables,
     /// Anything that is not in a report.
     Other,
 }
@@ -89,7 +93,7 @@ impl Report {
     }
 
     /// The tables that the job has rows for.
-    pub fn tables(&self, most_keys: usize) -> Vec<Table> {
+    pub fn text_tables(&self, most_keys: usize) -> Vec<Table> {
         let keys = if self.keys.len() > most_keys {
             format!("The largest {most_keys} of {} keys (ms per push)", self.keys.len())
         } else {
@@ -98,7 +102,9 @@ impl Report {
         let phases =
             ["worker"].into_iter().chain(self.phases.iter().map(|time| &*time.phase)).chain(["blocked"]);
         let with_phases = self.workers.iter().filter(|row| !row.phases.is_empty());
-        let servers = ["server", "keys", "from each worker", "sum", "update"];
+        let mut servers = vec!["server", "keys", "from each worker", "sum", "update"];
+        let has_lookups = self.servers.iter().any(|row| row.lookup_ms > 0.0);
+        servers.extend(has_lookups.then_some("lookup"));
         let tables = [
             self.workers_table(),
             Table::new(
@@ -111,13 +117,19 @@ impl Report {
                 TableKind::Servers,
                 "Servers (ms per step)",
                 &servers,
-                self.servers.iter().map(server_cells),
+                self.servers.iter().map(|row| server_cells(row, has_lookups)),
             ),
             Table::new(
                 TableKind::Keys,
                 keys,
                 &["key", "on", "size", "wait", "update"],
                 self.keys.iter().take(most_keys).map(key_cells),
+            ),
+            Table::new(
+                TableKind::GrowingTables,
+                "Tables (ids per step)",
+                &TableSummary::HEADER,
+                self.tables.iter().map(growing_table_cells),
             ),
         ];
         tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
@@ -143,14 +155,39 @@ fn phase_cells(row: &WorkerRow) -> Vec<String> {
     [row.node.clone()].into_iter().chain(times.map(human_ms)).collect()
 }
 
-fn server_cells(row: &ServerRow) -> Vec<String> {
-    vec![
+fn server_cells(row: &ServerRow, has_lookups: bool) -> Vec<String> {
+    let mut cells = vec![
         row.node.clone(),
         row.keys.to_string(),
         human_bytes(row.bytes as f64),
         human_ms(row.sum_ms),
         human_ms(row.update_ms),
-    ]
+    ];
+    cells.extend(has_lookups.then(|| human_ms(row.lookup_ms)));
+    cells
+}
+
+impl TableSummary {
+    /// The names of the columns of [`cells`](Self::cells).
+    pub const HEADER: [&str; 8] =
+        ["table", "rows", "size", "new", "evicted", "expired", "hot id", "hot server"];
+
+    /// A row of a table of text, with these texts for the new, the evicted and the expired ids.
+    pub fn cells(&self, turnover: [String; 3]) -> Vec<String> {
+        let size = [self.table.clone(), self.rows.to_string(), human_bytes(self.bytes as f64)];
+        let hot = [
+            self.hot_id.as_ref().map(|hot| format!("{} ({:.0}%)", hot.id, 100.0 * hot.share)),
+            self.hot_server
+                .as_ref()
+                .map(|hot| format!("{} ({:.0}% {})", hot.node, 100.0 * hot.share, hot.of)),
+        ];
+        size.into_iter().chain(turnover).chain(hot.map(Option::unwrap_or_default)).collect()
+    }
+}
+
+fn growing_table_cells(row: &TableRow) -> Vec<String> {
+    let turnover = [row.created_per_step, row.evicted_per_step, row.expired_per_step];
+    row.summary.cells(turnover.map(|ids| ids.map(human_count).unwrap_or_default()))
 }
 
 fn key_cells(row: &KeyRow) -> Vec<String> {
@@ -188,6 +225,12 @@ pub fn human_bytes(bytes: f64) -> String {
     let scaled = bytes / 1000f64.powi(power as i32);
     let unit = ["B", "kB", "MB", "GB", "TB"][power];
     format!("{scaled:.*} {unit}", usize::from(power > 0 && scaled < 100.0))
+}
+
+/// A mean count: whole from ten on, and otherwise to two digits or so.
+pub fn human_count(count: f64) -> String {
+    let decimals = [9.95, 0.995].iter().position(|&least| count >= least).unwrap_or(2);
+    if count == 0.0 { "0".to_owned() } else { format!("{count:.decimals$}") }
 }
 
 /// A number of milliseconds, to three digits or so.

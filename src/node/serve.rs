@@ -9,7 +9,7 @@ use crate::base::settings::{Role, Settings};
 use crate::base::{Result, bail};
 use crate::cluster::Scheduler;
 use crate::net::IoThreads;
-use crate::profiler::Profiler;
+use crate::profiler::{Profiler, TableCounters};
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
 use crate::trace::Recorded;
@@ -57,6 +57,7 @@ fn run_server(host: ProcessHost) -> Result<()> {
     std::thread::scope(|scope| {
         let mut compute = ComputeThreads::new(scope, &waker);
         let mut io_threads = None;
+        let mut table_counters = TableCounters::new(settings.workers);
         loop {
             let EventLoop { router, profiler_thread, .. } = &mut event_loop;
             if io_threads.is_none() {
@@ -78,7 +79,13 @@ fn run_server(host: ProcessHost) -> Result<()> {
                 .finished()
                 .for_each(|(task, outcome)| server.finish_profiler_task(task, outcome, out));
             compute.finished().for_each(|task| match task {
-                Ok(task) => server.finish_compute_task(task, out),
+                Ok(task) => {
+                    let is_for_tables = task.is_for_tables();
+                    server.finish_compute_task(task, out);
+                    if is_for_tables {
+                        table_counters.observe(|| server.table_stats());
+                    }
+                }
                 Err(error) => server.abort(&error, out),
             });
             event_loop.turn(&mut poller, &mut server);

@@ -13,6 +13,7 @@ mod live;
 mod path;
 mod state;
 mod stats;
+mod table_counters;
 mod window;
 
 use std::ops::RangeInclusive;
@@ -30,6 +31,7 @@ pub use self::live::LiveTrace;
 pub use self::path::confine;
 use self::state::{ExternalCapture, State};
 pub use self::stats::{StatsFormat, combine_stats};
+pub use self::table_counters::TableCounters;
 use self::window::StepWindow;
 use crate::base::Result;
 use crate::base::settings::Environment;

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use crate::base::clock::Scale;
 use crate::base::{Result, bail};
 use crate::trace::recorder::Collected;
-use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, STEP_CATEGORY, phases};
+use crate::trace::{Event, Label, MEMORY_CATEGORY, NODE_CATEGORY, STEP_CATEGORY, TABLE_CATEGORY, phases};
 
 /// The category of requests and their phases.
 const STORE_CATEGORY: &str = "KVStore";
@@ -119,7 +119,9 @@ impl Stats {
 
     pub fn print(&self, format: StatsFormat) -> String {
         let mut categories = BTreeMap::<String, Vec<Row>>::new();
-        for (label, aggregate) in self.0.iter().filter(|(label, _)| *label.category != *NODE_CATEGORY) {
+        for (label, aggregate) in
+            self.0.iter().filter(|(label, _)| ![NODE_CATEGORY, TABLE_CATEGORY].contains(&&*label.category))
+        {
             let &Aggregate { is_counter, count, total, min, max } = aggregate;
             // MXNet prints half a counter's range as its average.
             let average = if is_counter { (max - min) / 2.0 } else { total / count as f64 };

@@ -23,12 +23,17 @@ pub struct ComputeTask {
     pub(super) replies: Outbox,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each key's task an allocation")]
 pub(super) enum Subject {
     Key { slot: usize, key: Key, work: Vec<Work> },
     Tables(Box<TableTask>),
 }
 
 impl ComputeTask {
+    pub fn is_for_tables(&self) -> bool {
+        matches!(self.subject, Subject::Tables(_))
+    }
+
     pub fn run(&mut self) {
         match &mut self.subject {
             Subject::Key { key, work, .. } => {

@@ -24,7 +24,8 @@ use crate::protocol::{
     Address, Batch, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
     ProfilerCommand, Refused, Request, Status, StoreId,
 };
-use crate::trace::flight::{Flight, OpenRound};
+use crate::table::TableStats;
+use crate::trace::flight::{Entry, Flight, OpenRound, Target};
 use crate::trace::{Name, NonFinite, Probe};
 use crate::transfer::{Chunk, Sink, Source};
 
@@ -59,7 +60,7 @@ pub struct Server<H> {
     captures: Vec<u32>,
     /// What each worker has sent since then, until the profiler has started.
     awaiting_profiler: BTreeMap<NodeId, Vec<Message>>,
-    flight: Flight<(StoreId, usize)>,
+    flight: Flight<Target<(StoreId, usize)>>,
     finite: Option<StockFiniteCheck>,
 }
 
@@ -125,8 +126,10 @@ impl<H: Host> Server<H> {
             }
             Subject::Tables(done) => {
                 let Some(store) = store else { return };
-                if let Some(tables) = &mut store.tables {
-                    tables.take_back(*done, self.policy.workers);
+                let taken =
+                    store.tables.as_mut().and_then(|tables| tables.take_back(*done, self.policy.workers));
+                if let Some(Entry { operation, key, round, worker }) = taken {
+                    self.flight.record(Entry { operation, key: Target::Tables(key), round, worker });
                 }
                 return store.dispatch_tables(&mut self.compute);
             }
@@ -136,6 +139,11 @@ impl<H: Host> Server<H> {
                 self.execute(from, tag, command, out);
             }
         }
+    }
+
+    /// Its parts of growing tables, as their last task left them.
+    pub fn table_stats(&self) -> impl Iterator<Item = &TableStats> {
+        self.stores.values().flat_map(|(store, _)| &store.tables).flat_map(|tables| &tables.stats)
     }
 
     pub fn take_profiler_tasks(&mut self) -> impl Iterator<Item = ProfilerTask> {
@@ -465,10 +473,7 @@ impl<H: Host> Machine for Server<H> {
             keys: stores().map(|store| store.len() as u64).sum(),
             bytes: stores().map(|store| store.bytes).sum(),
             open_rounds,
-            tables: stores()
-                .flat_map(|store| &store.tables)
-                .flat_map(|tables| tables.stats.clone())
-                .collect(),
+            tables: self.table_stats().cloned().collect(),
             lost: self.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }

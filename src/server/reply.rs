@@ -185,13 +185,10 @@ impl<'a> ReplyWriter<'a> {
     fn send_range(&mut self) {
         let range = std::mem::take(&mut self.range);
         if !range.is_empty() {
-            self.reply.send_range(
-                self.offset,
-                self.total,
-                &range.into(),
-                self.policy.probe.now(),
-                &mut self.messages,
-            );
+            // Making the reply is the lookup's work, which goes on until its last range.
+            let now = self.policy.probe.now();
+            self.reply.note(|record| record.sum[1] = now);
+            self.reply.send_range(self.offset, self.total, &range.into(), now, &mut self.messages);
         }
         self.offset += std::mem::take(&mut self.filled);
     }

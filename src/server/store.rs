@@ -16,7 +16,7 @@ use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure, error};
 use crate::protocol::{self, Encoding, Envelope, Outbox, OwnedKey, StoreId};
 use crate::tensor::{Layout, Shape, StorageType};
-use crate::trace::flight::{Entry, OpenRound};
+use crate::trace::flight::{Entry, OpenRound, Target};
 use crate::trace::{Name, Operation};
 
 /// The most keys that a server holds for one store.
@@ -77,7 +77,12 @@ impl Store {
 
     /// Numbers the round of a request by the worker of this rank, for the traces and for the flight recorder.
     #[inline]
-    pub fn count(&mut self, slot: usize, rank: u32, request: &mut KeyRequest) -> Entry<(StoreId, usize)> {
+    pub fn count(
+        &mut self,
+        slot: usize,
+        rank: u32,
+        request: &mut KeyRequest,
+    ) -> Entry<Target<(StoreId, usize)>> {
         let operation = request.reply.envelope.operation;
         let pushes = &mut self.slots[slot].pushes[rank as usize];
         *pushes = pushes.wrapping_add(operation.pushes().into());
@@ -87,7 +92,7 @@ impl Store {
             record.round = round;
             record.is_async = !self.policy.is_synchronous;
         });
-        Entry { operation, key: (self.id, slot), round, worker: Some(rank) }
+        Entry { operation, key: Target::Key((self.id, slot)), round, worker: Some(rank) }
     }
 
     fn trace_name(&mut self, slot: usize) -> Name {

@@ -29,6 +29,7 @@ mod recording;
 mod repair;
 mod request;
 mod scan;
+mod table_history;
 mod writer;
 
 pub use self::collectives::number_collectives;

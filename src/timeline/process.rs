@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::activity::Activity;
 use super::correction::Correction;
 use super::request::RequestRecord;
+use super::table_history::TableHistories;
 use crate::trace::Origin;
 
 /// One process of the timeline.
@@ -19,6 +20,8 @@ pub struct ProcessTrace {
     pub earliest: Option<i64>,
     /// A server's shortest round trip to each worker, in nanoseconds.
     pub round_trips: BTreeMap<u32, f64>,
+    /// Its parts of growing tables.
+    pub tables: TableHistories,
     /// What was added to its times to make them agree with the other processes'.
     pub corrections: Vec<Correction>,
 }

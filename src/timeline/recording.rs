@@ -177,6 +177,7 @@ impl Recording {
             append(&mut process.requests, source.requests);
             process.activity.absorb(source.activity);
             process.round_trips.extend(source.round_trips);
+            process.tables.absorb(source.tables);
             profiled.resize_with(self.processes.len(), ProfilerEvents::default);
             profiled[at].absorb(source.profiled);
             processes.push(at);

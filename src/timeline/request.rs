@@ -40,7 +40,7 @@ pub struct RequestRecord {
     /// When a server queued its reply; when that began to reach the worker.
     pub reply: f32,
     pub end: f32,
-    /// How long a server spent adding it to the sum, waiting for the round, and updating.
+    /// How long a server spent adding it to the sum or looking its rows up, waiting for the round, and updating.
     pub sum: f32,
     pub wait: f32,
     pub update: f32,
@@ -87,7 +87,7 @@ impl RequestRecord {
             "\"receive\"" if offset == 0.0 => self.ready = duration,
             "\"in flight\"" => self.ready = offset,
             "\"receive\"" | "\"reply\"" => self.reply = offset,
-            "\"sum\"" => self.sum = duration,
+            "\"sum\"" | "\"lookup\"" => self.sum = duration,
             "\"wait\"" => self.wait = duration,
             "\"update\"" => self.update = duration,
             _ => {}

@@ -13,8 +13,9 @@ use super::names::Names;
 use super::pytorch::ProfilerEvents;
 use super::repair::Repairs;
 use super::request::RequestRecord;
+use super::table_history::TableHistories;
 use crate::base::{Context, Error, Result, ensure};
-use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE};
+use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE, TABLE_CATEGORY};
 
 /// The most threads, and the most processes, that one file may have.
 const MAX_TRACKS: usize = 1 << 20;
@@ -33,6 +34,7 @@ pub struct FileProcess {
     pub activity: Activity,
     pub profiled: ProfilerEvents,
     pub round_trips: BTreeMap<u32, f64>,
+    pub tables: TableHistories,
 }
 
 /// One of a file's threads.
@@ -313,6 +315,11 @@ impl FileScan {
                 if let Some((worker, GaugeArguments { value })) = worker.zip(event.arguments()) {
                     let least = source.round_trips.entry(worker).or_insert(f64::MAX);
                     *least = least.min(1000.0 * value);
+                }
+            }
+            (b'C', category) if unquote(category) == TABLE_CATEGORY => {
+                if let Some(GaugeArguments { value }) = event.arguments() {
+                    source.tables.take(&unquote(event.name), start, value as u64);
                 }
             }
             _ => {}

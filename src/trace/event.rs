@@ -99,7 +99,7 @@ pub struct Request {
     pub start: Ticks,
     /// When a worker's arrays and key came free; when a server had the last byte.
     pub ready: Ticks,
-    /// When a server added the values to the round's sum.
+    /// When a server added the values to the round's sum, or read the rows of a table's lookup.
     pub sum: [Ticks; 2],
     /// When a server applied the round to the stored value.
     pub update: [Ticks; 2],

@@ -19,6 +19,13 @@ pub struct Entry<K = Name> {
     pub worker: Option<u32>,
 }
 
+/// What a request was for: a key, or some growing tables under their label.
+#[derive(Clone, Copy)]
+pub enum Target<K> {
+    Key(K),
+    Tables(Name),
+}
+
 /// The latest entries. It reads no clock: each gets the time of the event loop's next turn.
 /// A key can be any `K` until the entries are read, so that no name is needed before.
 pub struct Flight<K = Name> {
@@ -51,9 +58,15 @@ impl<K: Copy> Flight<K> {
     pub fn stamp(&mut self, now: Duration) {
         self.recent.iter_mut().rev().take(std::mem::take(&mut self.unstamped)).for_each(|(_, at)| *at = now);
     }
+}
 
+impl<K: Copy> Flight<Target<K>> {
     /// A copy in which each key has its name.
     pub fn named(&self, name: impl Fn(K) -> Name) -> Flight {
+        let name = |target| match target {
+            Target::Key(key) => name(key),
+            Target::Tables(name) => name,
+        };
         let named =
             |Entry { operation, key, round, worker }| Entry { operation, key: name(key), round, worker };
         Flight {

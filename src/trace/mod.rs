@@ -16,6 +16,7 @@ mod names;
 mod non_finite;
 pub mod phases;
 pub mod recorder;
+mod table_sample;
 pub mod text;
 
 pub use alignment::{Alignment, RoundTrip, RoundTrips};
@@ -24,6 +25,7 @@ pub use event::{Event, MarkerScope, Operation, Request, Side};
 pub use hang::Hang;
 pub use names::{Epoch, Label, LazyName, Name, NameRef};
 pub use non_finite::NonFinite;
+pub use table_sample::{HOT_ID_SHARE, TABLE_CATEGORY, TableSample};
 
 use crate::base::clock::Ticks;
 

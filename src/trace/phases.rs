@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::base::clock::Scale;
-use crate::trace::{Request, Side};
+use crate::trace::{Operation, Request, Side};
 
 /// A wait in a queue that is shorter than this is not worth a span.
 const MIN_QUEUE_NS: u64 = 2_000;
@@ -25,7 +25,7 @@ pub fn expand(request: &Request, scale: &Scale) -> (Phase, SmallVec<[Phase; 6]>)
         Side::Server => &[
             ("receive", start, ready),
             ("queue", ready, served),
-            ("sum", sum[0], sum[1]),
+            (if request.operation == Operation::Pull { "lookup" } else { "sum" }, sum[0], sum[1]),
             ("wait", sum[1], update[0]),
             ("update", update[0], update[1]),
             ("reply", reply, end),

@@ -15,7 +15,7 @@ use crate::engine::Fault;
 use crate::protocol::tables::{RequestKind, TABLES_KEY};
 use crate::protocol::{Envelope, Message, NodeId, Outbox, Request, StoreId};
 use crate::tensor::DType;
-use crate::trace::flight::OpenRound;
+use crate::trace::flight::{self, OpenRound};
 use crate::trace::{self, Operation, Side};
 use crate::transfer::{Chunk, Sink, Source};
 
@@ -130,6 +130,12 @@ impl Operations {
             let Progress::Held(request, reply) = std::mem::replace(&mut open.progress, sent) else {
                 continue;
             };
+            self.flight.record(flight::Entry {
+                operation: open.kind.operation(),
+                key: flight::Target::Tables(self.probe.name(&open.label)),
+                round: open.round,
+                worker: None,
+            });
             let envelope = Envelope {
                 id,
                 store: open.store,

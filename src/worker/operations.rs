@@ -42,7 +42,7 @@ pub struct Operations {
     ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
-    pub(super) flight: Flight<(StoreId, u32)>,
+    pub(super) flight: Flight<flight::Target<(StoreId, u32)>>,
     pub(super) finite: Option<FiniteCheck>,
 }
 
@@ -293,7 +293,7 @@ impl Operations {
         let round = entry.pushes;
         self.flight.record(flight::Entry {
             operation: op.operation,
-            key: (position.store, position.key),
+            key: flight::Target::Key((position.store, position.key)),
             round,
             worker: None,
         });

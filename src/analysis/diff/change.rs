@@ -40,7 +40,7 @@ pub enum ChangeVerdict {
     TooFewSteps,
 }
 
-/// A server's sums and updates, or a key's update, and what one worker pushes to it.
+/// A server's sums, updates and lookups, or a key's update, and what one worker pushes to it.
 #[derive(Serialize)]
 pub struct LoadChange<'a> {
     /// The name and the time.
@@ -86,7 +86,7 @@ impl<'a> LoadChange<'a> {
     }
 
     pub(super) fn of_server(old: &'a ServerRow, new: &ServerRow, noise_ms: Option<f64>) -> Self {
-        let time = Change::new(&old.node, old.sum_ms + old.update_ms, new.sum_ms + new.update_ms, noise_ms);
+        let time = Change::new(&old.node, old.work_ms(), new.work_ms(), noise_ms);
         Self::new(time, old.bytes, new.bytes, false)
     }
 

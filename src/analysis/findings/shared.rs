@@ -78,6 +78,8 @@ pub fn network_bound(diagnosis: &Diagnosis, report: &Report, stalled_ms: f64) ->
         " Most of that time is the servers' work: add servers, or give them more cores."
     } else if bytes > 0.0 && bytes < count * SMALL_EXCHANGE_BYTES {
         " That is little, so round trips take the time: make fewer and larger exchanges, or use nearer hosts."
+    } else if 2.0 * report.servers.iter().map(|server| server.table_bytes as f64).sum::<f64>() > bytes {
+        " Most of it is rows of tables: use faster links or narrower rows, or prefetch the next batch's lookups."
     } else {
         " Use faster links, send 16-bit or compressed gradients, or exchange less often by accumulating them."
     };

@@ -18,18 +18,20 @@ pub struct PageTable {
 
 impl PageTable {
     pub fn all(report: &Report) -> Vec<Self> {
-        report.tables(SHOWN_KEYS).into_iter().map(|table| Self::new(report, table)).collect()
+        report.text_tables(SHOWN_KEYS).into_iter().map(|table| Self::new(report, table)).collect()
     }
 
     fn new(report: &Report, table: Table) -> Self {
         let bytes: Vec<u64> = match table.kind {
             TableKind::Servers => report.servers.iter().map(|row| row.bytes).collect(),
             TableKind::Keys => report.keys.iter().map(|row| row.bytes).take(SHOWN_KEYS).collect(),
+            TableKind::GrowingTables => report.tables.iter().map(|row| row.summary.bytes).collect(),
             _ => Vec::new(),
         };
         let most = bytes.iter().copied().max().unwrap_or(0);
         let is_blamed = |row: &Vec<String>| match table.kind {
             TableKind::Keys => report.findings.iter().any(|finding| finding.key.as_ref() == row.first()),
+            TableKind::GrowingTables => false,
             _ => row.first().is_some_and(|node| report.blames(node)),
         };
         Self {

@@ -45,7 +45,8 @@ pub fn read<'a>(store: &RecordedStore<'a>) -> Run<'a> {
             ..Worker::default()
         };
         let launch = |step: &WorkerStep| step.done - step.period + step.unseen + computing(step);
-        let start = |step: &WorkerStep| launch(step) - (computing(step) - on_the_link[at]).max(0.0);
+        let own = |ms: f64| (ms - on_the_link[at]).max(0.0);
+        let start = |step: &WorkerStep| launch(step) - own(computing(step)) - own(step.to_lookup);
         for (place, step) in measured.iter().enumerate() {
             let next = measured.get(place + 1).filter(|next| next.number == step.number + 1);
             let earliest = worker.steps.last().map_or(0, |last| last.end);

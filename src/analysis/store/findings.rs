@@ -4,7 +4,7 @@
 use super::RecordedStore;
 use super::job::RecordedJob;
 use super::links::{LEAST_DELAY_MS, SLOW_RATE, WorkerLink, is_throttled};
-use super::steps::Steps;
+use super::steps::{ServerStep, Steps};
 use crate::analysis::diagnosis::Diagnosis;
 use crate::analysis::report::{Evidence, Finding, Report};
 use crate::analysis::statistics::{median, persistent, steady_mean};
@@ -110,24 +110,27 @@ impl Examination<'_> {
         });
     }
 
-    /// Returns whether updates are slow.
+    /// Returns whether updates are slow. Those of growing tables are built in and touch scattered rows, so they are left out.
     fn examine_updates(&mut self) -> bool {
         let Report { servers, keys, workers, .. } = self.report;
-        let typical =
-            |server: usize| median(self.steps.servers[server].iter().map(|step| step.update)).unwrap_or(0.0);
+        let updates_on = |server: usize| {
+            self.steps.servers[server].iter().map(|step: &ServerStep| step.update - step.table_update)
+        };
+        let typical = |server: usize| median(updates_on(server)).unwrap_or(0.0);
         let Some(worst) = (0..servers.len()).max_by(|&a, &b| typical(a).total_cmp(&typical(b))) else {
             return false;
         };
         let server = &servers[worst];
-        let spent = servers[worst].update_ms;
+        let spent = steady_mean(updates_on(worst));
+        let bytes = (server.bytes - server.table_bytes) as f64;
         let updates = if self.job.is_async { workers.len() as f64 } else { 1.0 };
-        let fair_ms = updates * (server.bytes as f64 + server.keys as f64 * REQUEST_BYTES) / SLOW_RATE;
+        let fair_ms = updates * (bytes + server.keys as f64 * REQUEST_BYTES) / SLOW_RATE;
         if typical(worst) < fair_ms.max(self.diagnosis.threshold / self.rounds_per_step()) {
             return false;
         }
         let costliest = keys
             .iter()
-            .filter(|key| key.servers.contains(&server.node))
+            .filter(|key| !key.is_tables && key.servers.contains(&server.node))
             .max_by(|a, b| a.update_ms.total_cmp(&b.update_ms));
         let key = costliest.filter(|key| updates * key.update_ms >= spent / 2.0).map(|key| key.key.clone());
         let mostly = key.as_ref().map_or(String::new(), |key| format!(", mostly of key {key:?}"));
@@ -135,7 +138,7 @@ impl Examination<'_> {
             "{} spends {} ms per step on updates{mostly}, for only {}. Use a built-in optimizer, or make the updater cheaper.",
             server.node,
             human_ms(spent),
-            human_bytes(server.bytes as f64)
+            human_bytes(bytes)
         );
         let evidence = Evidence::pair("its updates", spent, "a built-in optimizer, at most", fair_ms);
         let finding = Finding {
@@ -169,6 +172,11 @@ impl Examination<'_> {
         let nearest = (0..rows.len()).filter_map(round_trip).fold(f64::MAX, f64::min);
         let total: f64 = rows.iter().map(|row| row.bytes as f64).sum();
         let workers = self.report.workers.len() as f64;
+        // Growing tables are spread evenly, whatever the servers' shares of keys.
+        let of_tables = rows.iter().map(|row| row.table_bytes as f64).sum::<f64>() / total.max(1.0);
+        let fair_share =
+            |server| (1.0 - of_tables) * self.job.fair_share(server) + of_tables / rows.len() as f64;
+        let fair_shares: Vec<f64> = (0..rows.len()).map(fair_share).collect();
 
         for (server, row) in rows.iter().enumerate().filter(|(_, row)| row.bytes > 0 && rows.len() > 1) {
             let others =
@@ -185,8 +193,8 @@ impl Examination<'_> {
                     &reason,
                     Evidence::pair("its round trip", nearest + delay, "the nearest server's", nearest),
                 );
-            } else if share >= HOT * self.job.fair_share(server) && lag > 0.0 {
-                let usual: f64 = (0..rows.len()).map(|other| busy[other] * self.job.fair_share(other)).sum();
+            } else if share >= HOT * fair_shares[server] && lag > 0.0 {
+                let usual: f64 = (0..rows.len()).map(|other| busy[other] * fair_shares[other]).sum();
                 self.blame_placement(server, share, busy[server], usual);
             } else if !slow_updates
                 && others > 0.0
@@ -211,12 +219,18 @@ impl Examination<'_> {
         let largest = self.report.keys.iter().find(|key| key.servers == [row.node.as_str()]);
         let key = largest.filter(|key| key.bytes >= row.bytes / 2).map(|key| key.key.clone());
         let mostly = key.as_ref().map_or(String::new(), |key| format!(", mostly key {key:?}"));
+        let tables_elsewhere = self.report.servers.iter().map(|row| row.table_bytes).min().unwrap_or(0);
+        let bytes_elsewhere = self.report.servers.iter().map(|row| row.bytes).min().unwrap_or(0);
+        let advice = match row.table_bytes - tables_elsewhere > (row.bytes - bytes_elsewhere) / 2 {
+            true => "Tables' ids are spread by a hash, so look for a table with few ids and wide rows.",
+            false => "Lower MXNET_KVSTORE_BIGARRAY_BOUND so that large keys are split.",
+        };
         let evidence = Evidence::pair("its exchange", busy_ms, "the average server's", usual_ms);
         let finding =
             Finding { kind: "hot_server", node: Some(row.node.clone()), key, evidence, ..Finding::default() };
         self.add(finding, busy_ms - usual_ms, |cost| {
             format!(
-                "{} gets {:.0}% of the bytes{mostly}. An even spread would save about {cost} ms per step. Lower MXNET_KVSTORE_BIGARRAY_BOUND so that large keys are split.",
+                "{} gets {:.0}% of the bytes{mostly}. An even spread would save about {cost} ms per step. {advice}",
                 row.node,
                 100.0 * share
             )
@@ -225,8 +239,11 @@ impl Examination<'_> {
 
     fn examine_keys(&mut self) {
         let keys = &self.report.keys;
-        let small: Vec<f64> =
-            keys.iter().filter(|key| key.bytes < SMALL_KEY_BYTES).map(|key| key.bytes as f64).collect();
+        let small: Vec<f64> = keys
+            .iter()
+            .filter(|key| key.bytes < SMALL_KEY_BYTES && !key.is_tables)
+            .map(|key| key.bytes as f64)
+            .collect();
         let overhead = small.len() as f64 * REQUEST_BYTES;
         let bytes = keys.iter().map(|key| key.bytes as f64).sum::<f64>();
         let exchanges = self

@@ -18,6 +18,8 @@ pub struct JobRequest<'a> {
 
 pub struct RecordedJob<'a> {
     pub keys: &'a [String],
+    /// Which of those stand for some growing tables.
+    pub is_tables: Vec<bool>,
     /// The ranks that appear in the recording.
     pub workers: Vec<u32>,
     pub servers: Vec<u32>,
@@ -29,6 +31,17 @@ pub struct RecordedJob<'a> {
     shares: &'a [f64],
     processes: Vec<&'a ProcessTrace>,
     has_server_traces: bool,
+}
+
+/// A request for tables is named after the first, as in `user` and `user+25`.
+fn find_tables(keys: &[String], processes: &[&ProcessTrace]) -> Vec<bool> {
+    let servers = processes.iter().filter(|process| process.rank_as("server").is_some());
+    let tables: BTreeSet<&str> =
+        servers.flat_map(|server| server.tables.0.keys()).map(String::as_str).collect();
+    let is_several = |(first, more): (&str, &str)| tables.contains(first) && more.parse::<u32>().is_ok();
+    keys.iter()
+        .map(|key| tables.contains(key.as_str()) || key.rsplit_once('+').is_some_and(is_several))
+        .collect()
 }
 
 impl<'a> RecordedJob<'a> {
@@ -48,6 +61,7 @@ impl<'a> RecordedJob<'a> {
         };
         let mut job = Self {
             keys: &recording.keys,
+            is_tables: find_tables(&recording.keys, &processes),
             workers: ranks("worker", "server"),
             servers: ranks("server", "worker"),
             is_async: busiest.requests.iter().any(|request| request.is_async && request.is_push()),

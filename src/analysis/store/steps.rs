@@ -24,6 +24,9 @@ struct StepTimes {
     last_push: f64,
     /// When the last push was whole.
     pushed: f64,
+    /// When that was answered, and when its first lookup in a growing table began.
+    answered: f64,
+    first_lookup: Option<f64>,
     done: f64,
 }
 
@@ -35,15 +38,20 @@ impl StepTimes {
         first_push: f64::MAX,
         last_push: f64::MIN,
         pushed: f64::MIN,
+        answered: f64::MIN,
+        first_lookup: None,
         done: f64::MIN,
     };
 
-    fn add(&mut self, request: &RequestRecord, ms: impl Fn(f32) -> f64) {
+    fn add(&mut self, request: &RequestRecord, is_tables: bool, ms: impl Fn(f32) -> f64) {
         if request.is_push() {
             self.pushes += 1;
             self.bytes += f64::from(request.bytes);
             (self.first_push, self.last_push) = (self.first_push.min(ms(0.0)), self.last_push.max(ms(0.0)));
             self.pushed = self.pushed.max(ms(request.ready));
+            self.answered = self.answered.max(ms(request.end));
+        } else if is_tables {
+            self.first_lookup = Some(self.first_lookup.unwrap_or(f64::MAX).min(ms(0.0)));
         }
         self.has_pull |= request.operation.pulls();
         self.done = self.done.max(ms(request.end));
@@ -65,6 +73,9 @@ struct WorkerCell {
 pub struct ServerStep {
     pub sum: f64,
     pub update: f64,
+    /// The growing tables' part of that, and their lookups.
+    pub table_update: f64,
+    pub lookup: f64,
     /// From when every worker had begun to push until its last reply. Without rounds: for the first worker.
     pub busy: f64,
     done: Option<f64>,
@@ -83,6 +94,8 @@ pub struct WorkerStep {
     /// From the last reply of the step before to its first push, and to its last.
     pub to_first_push: f64,
     pub to_last_push: f64,
+    /// In the step before, from the answer to its pushes until it began a lookup. A batch is loaded then.
+    pub to_lookup: f64,
     /// When its last push was whole.
     pub pushed: f64,
     /// How long the servers were in the middle of reading one of its pushes, added up.
@@ -139,7 +152,8 @@ impl Steps {
             let Some((earlier, _)) = number.checked_sub(1).and_then(|before| cells.get(&before)) else {
                 continue;
             };
-            let server_work = servers.iter().map(|server| server.sum + server.update).fold(0.0, f64::max);
+            let server_work =
+                servers.iter().map(|server| server.sum + server.update + server.lookup).fold(0.0, f64::max);
             let measure = |at: usize| {
                 let cell = &workers[at];
                 let (served, own) = usual[at];
@@ -156,6 +170,7 @@ impl Steps {
                     pulls: [now.has_pull, before.has_pull],
                     to_first_push: now.first_push - before.done - unseen,
                     to_last_push: now.last_push - before.done - unseen,
+                    to_lookup: before.first_lookup.map_or(0.0, |began| (began - before.answered).max(0.0)),
                     pushed: cell.served.pushed,
                     receiving: cell.receiving,
                     unseen,
@@ -284,8 +299,9 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> (Cells, i64) {
         let cell = &mut workers[worker];
         let server = &mut servers[server];
         let ms = |moment| request.at(moment).saturating_sub(origin) as f64 / 1e6;
+        let is_tables = job.is_tables[request.key as usize];
         let long = |ns: f32| f64::from(ns) / 1e6;
-        if is_own { &mut cell.own } else { &mut cell.served }.add(request, ms);
+        if is_own { &mut cell.own } else { &mut cell.served }.add(request, is_tables, ms);
         let arrival = arrivals.as_ref().and_then(|arrivals| arrivals.arrival(&record));
         let delivered = arrival.map_or(f64::MIN, |time| time.saturating_sub(origin) as f64 / 1e6);
         cell.delivered = cell.delivered.max(delivered);
@@ -296,7 +312,11 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> (Cells, i64) {
             cell.receiving += long(request.ready);
             server.sum += long(request.sum);
             // Every push of a round carries that round's one update.
-            server.update += if job.is_async || worker == 0 { long(request.update) } else { 0.0 };
+            let update = if job.is_async || worker == 0 { long(request.update) } else { 0.0 };
+            server.update += update;
+            server.table_update += if is_tables { update } else { 0.0 };
+        } else if !is_own && request.operation == Operation::Pull {
+            server.lookup += long(request.sum);
         }
     }
     (cells, origin)

@@ -40,14 +40,20 @@ fn server_rows(
         bytes: 0,
         sum_ms: steady_mean(steps.iter().map(|step| step.sum)),
         update_ms: steady_mean(steps.iter().map(|step| step.update)),
+        lookup_ms: steady_mean(steps.iter().map(|step| step.lookup)),
+        table_bytes: 0,
     };
     let mut rows: Vec<_> = steps.servers.iter().enumerate().map(row).collect();
     // A key that is pushed in fewer steps than the rest weighs that much less.
     let every_step = totals.values().map(|total| total.pushes).fold(1.0, f64::max);
-    for (&(_, server), total) in totals {
+    for (&(key, server), total) in totals {
         rows[server].keys += 1;
         let pushes = if total.pushes > 0.75 * every_step { total.pushes } else { every_step };
-        rows[server].bytes = rows[server].bytes.saturating_add((total.bytes / pushes).round() as u64);
+        let bytes = (total.bytes / pushes).round() as u64;
+        rows[server].bytes = rows[server].bytes.saturating_add(bytes);
+        if job.is_tables[key as usize] {
+            rows[server].table_bytes = rows[server].table_bytes.saturating_add(bytes);
+        }
     }
     rows
 }
@@ -61,6 +67,7 @@ fn key_rows(job: &RecordedJob, totals: &BTreeMap<(u32, usize), PushTotals>) -> V
             bytes: 0,
             wait_ms: 0.0,
             update_ms: 0.0,
+            is_tables: job.is_tables[key as usize],
         };
         let row: &mut KeyRow = rows.entry(key).or_insert_with(blank);
         row.servers.push(job.server_name(server));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use clap::Args;
 use kvscope::internal::{
-    Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
+    Input, JobStatus, NodeStatus, Observer, Table, TableKind, TableSummary, human_bytes, local_schedulers,
 };
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -128,8 +128,8 @@ pub fn status(options: &StatusOptions) -> Result<()> {
 
 fn node_row(NodeStatus { node, address, stock, error, activity }: &NodeStatus) -> Vec<String> {
     let figures = activity.as_ref().filter(|_| node != "scheduler").map(|activity| {
-        let holds =
-            if node.starts_with("server") { human_bytes(activity.bytes as f64) } else { String::new() };
+        let bytes = activity.bytes as f64 + activity.table_bytes as f64;
+        let holds = if node.starts_with("server") { human_bytes(bytes) } else { String::new() };
         let [bytes_in, bytes_out] = [activity.bytes_in_per_second, activity.bytes_out_per_second]
             .map(|rate| human_bytes(rate) + "/s");
         [activity.keys.to_string(), holds, activity.requests_per_second.to_string(), bytes_in, bytes_out]
@@ -147,6 +147,13 @@ fn node_row(NodeStatus { node, address, stock, error, activity }: &NodeStatus) -
 fn status_text(status: &JobStatus) -> String {
     let header = ["node", "address", "kind", "keys", "holds", "requests/s", "in", "out"];
     let mut text = table(&Table::new(TableKind::Other, "Nodes", &header, status.nodes.iter().map(node_row)));
+    if !status.tables.is_empty() {
+        let cells = |table: &TableSummary| {
+            table.cells([table.created, table.evicted, table.expired].map(|ids| ids.to_string()))
+        };
+        let (title, rows) = ("Tables (ids since the job began)", status.tables.iter().map(cells));
+        text += &table(&Table::new(TableKind::GrowingTables, title, &TableSummary::HEADER, rows));
+    }
     let rounds = status.nodes.iter().flat_map(|node| {
         let open = node.activity.iter().flat_map(|activity| &activity.open_rounds);
         open.map(|open| {

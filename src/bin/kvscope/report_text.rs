@@ -14,12 +14,13 @@ pub fn report_text(report: &Report) -> String {
     if report.findings.is_empty() {
         text += &wrap("", &report.all_clear());
     }
+    text.extend(report.remarks.iter().map(|remark| wrap("Remark: ", &printable(&remark.message))));
     text.extend(report.notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))));
     if report.workers.is_empty() {
         return text;
     }
     text += &breakdown(report);
-    text.extend(report.tables(SHOWN_KEYS).into_iter().map(|whole| table(&abridge(report, whole))));
+    text.extend(report.text_tables(SHOWN_KEYS).into_iter().map(|whole| table(&abridge(report, whole))));
     text
 }
 

@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
+use crate::analysis::{TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
+use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
 
 /// A whole job at one moment.
@@ -19,6 +21,8 @@ pub struct JobStatus {
     pub unregistered: u32,
     /// The nodes that others are waiting for in a barrier.
     pub barrier_waits_for: Vec<String>,
+    /// The growing tables over the servers that answered, the largest first.
+    pub tables: Vec<TableSummary>,
 }
 
 /// One node. Nothing is known of a stock node, or of one that does not answer, but where it is.
@@ -41,12 +45,16 @@ pub struct NodeStatus {
 #[derive(Serialize)]
 pub struct Activity {
     pub keys: u64,
+    /// Of its keys' values, and of its parts of growing tables.
     pub bytes: u64,
+    pub table_bytes: u64,
     pub unfinished_operations: u64,
     pub requests_per_second: f64,
     pub bytes_in_per_second: f64,
     pub bytes_out_per_second: f64,
     pub open_rounds: Vec<OpenRound>,
+    #[serde(skip)]
+    tables: Vec<TableStats>,
 }
 
 impl Observer {
@@ -70,23 +78,35 @@ impl Observer {
                 activity: asked.and_then(Result::ok),
             }
         });
-        Ok(JobStatus { nodes, unregistered, barrier_waits_for })
+        Ok(JobStatus { tables: summarize_tables(&nodes), nodes, unregistered, barrier_waits_for })
     }
+}
+
+fn summarize_tables(nodes: &[NodeStatus]) -> Vec<TableSummary> {
+    let mut parts = TableParts::new();
+    for NodeStatus { node, activity, .. } in nodes {
+        for stats in activity.iter().flat_map(|activity| &activity.tables) {
+            parts.entry(&stats.name).or_default().push((node, stats.into()));
+        }
+    }
+    TableSummary::of_all(&parts)
 }
 
 fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
     let (before, started) = (client.status()?.traffic, Instant::now());
     std::thread::sleep(interval);
-    let Status { traffic, keys, bytes, open_rounds, unfinished, .. } = client.status()?;
+    let Status { traffic, keys, bytes, open_rounds, unfinished, tables, .. } = client.status()?;
     let rate =
         |now: u64, before: u64| (now.saturating_sub(before) as f64 / started.elapsed().as_secs_f64()).round();
     Ok(Activity {
         keys,
         bytes,
+        table_bytes: tables.iter().map(|table| table.bytes).fold(0, u64::saturating_add),
         unfinished_operations: unfinished,
         requests_per_second: rate(traffic.requests, before.requests),
         bytes_in_per_second: rate(traffic.bytes_in, before.bytes_in),
         bytes_out_per_second: rate(traffic.bytes_out, before.bytes_out),
         open_rounds,
+        tables,
     })
 }

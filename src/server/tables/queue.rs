@@ -10,7 +10,7 @@ use crate::protocol::{NodeId, Outbox, Request, StoreId};
 use crate::server::policy::{Policy, Reservation};
 use crate::server::request::KeyRequest;
 use crate::table::TableStats;
-use crate::trace::flight::OpenRound;
+use crate::trace::flight::{Entry, OpenRound};
 
 /// One piece of work for a compute thread. It owns the tables until it is given back.
 pub struct TableTask {
@@ -86,9 +86,12 @@ impl TableQueue {
         Some(TableTask { rounds, work: self.ready.pop_front().map(|(work, _)| work) })
     }
 
-    pub fn take_back(&mut self, TableTask { rounds, .. }: TableTask, workers: u32) {
+    /// Gives the request that the task took in, if any, for the flight recorder.
+    pub fn take_back(&mut self, TableTask { mut rounds, .. }: TableTask, workers: u32) -> Option<Entry> {
+        let taken = rounds.taken.take();
         self.stats = rounds.stats();
         self.open_rounds = rounds.open_rounds(workers);
         self.rounds = Some(rounds);
+        taken
     }
 }

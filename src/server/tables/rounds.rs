@@ -15,7 +15,7 @@ use crate::server::policy::Policy;
 use crate::server::reply::{PendingReply, ReplyWriter, answer};
 use crate::server::request::KeyRequest;
 use crate::table::TableStats;
-use crate::trace::flight::OpenRound;
+use crate::trace::flight::{Entry, OpenRound};
 use crate::transfer::Source;
 
 pub enum TableWork {
@@ -58,11 +58,13 @@ pub struct TableRounds {
     set: TableSet,
     rounds: BTreeMap<String, Round>,
     waiting: Slab<Waiting>,
+    /// The latest request, until the flight recorder has it.
+    pub(super) taken: Option<Entry>,
 }
 
 impl TableRounds {
     pub fn new(store: StoreId, set: TableSet) -> Self {
-        Self { store, set, rounds: BTreeMap::new(), waiting: Slab::new() }
+        Self { store, set, rounds: BTreeMap::new(), waiting: Slab::new(), taken: None }
     }
 
     /// Each table's numbers, under its name in the job.
@@ -103,14 +105,19 @@ impl TableRounds {
 
     fn take(&mut self, KeyRequest { mut reply, values, .. }: KeyRequest, policy: &Policy, out: &mut Outbox) {
         let rank = reply.to.rank();
+        let started = policy.probe.now();
         let read = values.into_source(&policy.pool).and_then(|bytes| Ok((self.read(rank, &bytes)?, bytes)));
         let (request, bytes) = match read {
             Ok(read) => read,
             Err(error) => return reply.refuse(error, out),
         };
+        let key = policy.probe.name(&request.head.label(self.store));
+        let operation = request.head.kind.operation();
+        self.taken = Some(Entry { operation, key, round: request.head.round, worker: Some(rank) });
         reply.note(|record| {
-            record.key = policy.probe.name(&request.head.label(self.store));
-            record.operation = request.head.kind.operation();
+            record.key = key;
+            record.operation = operation;
+            record.sum = [started, policy.probe.now()];
             record.round = request.head.round;
             record.is_async = !policy.is_synchronous;
         });

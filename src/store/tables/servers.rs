@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::base::Result;
+use crate::profiler::TableCounters;
 use crate::protocol::tables::RequestKind;
 use crate::protocol::{Command, NodeId, StoreId};
 use crate::server::{ReadRequest, TableSet};
@@ -75,11 +76,11 @@ impl Servers for JobServers {
 }
 
 /// A local store is its own one server, and does all on the caller's thread.
-pub struct OwnServer(Mutex<TableSet>);
+pub struct OwnServer(Mutex<TableSet>, Mutex<TableCounters>);
 
 impl Default for OwnServer {
     fn default() -> Self {
-        Self(Mutex::new(TableSet::new(0, 1)))
+        Self(Mutex::new(TableSet::new(0, 1)), Mutex::new(TableCounters::new(1)))
     }
 }
 
@@ -105,6 +106,7 @@ impl OwnServer {
             let bytes = bytes.len().max(filled) as u64;
             recorder::record_request(&Request { round, bytes, end: recorder::now(), ..record });
         }
+        self.1.lock().observe(|| set.stats());
         Ok(())
     }
 }
@@ -123,6 +125,9 @@ impl Servers for OwnServer {
     }
 
     fn execute(&self, commands: Vec<(u32, Vec<u8>)>) -> Result<Vec<Vec<u8>>> {
-        commands.iter().map(|(_, body)| self.0.lock().execute(0, body)).collect()
+        let mut set = self.0.lock();
+        let replies = commands.iter().map(|(_, body)| set.execute(0, body)).collect();
+        self.1.lock().observe(|| set.stats());
+        replies
     }
 }
