@@ -1,5 +1,6 @@
 """Growing tables in `kvscope status`, traces and the report."""
 
+import itertools
 import json
 import os
 import signal
@@ -125,6 +126,9 @@ def test_the_timeline_has_counters_phases_and_arrows(only_tables, tmp_path, perf
     phases = Timeline(tmp_path / "timeline.json").of("server0", "phase")
     drawn = {(phase["args"]["op"], phase["name"]) for phase in phases if phase["dur"] > 0}
     assert drawn >= {("pull", "lookup"), ("push", "wait"), ("push", "update")}
+    for lookup, reply in itertools.pairwise(phases):
+        if lookup["name"] == "lookup":
+            assert lookup["ts"] + lookup["dur"] == pytest.approx(reply["ts"], abs=0.01)
     assert report(tmp_path / "timeline.json")["tables"] == report(traces)["tables"]
 
 
