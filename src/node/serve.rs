@@ -8,7 +8,7 @@ use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{HelperThreads, Result, bail};
 use crate::cluster::Scheduler;
-use crate::profiler::Profiler;
+use crate::profiler::{Profiler, TableCounters};
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
 use crate::trace::Recorded;
@@ -56,6 +56,7 @@ fn run_server(host: ProcessHost) -> Result<()> {
     std::thread::scope(|scope| {
         let mut compute = ComputeThreads::new(scope, &waker);
         let mut io_threads = None;
+        let mut table_counters = TableCounters::new(settings.workers);
         loop {
             let EventLoop { router, profiler_thread, .. } = &mut event_loop;
             if io_threads.is_none() {
@@ -77,7 +78,13 @@ fn run_server(host: ProcessHost) -> Result<()> {
                 .finished()
                 .for_each(|(task, outcome)| server.finish_profiler_task(task, outcome, out));
             compute.finished().for_each(|task| match task {
-                Ok(task) => server.finish_compute_task(task, out),
+                Ok(task) => {
+                    let is_for_tables = task.is_for_tables();
+                    server.finish_compute_task(task, out);
+                    if is_for_tables {
+                        table_counters.observe(|| server.table_stats());
+                    }
+                }
                 Err(error) => server.abort(&error, out),
             });
             event_loop.turn(&mut poller, &mut server);

@@ -99,7 +99,11 @@ impl PendingReply {
             }),
         };
         match written {
-            Ok(chunk) => self.send(Reply::new(self.envelope, chunk), policy.probe.now(), out),
+            Ok(chunk) => {
+ let now = policy.probe.now();
+ self.note(|record| record.sum[1] = now);
+ self.send(Reply::new(self.envelope, chunk), now, out)
+ }
             Err(error) => self.refuse(error, out),
         }
     }
