@@ -10,7 +10,7 @@ use super::slots::{Kind, Slots};
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, error};
 use crate::engine::Array;
-use crate::store::Store;
+use crate::store::{Store, Tables};
 
 /// An array. Free it with `MXNDArrayFree`.
 pub type NDArrayHandle = *mut c_void;
@@ -77,4 +77,8 @@ pub struct StoreObject {
 
 pub fn store(handle: KVStoreHandle) -> Result<Arc<dyn Store>> {
     STORES.get(handle).map(|object| object.store.clone())
+}
+
+pub fn tables(handle: KVStoreHandle) -> Result<Arc<Tables>> {
+    store(handle)?.tables("hold tables").cloned()
 }

@@ -3,10 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use super::guard::api;
-use super::handles::{KVStoreHandle, Objects};
+use super::handles::{KVStoreHandle, Objects, tables};
 use super::pointer::{self, slice, slice_mut, text, versioned};
 use super::slots::Kind;
-use super::tables::tables;
 use crate::base::{Exclusive, Result, bail, ensure, error};
 use crate::store::Lookup;
 use crate::table::{Bags, Matrix, Pooling};

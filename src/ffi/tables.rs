@@ -1,16 +1,12 @@
 //! Growing tables: making them, stepping them, and reading and writing their rows.
 
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
 
 use super::guard::api;
-use super::handles::{KVStoreHandle, store};
+use super::handles::{KVStoreHandle, store, tables};
 use super::lookup::KVScopeMatrix;
 use super::pointer::{self, settings, slice, slice_mut, text, texts, versioned};
-use crate::base::{Result, ensure};
-use crate::store::Tables;
-
-const ABILITY: &str = "hold tables";
+use crate::base::ensure;
 
 /// What `KVScopeGetTableStats` tells of a table. Each number is for all servers together.
 #[repr(C)]
@@ -33,10 +29,6 @@ pub struct KVScopeTableStats {
     pub candidates: u64,
 }
 
-pub(super) fn tables(handle: KVStoreHandle) -> Result<Arc<Tables>> {
-    store(handle)?.tables(ABILITY).cloned()
-}
-
 /// Creates a table with a row of `width` floats for any 64-bit id. It starts empty, and a row is made at its id's first
 /// use in training. Every worker makes the same call; none waits for the others. No key may have the same name.
 ///
@@ -57,9 +49,9 @@ pub unsafe extern "C" fn KVScopeCreateTable(
     vals: *const *const c_char,
 ) -> c_int {
     api!(KVScopeCreateTable, || unsafe {
-        let (store, name) = (store(handle)?, text(name, "name")?);
-        ensure!(!store.has_key(name), "cannot create the table {name:?}: a key has that name");
-        store.tables(ABILITY)?.create(name, width, &settings(n, keys, vals)?)
+        let name = text(name, "name")?;
+        ensure!(!store(handle)?.has_key(name), "cannot create the table {name:?}: a key has that name");
+        tables(handle)?.create(name, width, &settings(n, keys, vals)?)
     })
 }
 

@@ -100,10 +100,10 @@ impl PendingReply {
         };
         match written {
             Ok(chunk) => {
- let now = policy.probe.now();
- self.note(|record| record.sum[1] = now);
- self.send(Reply::new(self.envelope, chunk), now, out)
- }
+                let now = policy.probe.now();
+                self.note(|record| record.sum[1] = now);
+                self.send(Reply::new(self.envelope, chunk), now, out)
+            }
             Err(error) => self.refuse(error, out),
         }
     }

@@ -12,7 +12,8 @@ use super::interface::{
     Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
 };
 use super::job::{CurrentJob, Job};
-use super::tables::{JobServers, Tables};
+use super::job_servers::JobServers;
+use super::tables::Tables;
 use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Error, Exclusive, Result, bail, ensure, error};

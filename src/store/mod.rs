@@ -11,6 +11,7 @@ mod checkpoint;
 mod dist;
 mod interface;
 mod job;
+mod job_servers;
 mod local;
 mod runtime;
 mod serving;

@@ -118,31 +118,47 @@ impl BagPlan {
 
     /// Writes each bag's result, given a row for each of `ids`.
     pub fn pool(&self, rows: &[&[f32]], width: usize, output: &mut Matrix<&mut [f32]>) {
-        with_width(width, #[inline(always)] |width| {
-            for bag in 0..self.bags() {
-                let result = &mut output.row_mut(bag)[..width];
-                result.fill(0.0);
-                self.each_member(bag, #[inline(always)] |member, factor| {
-                    // The rows come first in their own order.
-                    prefetch(&rows[(member + ROWS_AHEAD).min(rows.len() - 1)][..width]);
-                    add_scaled(result, &rows[member][..width], factor)
-                });
-            }
-        });
+        with_width(
+            width,
+            #[inline(always)]
+            |width| {
+                for bag in 0..self.bags() {
+                    let result = &mut output.row_mut(bag)[..width];
+                    result.fill(0.0);
+                    self.each_member(
+                        bag,
+                        #[inline(always)]
+                        |member, factor| {
+                            // The rows come first in their own order.
+                            prefetch(&rows[(member + ROWS_AHEAD).min(rows.len() - 1)][..width]);
+                            add_scaled(result, &rows[member][..width], factor)
+                        },
+                    );
+                }
+            },
+        );
     }
 
     /// The gradient of the rows, given that of the results.
     pub fn backward(&self, of_results: Matrix<&[f32]>, width: usize, pool: &Pool) -> Result<Gradient> {
         Gradient::summed(self.ids.clone(), width, pool, |values| {
-            with_width(width, #[inline(always)] |width| {
-                for bag in 0..self.bags() {
-                    prefetch(&of_results.row((bag + ROWS_AHEAD).min(self.bags() - 1))[..width]);
-                    let of_result = &of_results.row(bag)[..width];
-                    self.each_member(bag, #[inline(always)] |member, factor| {
-                        add_scaled(&mut values[member * width..][..width], of_result, factor)
-                    });
-                }
-            });
+            with_width(
+                width,
+                #[inline(always)]
+                |width| {
+                    for bag in 0..self.bags() {
+                        prefetch(&of_results.row((bag + ROWS_AHEAD).min(self.bags() - 1))[..width]);
+                        let of_result = &of_results.row(bag)[..width];
+                        self.each_member(
+                            bag,
+                            #[inline(always)]
+                            |member, factor| {
+                                add_scaled(&mut values[member * width..][..width], of_result, factor)
+                            },
+                        );
+                    }
+                },
+            );
         })
     }
 

@@ -35,12 +35,16 @@ impl Gradient {
     /// Writes the rows at these places side by side, times `share`.
     pub fn write_rows(&self, places: &[u32], share: f32, room: &mut [f32]) {
         let (values, factor): (&[f32], _) = (cast_slice(&self.values), self.factor * share);
-        with_width(self.width, #[inline(always)] |width| {
-            for (room, &place) in room.chunks_exact_mut(width).zip(places) {
-                let row = &values[place as usize * width..][..width];
-                room.iter_mut().zip(row).for_each(|(to, from)| *to = factor * from);
-            }
-        });
+        with_width(
+            self.width,
+            #[inline(always)]
+            |width| {
+                for (room, &place) in room.chunks_exact_mut(width).zip(places) {
+                    let row = &values[place as usize * width..][..width];
+                    room.iter_mut().zip(row).for_each(|(to, from)| *to = factor * from);
+                }
+            },
+        );
     }
 
     /// The rows, without the factor.

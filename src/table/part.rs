@@ -140,19 +140,23 @@ impl TablePart {
         self.counts.fetched += ids.len() as u64;
         let slab = self.rows.slab();
         let mut absent = vec![0; self.layout.value_words()];
-        with_width(self.layout.width, #[inline(always)] |width| {
-            let layout = RecordLayout { width, ..self.layout };
-            for (at, row) in rows.chunks_exact_mut(width).enumerate() {
-                if let Some(&Some(later)) = slots.get(at + ROWS_AHEAD) {
-                    prefetch(&slab.record(later)[..absent.len()]);
+        with_width(
+            self.layout.width,
+            #[inline(always)]
+            |width| {
+                let layout = RecordLayout { width, ..self.layout };
+                for (at, row) in rows.chunks_exact_mut(width).enumerate() {
+                    if let Some(&Some(later)) = slots.get(at + ROWS_AHEAD) {
+                        prefetch(&slab.record(later)[..absent.len()]);
+                    }
+                    if slots[at].is_none() && !self.settings.is_absent_zero {
+                        self.settings.init.fill(self.settings.seed, ids[at], &mut self.row);
+                        self.layout.write_values(&mut absent, &self.row);
+                    }
+                    layout.read_values(slots[at].map_or(&absent, |slot| slab.record(slot)), row);
                 }
-                if slots[at].is_none() && !self.settings.is_absent_zero {
-                    self.settings.init.fill(self.settings.seed, ids[at], &mut self.row);
-                    self.layout.write_values(&mut absent, &self.row);
-                }
-                layout.read_values(slots[at].map_or(&absent, |slot| slab.record(slot)), row);
-            }
-        });
+            },
+        );
         if uses.is_some() {
             self.rows.remember(ids, slots);
         }

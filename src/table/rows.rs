@@ -34,7 +34,13 @@ pub struct Rows {
 
 impl Rows {
     pub fn new(hasher: IdHasher, record_words: usize) -> Self {
-        Self { slab: Slab::new(record_words), index: Index::new(hasher), changes: None, lookups: Vec::new(), remembered_ids: 0 }
+        Self {
+            slab: Slab::new(record_words),
+            index: Index::new(hasher),
+            changes: None,
+            lookups: Vec::new(),
+            remembered_ids: 0,
+        }
     }
 
     #[inline]

@@ -52,7 +52,8 @@ impl<'a> Merged<'a> {
         let mut rows = vec![&[][..]; numbers.len()];
         let mut numbers = numbers.into_iter();
         for (contribution, slots) in contributions.iter().zip(slots) {
-            let wanted = contribution.values.chunks_exact(width).zip(slots).filter(|(_, slot)| slot.is_some());
+            let wanted =
+                contribution.values.chunks_exact(width).zip(slots).filter(|(_, slot)| slot.is_some());
             for ((row, _), number) in wanted.zip(&mut numbers) {
                 let end = &mut ends[number as usize];
                 rows[*end as usize] = row;
@@ -74,40 +75,48 @@ impl<'a> Merged<'a> {
 
     /// Copies the rows at these places into a block, with their state and the sums of their gradients.
     fn gather(&self, places: Range<usize>, slab: &Slab, layout: RecordLayout, block: &mut RowBlock) {
-        with_width(layout.width, #[inline(always)] |width| {
-            let layout = RecordLayout { width, ..layout };
-            for (row, at) in places.clone().enumerate() {
-                if let Some(&later) = self.slots.get(at + ROWS_AHEAD) {
-                    prefetch(slab.record(later as u32));
-                    prefetch(&self.rows[self.ends[at + ROWS_AHEAD] as usize - 1][..width]);
+        with_width(
+            layout.width,
+            #[inline(always)]
+            |width| {
+                let layout = RecordLayout { width, ..layout };
+                for (row, at) in places.clone().enumerate() {
+                    if let Some(&later) = self.slots.get(at + ROWS_AHEAD) {
+                        prefetch(slab.record(later as u32));
+                        prefetch(&self.rows[self.ends[at + ROWS_AHEAD] as usize - 1][..width]);
+                    }
+                    let record = slab.record(self.slots[at] as u32);
+                    layout.read_values(record, &mut block.weights(row)[..width]);
+                    for array in 0..layout.state.arrays {
+                        copy(block.state(array, row), cast_slice(&record[layout.state_words(array)]));
+                    }
+                    self.sum(at, &mut block.gradient(row)[..width]);
                 }
-                let record = slab.record(self.slots[at] as u32);
-                layout.read_values(record, &mut block.weights(row)[..width]);
-                for array in 0..layout.state.arrays {
-                    copy(block.state(array, row), cast_slice(&record[layout.state_words(array)]));
-                }
-                self.sum(at, &mut block.gradient(row)[..width]);
-            }
-        });
+            },
+        );
     }
 }
 
 /// Copies a block's rows and their state back to these slots. `seed` is for the rounding.
 fn scatter(block: &mut RowBlock, slots: &[u64], rows: &mut Rows, layout: RecordLayout, seed: u64) {
-    with_width(layout.width, #[inline(always)] |width| {
-        let layout = RecordLayout { width, ..layout };
-        for (row, &slot) in slots.iter().enumerate() {
-            let random = layout.dtype.is_half().then(|| Random::new(seed, rows.slab().id(slot as u32)));
-            let (record, values) = (rows.record_mut(slot as u32), &block.weights(row)[..width]);
-            match random {
-                Some(random) => layout.write_values_at_random(record, values, random),
-                None => layout.write_values(record, values),
+    with_width(
+        layout.width,
+        #[inline(always)]
+        |width| {
+            let layout = RecordLayout { width, ..layout };
+            for (row, &slot) in slots.iter().enumerate() {
+                let random = layout.dtype.is_half().then(|| Random::new(seed, rows.slab().id(slot as u32)));
+                let (record, values) = (rows.record_mut(slot as u32), &block.weights(row)[..width]);
+                match random {
+                    Some(random) => layout.write_values_at_random(record, values, random),
+                    None => layout.write_values(record, values),
+                }
+                for array in 0..layout.state.arrays {
+                    copy(cast_slice_mut(&mut record[layout.state_words(array)]), block.state(array, row));
+                }
             }
-            for array in 0..layout.state.arrays {
-                copy(cast_slice_mut(&mut record[layout.state_words(array)]), block.state(array, row));
-            }
-        }
-    });
+        },
+    );
 }
 
 impl TablePart {
@@ -116,7 +125,9 @@ impl TablePart {
         let layout = self.layout;
         let mut block = RowBlock::new(self.optimizer()?, (BLOCK_FLOATS / layout.width).max(1))?;
         ensure_memory(contributions.iter().map(|each| 40 * each.ids.len()).sum())?;
-        let find = |each: &Contribution| self.rows.recall(each.ids).unwrap_or_else(|| self.slots_to_update(each.ids));
+        let find = |each: &Contribution| {
+            self.rows.recall(each.ids).unwrap_or_else(|| self.slots_to_update(each.ids))
+        };
         let slots: Vec<_> = contributions.iter().map(find).collect();
         let merged = Merged::new(contributions, &slots, layout.width)?;
         let Self { optimizer: Some(optimizer), rows, settings, .. } = self else { return Ok(()) };
@@ -125,7 +136,13 @@ impl TablePart {
             let places = start..merged.slots.len().min(start + block.capacity());
             merged.gather(places.clone(), rows.slab(), layout, &mut block);
             optimizer.apply(&settings.name, &mut block, places.len())?;
-            scatter(&mut block, &merged.slots[places], rows, layout, settings.seed.wrapping_add(optimizer.updates));
+            scatter(
+                &mut block,
+                &merged.slots[places],
+                rows,
+                layout,
+                settings.seed.wrapping_add(optimizer.updates),
+            );
         }
         Ok(())
     }

@@ -1,79 +1,20 @@
-//! A worker's requests for growing tables. Each is some bytes for one server, and room for its reply.
+//! A worker's unfinished requests for growing tables.
 //!
 //! One goes out when that server has answered every earlier request for any of its tables. So a lookup sees the steps
 //! before it, and none after.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
-
+use super::exchange::{Exchange, Failure, OpenExchange, Outcome, Progress};
 use super::operations::Operations;
 use super::shard_request::Answer;
 use crate::base::clock::Ticks;
-use crate::base::{Bytes, BytesMut, Error, Result, ensure, error};
+use crate::base::{Error, Result, ensure, error};
 use crate::cluster::Member;
-use crate::engine::Fault;
 use crate::protocol::tables::{RequestKind, TABLES_KEY};
 use crate::protocol::{Envelope, Message, NodeId, Outbox, Request, StoreId};
 use crate::tensor::DType;
-use crate::trace::flight::{self, OpenRound};
+use crate::trace::flight;
 use crate::trace::{self, Operation, Side};
 use crate::transfer::{Chunk, Sink, Source};
-
-/// What a store asks for.
-pub struct Exchange {
-    pub server: u32,
-    pub kind: RequestKind,
-    /// The numbers of its tables, in order.
-    pub tables: Arc<[usize]>,
-    /// What traces call it.
-    pub label: String,
-    pub round: u64,
-    pub request: Bytes,
-    pub reply: Option<BytesMut>,
-}
-
-/// How an exchange has ended, once it has. The failure of a step is also the engine's, in case nobody asks.
-pub type Outcome = Arc<OnceLock<Result<(), Failure>>>;
-
-#[derive(Clone)]
-pub enum Failure {
-    Lookup(Error),
-    Step(Fault),
-}
-
-enum Progress {
-    Held(Bytes, Option<BytesMut>),
-    Sent { id: i32, at: Ticks },
-}
-
-pub(super) struct OpenExchange {
-    store: StoreId,
-    in_store: u64,
-    server: u32,
-    kind: RequestKind,
-    tables: Arc<[usize]>,
-    label: String,
-    round: u64,
-    /// The bytes of the request and of the reply.
-    lengths: [usize; 2],
-    issued: Ticks,
-    progress: Progress,
-    outcome: Outcome,
-}
-
-/// By server, in the order of their issue.
-pub(super) type Exchanges = BTreeMap<(u32, u64), OpenExchange>;
-
-impl OpenExchange {
-    fn shares_table_with(&self, other: &Self) -> bool {
-        self.store == other.store && self.tables.iter().any(|table| other.tables.binary_search(table).is_ok())
-    }
-
-    pub(super) fn open_round(&self) -> OpenRound {
-        let waiting_for = vec![NodeId::server(self.server).to_string()];
-        OpenRound { key: self.label.clone(), round: self.round, waiting_for }
-    }
-}
 
 impl Operations {
     pub fn exchange(

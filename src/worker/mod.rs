@@ -9,6 +9,7 @@ mod calls;
 mod completions;
 mod deadlock;
 mod directory;
+mod exchange;
 mod exchanges;
 mod finite;
 mod fusion;
@@ -25,6 +26,6 @@ mod transfer;
 #[cfg(test)]
 pub use calls::CallId;
 pub use directory::KeyLocation;
-pub use exchanges::{Exchange, Failure, Outcome};
+pub use exchange::{Exchange, Failure, Outcome};
 pub use machine::Worker;
 pub use transfer::Transfer;

@@ -9,7 +9,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::directory::{Directory, Entry};
-use super::exchanges::Exchanges;
+use super::exchange::Exchanges;
 use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
 use super::ids::Ids;

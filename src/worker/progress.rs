@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::exchanges::OpenExchange;
+use super::exchange::OpenExchange;
 use super::operation::Op;
 use super::operations::Operations;
 use crate::protocol::StoreId;

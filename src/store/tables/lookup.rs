@@ -4,8 +4,9 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::client::Tables;
 use super::message::{Division, Part};
-use super::{Table, Tables, first_failure, last_steps};
+use super::state::{Table, first_failure, last_steps};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, SplitBuffer, bail, ensure, error};
 use crate::engine::Scratch;
@@ -54,6 +55,7 @@ impl Lookup {
             Ok(Feature { division: tables.divide(&table, &plan.ids)?, table, plan })
         };
         let features = bags.iter().map(feature).collect::<Result<Vec<_>>>()?;
+        tables.catch_up(features.iter().map(|feature| &feature.table))?;
         let kind = if is_training { RequestKind::Train } else { RequestKind::Evaluate };
         let stage = Stage::Started(Fetch::start(&tables, &features, kind)?);
         Ok(Self { tables: Arc::downgrade(&tables), features, stage })
@@ -87,6 +89,7 @@ impl Lookup {
                 bail!("the lookup has been finished already");
             }
         };
+        tables.catch_up(self.features.iter().map(|feature| &feature.table))?;
         if fetch.is_stale(&self.features, max_staleness) {
             // The first fetch has counted the uses, unless it failed.
             fetch.wait(&tables, &self.features)?;
@@ -95,7 +98,11 @@ impl Lookup {
         let replies = fetch.wait(&tables, &self.features)?;
         let mut unread = unread(&replies);
         for (at, feature) in self.features.iter().enumerate() {
-            feature.plan.pool(&feature.take_rows(&mut unread)?, feature.table.settings.width, &mut output(at)?);
+            feature.plan.pool(
+                &feature.take_rows(&mut unread)?,
+                feature.table.settings.width,
+                &mut output(at)?,
+            );
         }
         let has_weights = self.features.iter().any(|feature| feature.plan.has_weights());
         self.stage = Stage::Finished(if has_weights { replies } else { Vec::new() });
@@ -223,7 +230,7 @@ impl Fetch {
     fn is_stale(&self, features: &[Feature], max_staleness: u32) -> bool {
         features.iter().map(Feature::version).zip(&self.versions).any(
             |((steps, edits), &(steps_then, edits_then))| {
-                steps - steps_then > max_staleness.into() || edits != edits_then
+                edits != edits_then || steps - steps_then > max_staleness.into()
             },
         )
     }

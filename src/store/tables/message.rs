@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
 
-use super::{Table, Tables};
+use super::client::Tables;
+use super::state::Table;
 use crate::base::limits::ensure_memory;
 use crate::base::{Bytes, Result, SplitBuffer, ensure};
 use crate::engine::Scratch;

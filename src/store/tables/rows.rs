@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 
-use super::{Lookup, Table, Tables};
+use super::client::Tables;
+use super::lookup::Lookup;
+use super::state::Table;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, ensure};
 use crate::protocol::tables::{TableCommand, frame, read_numbers};

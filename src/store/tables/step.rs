@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
 
+use super::client::Tables;
 use super::message::Part;
-use super::{Table, Tables};
+use super::state::Table;
 use crate::base::{Result, ensure};
 use crate::protocol::tables::RequestKind;
 use crate::table::Gradient;
@@ -43,6 +44,7 @@ impl Tables {
 
     pub fn join(&self, names: &[&str]) -> Result<()> {
         let tables = self.select(Some(names))?;
+        self.catch_up(&tables)?;
         self.send(&tables, RequestKind::Join, &Vec::from_iter(tables.iter().map(|_| None)))
     }
 
@@ -71,6 +73,7 @@ impl Tables {
         for table in tables {
             let mut state = table.state.lock();
             state.steps += u64::from(kind == RequestKind::Step);
+            state.has_joined = kind == RequestKind::Join;
             state.last_step = outcomes.clone();
         }
         Ok(())
