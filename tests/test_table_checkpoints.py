@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +216,11 @@ def test_named_tables_are_saved_and_loaded_apart_from_the_rest_of_the_store(kv, 
         -1,
         -2.5,
     ]
+    save(kv, tmp_path / "all")
+    assert load(kv, tmp_path / "all", names=["t"]) == NO_DIFFERENCES
+    assert 'has "key" too, which this delta would drop' in refusal(
+        save, kv, tmp_path / "all", names=["t"], delta=True
+    )
     assert 'no key or table "u"' in refusal(save, kv, tmp_path / "model", names=["u"])
 
 
@@ -225,6 +230,44 @@ def test_a_checkpoint_over_the_tables_cap_is_refused(kv, tmp_path):
         save(larger, tmp_path / "model")
     Table(kv, "t", 1, max_rows=4)
     assert "its 5 rows are more than its cap of 4" in refusal(load, kv, tmp_path / "model")
+
+
+def test_a_table_that_resharding_took_over_its_cap_loads_again(cluster, kv, tmp_path):
+    path, settings = tmp_path / "model", {"max_rows": 300, "when_full": "refuse"}
+    first = Table(kv, "t", 1, **settings)
+    first.use(range(300))
+    save(kv, path)
+
+    def work(kv):
+        table = Table(kv, "t", 1, **settings)
+        load(kv, path)
+        for new in range(300, 400):
+            with suppress(api.Error):
+                table.use([new])
+        save(kv, path)
+
+    cluster.run(work, workers=1, servers=3)
+    load(kv, path)
+    assert first.stats()["rows"] > 300
+
+
+def test_an_export_leaves_out_the_rows_that_go_while_it_runs(cluster, tmp_path):
+    def work(kv):
+        table = Table(kv, "t", 64, init="constant", init_value=-1)
+        ids = np.arange(60_000)
+        if kv.rank == 0:
+            table.set_rows(ids, np.ones((len(ids), 64)) * ids[:, None])
+        kv.barrier()
+        if kv.rank == 0:
+            export(kv, tmp_path / "served")
+        while len(ids) > 1000 and not (tmp_path / "served").exists():
+            table.remove(ids[-50:])
+            ids = ids[:-50]
+
+    cluster.run(work)
+    served = load_file(tmp_path / "served")
+    assert len(served["t.ids"]) >= 1000
+    assert (served["t.weight"] == served["t.ids"][:, None]).all()
 
 
 def test_an_export_is_plain_safetensors_in_the_order_of_the_ids(cluster, tmp_path):
@@ -267,4 +310,4 @@ def test_the_version_3_sample_loads_and_exports_as_it_did_when_it_was_written(cl
     again, sample = load_file(tmp_path / "again"), load_file(SAMPLES / "export_v1.safetensors")
     assert list(again) == list(sample)
     for name, tensor in sample.items():
-        np.testing.assert_allclose(again[name], tensor, rtol=1e-3 if tensor.dtype == "float16" else 1e-5)
+        np.testing.assert_array_equal(again[name], tensor)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_candidates_are_bounded_and_the_latest_are_kept(kv):
     assert table.ids() == [9990]
 
 
-@pytest.mark.parametrize("count", [3, 150_000])
+@pytest.mark.parametrize("count", [3, 400_000])
 def test_a_row_expires_after_n_steps_unused_and_starts_afresh(kv, count):
     table = Table(kv, "t", 1, SGD, init="constant", expire_after=3)
     table.train(range(count))
@@ -70,7 +71,7 @@ def test_a_row_expires_after_n_steps_unused_and_starts_afresh(kv, count):
     table.train([0])
     assert (table.ids(), table.read([1]).item()) == ([0], 0)
     assert table.train([0, 1]).ravel().tolist() == [-4, 0]
-    for _ in range(2):
+    for _ in range(3):
         table.train([0, 1])
     assert (table.stats()["rows"], table.stats()["expired"]) == (2, count - 1)
 
@@ -123,9 +124,10 @@ def test_a_server_at_its_memory_limit_refuses_or_evicts_and_goes_on(cluster):
         for table in (refusing, evicting):
             table.train(range(2000))
         table.stats()
-        open("ready", "w").close()
+        Path("ready").touch()
         wait_until(lambda: os.path.exists("limited"))
         error = refusal(lambda: [refusing.use(range(1000 * n, 1000 * (n + 1))) for n in range(400)])
+        assert "out of memory" in refusal(kv.set_key_optimizer, ["evicting", "refusing"], "adam", {})
         for n in range(20):
             evicting.train(range(1000 * n, 1000 * (n + 1)))
         refusing.train([5])
@@ -141,6 +143,24 @@ def test_a_server_at_its_memory_limit_refuses_or_evicts_and_goes_on(cluster):
     assert "out of memory" in error
     assert evicted > 0
     assert value == -2
+
+
+def test_an_optimizer_that_one_server_has_no_memory_for_is_set_on_none(cluster):
+    def work(kv):
+        table = Table(kv, "t", 256, SGD, init="constant")
+        table.use(range(40_000))
+        Path("ready").touch()
+        wait_until(lambda: os.path.exists("limited"))
+        error = refusal(kv.set_key_optimizer, ["t"], "adam", {})
+        table.train(range(100))
+        return error, np.unique(table.read(range(100))).tolist()
+
+    job = cluster.start(work, workers=1, servers=2, env={"KVSCOPE_SHM": "0"})
+    await_files(job, "ready")
+    with spare_memory(60 << 20, job["server1"].process.pid):
+        (job.directory / "limited").touch()
+        [(error, values)] = job.wait().results
+    assert ('server1: the table "t": out of memory' in error, values) == (True, [-1])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

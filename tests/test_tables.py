@@ -267,6 +267,27 @@ def test_a_step_that_a_worker_never_makes_is_an_error_that_names_it(cluster):
     assert 'worker0 waits for step 1 of the table "t"' in job["worker1"].output
 
 
+def test_workers_that_wait_for_a_long_lookup_are_not_deadlocked(cluster):
+    def work(kv):
+        table = Table(kv, "t", 64)
+        table.use(np.arange(600_000))
+        return table.stats()["rows"]
+
+    env = {"KVSCOPE_DEADLOCK_TIMEOUT": "0.02"}
+    assert cluster.run(work, workers=1, servers=1, env=env).results == [600_000]
+
+
+def test_a_join_does_not_hide_the_failure_of_the_step_before_it(cluster):
+    def work(kv):
+        table = Table(kv, "t", 1)
+        table.train([1])
+        join(table)
+        return refusal(table.read, [1]), table.stats()["steps"]
+
+    [(error, steps)] = cluster.run(work, workers=1).results
+    assert ("it has no optimizer" in error, steps) == (True, 1)
+
+
 def test_every_workers_change_of_rate_counts_once_from_the_next_step(cluster):
     def work(kv):
         table = Table(kv, "t", 1, ("sgd", {"learning_rate": 1, "momentum": 0.5}), init="constant")

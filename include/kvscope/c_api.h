@@ -1090,7 +1090,7 @@ int KVScopeCreateTable(KVStoreHandle handle,
  *
  * In a synchronous store every worker steps every table, with or without gradients, and its later lookups see the
  * result. The call waits only for these tables' previous step. If this one fails, the next call that waits for one of
- * them says so.
+ * them says so, and does nothing else. Some servers may have applied it.
  */
 int KVScopeStepTables(KVStoreHandle handle,
                       uint32_t num,
@@ -1140,7 +1140,7 @@ int KVScopeGetTableIds(KVStoreHandle handle,
 
 /**
  * Waits for this worker's steps of a table, and sets the rows of `values->rows` ids, with fresh optimizer state.
- * Missing rows are made without admission. One worker makes the call, or all make the same between two steps.
+ * Missing rows are made without admission, and count against a cap as any do. One worker makes the call, or all make the same between two steps.
  */
 int KVScopeSetTableRows(KVStoreHandle handle,
                         const char *name,

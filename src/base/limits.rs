@@ -11,6 +11,8 @@ use super::free_memory::{Allowance, allowances};
 
 /// Rust aborts when a small allocation fails, so this much is always left for those.
 const HEADROOM: usize = 8 << 20;
+/// The kernel may refuse this much even to a process without limits, if the host does not have it.
+const HUGE: usize = 1 << 30;
 /// How much may be asked for between two looks at the limits.
 const ALLOWANCE: usize = 1 << 20;
 
@@ -25,7 +27,7 @@ pub fn ensure_memory(bytes: usize) -> Result<()> {
     if LEFT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok() {
         return Ok(());
     }
-    if memory_limit().is_some() && !can_map(bytes.saturating_add(HEADROOM)) {
+    if (bytes >= HUGE || memory_limit().is_some()) && !can_map(bytes.saturating_add(HEADROOM)) {
         return Err(out_of_memory(bytes));
     }
     LEFT.store(ALLOWANCE, Relaxed);
@@ -54,7 +56,7 @@ fn can_map(len: usize) -> bool {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the kernel chooses an unused address, and nothing else learns of it.
     unsafe {
-        mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE | MapFlags::NORESERVE)
+        mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE)
             .and_then(|start| munmap(start, len))
             .is_ok()
     }

@@ -60,7 +60,7 @@ pub unsafe extern "C" fn KVScopeCreateTable(
 ///
 /// In a synchronous store every worker steps every table, with or without gradients, and its later lookups see the
 /// result. The call waits only for these tables' previous step. If this one fails, the next call that waits for one of
-/// them says so.
+/// them says so, and does nothing else. Some servers may have applied it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeStepTables(
     handle: KVStoreHandle,
@@ -153,7 +153,7 @@ pub unsafe extern "C" fn KVScopeGetTableIds(
 }
 
 /// Waits for this worker's steps of a table, and sets the rows of `values->rows` ids, with fresh optimizer state.
-/// Missing rows are made without admission. One worker makes the call, or all make the same between two steps.
+/// Missing rows are made without admission, and count against a cap as any do. One worker makes the call, or all make the same between two steps.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeSetTableRows(
     handle: KVStoreHandle,
@@ -192,6 +192,6 @@ pub unsafe extern "C" fn KVScopeExportTables(
 ) -> c_int {
     api!(KVScopeExportTables, || unsafe {
         let names = (!names.is_null()).then(|| texts(num, names, "names")).transpose()?;
-        crate::store::export(&tables(handle)?, text(path, "path")?.as_ref(), names.as_deref())
+        crate::store::export(&*tables(handle)?, text(path, "path")?.as_ref(), names.as_deref())
     })
 }

@@ -3,6 +3,7 @@
 use crate::base::{Buffer, Result};
 use crate::protocol::tables::{TableCommand, unframe};
 use crate::server::{ReadRequest, TableSet};
+use crate::transfer::{Chunk, Reassembler, Source};
 
 /// Each line is a head, and after a tab the bytes that follow it.
 pub fn tables(bytes: &[u8]) {
@@ -30,11 +31,11 @@ fn take(set: &mut TableSet, line: &[u8]) -> Result<()> {
         Ok((TableCommand::Save { .. } | TableCommand::Stage { .. }, _)) => Ok(()),
         Ok(_) => set.execute(0, &bytes).map(drop),
         Err(_) => {
-            let request = ReadRequest::new(&bytes)?;
+            let request = ReadRequest::new(Reassembler::starting_with(Chunk::whole(Source::Owned(bytes))))?;
             set.check(&request)?;
             match request.head.kind.is_lookup() {
                 true => set.look_up(&request, &mut Buffer::zeroed(request.head.reply_len())?),
-                false => set.step_alone(&request, &bytes),
+                false => set.step_alone(&request),
             }
         }
     }

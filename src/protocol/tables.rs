@@ -27,18 +27,19 @@ pub fn frame(head: &impl Serialize) -> Result<Vec<u8>> {
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
-/// The head of a frame, and where the rest begins.
-pub fn unframe<Head: DeserializeOwned>(bytes: &[u8]) -> Result<(Head, usize)> {
+/// Where the head of a frame that begins with these bytes ends.
+pub fn frame_len(bytes: &[u8]) -> Result<usize> {
     let len = bytes.first_chunk().map(|&len| u64::from_le_bytes(len) as usize);
     let len = len.filter(|&len| len <= MAX_HEAD_BYTES && len.is_multiple_of(8));
-    let json = len
-        .and_then(|len| bytes.get(8..8 + len))
-        .ok_or_else(|| error!("a message about tables has no head"))?;
+    len.map(|len| 8 + len).ok_or_else(|| error!("a message about tables has no head"))
+}
+
+/// The head of a frame, and where the rest begins.
+pub fn unframe<Head: DeserializeOwned>(bytes: &[u8]) -> Result<(Head, usize)> {
+    let end = frame_len(bytes)?;
+    let json = bytes.get(8..end).ok_or_else(|| error!("a message about tables ends inside its head"))?;
     ensure_memory(16 * json.len())?;
-    // The bytes may lie in a worker's memory, which could change under the parser.
-    let head =
-        serde_json::from_slice(&Vec::from(json)).context(|| "a message about tables has a malformed head")?;
-    Ok((head, 8 + json.len()))
+    Ok((serde_json::from_slice(json).context(|| "a message about tables has a malformed head")?, end))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -155,6 +156,9 @@ pub enum TableCommand {
         tables: Vec<String>,
         change: TableOptimizer,
         steps: u64,
+        /// Whether the server is only to say if it could make the change.
+        #[serde(default)]
+        is_dry_run: bool,
     },
     Describe {
         table: String,
@@ -168,6 +172,10 @@ pub enum TableCommand {
     SetRows {
         table: String,
         ids: usize,
+    },
+    /// The ids follow. The reply is followed by the rows of those that have one.
+    ReadRows {
+        table: String,
     },
     /// The ids follow.
     RemoveRows {
@@ -200,6 +208,8 @@ pub struct TableReply {
     /// The save that a delta could follow.
     pub last_save: Option<u64>,
     pub next_shard: Option<usize>,
+    /// The ids that have no row.
+    pub absent: Vec<u64>,
     pub saved: Option<SavedTable>,
 }
 

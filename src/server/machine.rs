@@ -55,6 +55,8 @@ pub struct Server<H> {
     relay: Relay,
     /// Commands that wait for the keys that are with compute threads.
     held: Vec<(NodeId, CallTag, Command, Option<Box<Reservation>>)>,
+    /// Probes that wait for the tables' thread. Workers that wait for it are not deadlocked.
+    held_probes: Vec<(NodeId, CallTag, Option<Box<Reservation>>)>,
     profiler_tasks: Vec<ProfilerTask>,
     /// The latest capture that each rank has asked to be followed.
     captures: Vec<u32>,
@@ -95,6 +97,7 @@ impl<H: Host> Server<H> {
             compute: ComputeQueue::default(),
             relay: Relay::default(),
             held: Vec::new(),
+            held_probes: Vec::new(),
             profiler_tasks: Vec::new(),
             captures: vec![0; settings.workers as usize],
             awaiting_profiler: BTreeMap::new(),
@@ -125,13 +128,17 @@ impl<H: Host> Server<H> {
                     .for_each(|(store, key)| store.take_back(slot, key, &mut self.compute, out));
             }
             Subject::Tables(done) => {
-                let Some(store) = store else { return };
-                let taken =
-                    store.tables.as_mut().and_then(|tables| tables.take_back(*done, self.policy.workers));
-                if let Some(Entry { operation, key, round, worker }) = taken {
-                    self.flight.record(Entry { operation, key: Target::Tables(key), round, worker });
+                if let Some(store) = store {
+                    let taken =
+                        store.tables.as_mut().and_then(|tables| tables.take_back(*done, self.policy.workers));
+                    if let Some(Entry { operation, key, round, worker }) = taken {
+                        self.flight.record(Entry { operation, key: Target::Tables(key), round, worker });
+                    }
+                    store.dispatch_tables(&mut self.compute);
                 }
-                return store.dispatch_tables(&mut self.compute);
+                for (from, tag, _) in std::mem::take(&mut self.held_probes) {
+                    self.execute(from, tag, Command::Probe, out);
+                }
             }
         }
         if self.compute.away == 0 && std::mem::take(&mut self.compute.is_draining) {
@@ -330,6 +337,10 @@ impl<H: Host> Server<H> {
     }
 
     fn execute(&mut self, from: NodeId, tag: CallTag, command: Command, out: &mut Outbox) {
+        let tables = || self.stores.values().flat_map(|(store, _)| &store.tables);
+        if command == Command::Probe && tables().any(|tables| tables.is_busy()) {
+            return self.held_probes.push((from, tag, self.policy.queued.reserve(from, 0)));
+        }
         if needs_keys(&command) && self.compute.away > 0 {
             self.compute.is_draining = true;
             let reservation = self.policy.queued.reserve(from, command.weight());

@@ -9,6 +9,7 @@ use std::path::Path;
 use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
+use super::index::BATCH;
 use super::part::TablePart;
 use super::shards::Shards;
 use super::slab::{HEADER_WORDS, Header, id_of};
@@ -32,18 +33,25 @@ pub struct SavedTable {
     pub updates: u64,
     pub steps: u64,
     pub rows: u64,
+    /// The most rows that it was allowed, and the 4-byte words of each one's values and state.
+    pub cap: u64,
+    pub record_words: usize,
     /// The whole table, and then each delta.
     pub saves: Vec<TableSave>,
 }
 
 impl SavedTable {
     /// Two servers' parts of one save, together.
-    pub fn merged(mut self, other: Self) -> Self {
+    pub fn merged(mut self, other: Self) -> Result<Self> {
+        ensure!(
+            self.record_words == other.record_words,
+            "its servers have different optimizers; set one again"
+        );
         self.rows += other.rows;
         self.steps = self.steps.max(other.steps);
         self.updates = self.updates.max(other.updates);
         self.saves.iter_mut().zip(other.saves).for_each(|(ours, theirs)| ours.files.extend(theirs.files));
-        self
+        Ok(self)
     }
 }
 
@@ -151,6 +159,8 @@ impl TablePart {
             updates: self.optimizer.as_ref().map_or(0, |optimizer| optimizer.updates),
             steps: self.counts.steps,
             rows: self.rows.len().into(),
+            cap: self.cap(),
+            record_words: self.layout.words(),
             saves: vec![TableSave {
                 number,
                 files: vec![RowFile { name, shards: self.shards.clone(), bytes, crc32 }],
@@ -195,8 +205,9 @@ impl TablePart {
             Ok(optimizer)
         };
         part.set_optimizer(saved.optimizer.as_ref().map(restore).transpose()?)?;
-        // The rows are kept even where this server gets more than its share, which a later step puts right.
-        ensure!(saved.rows <= part.cap(), "its {} rows are more than its cap of {}", saved.rows, part.cap());
+        // A server keeps more rows than its share if it gets them. So a table that refuses may be a little over its cap.
+        let (rows, cap) = (saved.rows, part.cap());
+        ensure!(rows <= cap || saved.cap <= cap, "its {rows} rows are more than its cap of {cap}");
         part.counts = self.counts.clone();
         part.counts.steps = saved.steps.min(i64::MAX as u64);
         ensure_memory(2 * BUFFER_BYTES)?;
@@ -235,19 +246,22 @@ impl TablePart {
             read(bytes_of_mut(&mut id))?;
             self.rows.find(id).into_iter().for_each(|slot| self.rows.remove(slot));
         }
-        let (mut header, mut skipped) = (Header::default(), vec![0; self.layout.words()]);
-        for _ in 0..rows {
-            read(bytes_of_mut(&mut header))?;
-            let (id, usage) = (id_of(&header), Usage(header[2]));
-            let record = if is_ours(id) {
+        let row_words = HEADER_WORDS + self.layout.words();
+        let mut batch = vec![0u32; BATCH.min(BUFFER_BYTES / 4 / row_words).max(1) * row_words];
+        for first in (0..rows as usize * row_words).step_by(batch.len()) {
+            let len = batch.len().min(rows as usize * row_words - first);
+            read(cast_slice_mut(&mut batch[..len]))?;
+            let all = batch[..len].chunks_exact(row_words).filter_map(<[u32]>::split_first_chunk);
+            let own = all.filter(|(header, _)| is_ours(id_of(header)));
+            self.rows.prefetch_ids(own.clone().map(|(header, _)| id_of(header)));
+            for (header, record) in own {
+                let (id, usage) = (id_of(header), Usage(header[2]));
                 let slot = self.rows.find(id).map_or_else(|| self.rows.insert(id, usage, None), Ok)?;
                 self.rows.touch(slot, usage);
-                self.rows.record_mut(slot)
-            } else {
-                &mut skipped
-            };
-            read(cast_slice_mut(record))?;
+                self.rows.record_mut(slot).copy_from_slice(record);
+            }
         }
+        let mut header = Header::default();
         for _ in 0..candidates {
             read(bytes_of_mut(&mut header))?;
             if takes_candidates && is_ours(id_of(&header)) {

@@ -14,7 +14,7 @@ const ENTRIES: usize = 12;
 /// A shard grows when its buckets have this many entries on average, in tenths.
 const MOST_LOAD: usize = 96;
 /// So many searches go together.
-const BATCH: usize = 64;
+pub const BATCH: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
@@ -129,6 +129,14 @@ impl Index {
     pub fn find(&self, id: u64, slab: &Slab) -> Option<u32> {
         let hash = self.hasher.hash(id);
         self.shards[shard_of(hash)].find(hash, |slot| slab.id(slot) == id)
+    }
+
+    /// Starts to fetch an id's first two buckets. A search for a new id often needs both.
+    #[inline]
+    pub fn prefetch(&self, id: u64) {
+        let hash = self.hasher.hash(id);
+        let shard = &self.shards[shard_of(hash)];
+        shard.path(hash).take(2).for_each(|at| prefetch(&shard.buckets[at].tags[..1]));
     }
 
     pub fn find_all(&self, ids: &[u64], slab: &Slab) -> Vec<Option<u32>> {

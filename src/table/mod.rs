@@ -2,11 +2,12 @@
 //!
 //! A hash sends an id to one of many fixed `shards`, and a server holds the [`TablePart`] for some of those. A part
 //! keeps its `rows` in a `slab`, found through an `index`, and decides which ids get and keep one (`admission`,
-//! `usage`). A worker reduces its `bags` to distinct ids before it asks, and pools the rows that come back.
+//! `usage`, `eviction`). A worker reduces its `bags` to distinct ids before it asks, and pools the rows that come back.
 
 mod admission;
 mod bags;
 mod distinct;
+mod eviction;
 mod file;
 mod first_values;
 mod gradient;
@@ -29,7 +30,7 @@ pub use file::{RowFile, SavedTable, TableSave};
 pub use gradient::Gradient;
 pub use hash::IdHasher;
 pub use matrix::Matrix;
-pub use part::TablePart;
+pub use part::{OptimizerPlan, TablePart};
 pub use settings::TableSettings;
 pub use shards::{ShardMap, Shards};
 pub use stats::TableStats;

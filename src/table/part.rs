@@ -1,12 +1,15 @@
 //! One server's part of a table: which ids get a row, what a lookup reads, and which rows go.
 
 use super::admission::Candidates;
-use super::hash::{IdHasher, Random};
+use super::eviction::Victims;
+use super::hash::IdHasher;
+use super::index::BATCH;
 use super::record::RecordLayout;
 use super::row_math::{ROWS_AHEAD, with_width};
 use super::rows::Rows;
 use super::settings::TableSettings;
 use super::shards::Shards;
+use super::slab::HEADER_WORDS;
 use super::stats::{HotIds, TableStats};
 use super::usage::Usage;
 use crate::base::limits::ensure_memory;
@@ -16,11 +19,15 @@ use crate::tensor::kernels::prefetch;
 
 /// What `max_bytes` counts for a row besides its record: its header, and its share of the index at its emptiest.
 const ROW_OVERHEAD: u64 = 24;
-/// A victim is the least used of some rows drawn at random. More are drawn while all are worth more than a new row.
-const DRAWN_AT_ONCE: usize = 8;
-const MOST_DRAWN: usize = 64;
 /// Each step looks at least at this many rows for expired ones.
 const LEAST_SWEPT: u32 = 64 << 10;
+
+/// A change that has been checked.
+pub enum OptimizerPlan {
+    Set(Option<RowOptimizer>),
+    /// Other settings, from [`RowOptimizer::changed`].
+    Update(Spec),
+}
 
 pub struct TablePart {
     pub(super) settings: TableSettings,
@@ -32,14 +39,14 @@ pub struct TablePart {
     /// Only the counts are kept up to date.
     pub(super) counts: TableStats,
     pub(super) hot_ids: HotIds,
-    /// The most rows that its share of the cap allows.
-    pub(super) room: u64,
+    /// What `room` last gave.
+    room: u64,
     /// Why it could not grow. It is tried again in the next lookup.
     lack: Option<Error>,
     has_warned: bool,
-    /// The next slot to look at for an expired row.
-    swept: u32,
-    random: Random,
+    /// The slots below the first number are still to be looked at for expired rows, at so many in each step.
+    sweep: (u32, u32),
+    victims: Victims,
     row: Vec<f32>,
 }
 
@@ -48,7 +55,7 @@ impl TablePart {
         ensure_memory(64 << 10)?;
         let layout =
             RecordLayout { width: settings.width, dtype: settings.dtype, state: RowState::default() };
-        let mut part = Self {
+        Ok(Self {
             rows: Rows::new(IdHasher::new(&settings.name), layout.words()),
             candidates: Candidates::new(shards.share_of(settings.max_candidates)),
             optimizer: None,
@@ -57,15 +64,13 @@ impl TablePart {
             room: 0,
             lack: None,
             has_warned: false,
-            swept: 0,
-            random: Random::new(settings.seed, 0),
+            sweep: (0, 0),
+            victims: Victims::new(settings.seed),
             row: vec![0.0; settings.width],
             settings,
             shards,
             layout,
-        };
-        part.room = part.shards.share_of(part.cap());
-        Ok(part)
+        })
     }
 
     pub fn settings(&self) -> &TableSettings {
@@ -77,6 +82,11 @@ impl TablePart {
         let by_bytes =
             self.settings.max_bytes.map(|bytes| bytes / (4 * self.layout.words() as u64 + ROW_OVERHEAD));
         by_bytes.into_iter().chain(self.settings.max_rows).min().unwrap_or(u64::MAX)
+    }
+
+    /// The most rows here. With none at all, its ids could never be trained.
+    fn room(&self) -> u64 {
+        self.shards.share_of(self.cap()).max(1)
     }
 
     pub fn stats(&self) -> TableStats {
@@ -98,7 +108,6 @@ impl TablePart {
         let layout = RecordLayout { state, ..self.layout };
         self.rows.reshape(layout.words(), layout.value_words())?;
         (self.layout, self.optimizer) = (layout, optimizer);
-        self.room = self.shards.share_of(self.cap());
         Ok(())
     }
 
@@ -108,9 +117,22 @@ impl TablePart {
         self.optimizer.as_ref().ok_or_else(lack)
     }
 
-    /// Gives the optimizer other settings, which [`RowOptimizer::changed`] has made.
-    pub fn update_optimizer(&mut self, spec: Spec) {
-        self.optimizer.iter_mut().for_each(|optimizer| optimizer.spec = spec.clone());
+    /// How much memory it would take to copy the rows for another optimizer.
+    pub fn bytes_to_set(&self, optimizer: Option<&RowOptimizer>) -> usize {
+        let words =
+            RecordLayout { state: optimizer.map(RowOptimizer::state).unwrap_or_default(), ..self.layout }
+                .words();
+        if words == self.layout.words() { 0 } else { 4 * (HEADER_WORDS + words) * self.rows.len() as usize }
+    }
+
+    pub fn change_optimizer(&mut self, plan: OptimizerPlan) -> Result<()> {
+        match plan {
+            OptimizerPlan::Set(optimizer) => return self.set_optimizer(optimizer),
+            OptimizerPlan::Update(spec) => {
+                self.optimizer.iter_mut().for_each(|optimizer| optimizer.spec = spec.clone())
+            }
+        }
+        Ok(())
     }
 
     pub fn check_ids(&self, ids: &[u64]) -> Result<()> {
@@ -179,8 +201,19 @@ impl TablePart {
         if let Some((&id, &count)) = ids.iter().zip(uses).max_by_key(|&(_, &count)| count) {
             self.hot_ids.count(id, count.into());
         }
+        self.begin_adding();
+        for batch in missing.chunks(BATCH) {
+            self.rows.prefetch_ids(batch.iter().map(|&at| ids[at]));
+            batch.iter().try_for_each(|&at| self.admit(ids[at], uses[at]).map(|slot| slots[at] = slot))?;
+        }
+        Ok(())
+    }
+
+    /// Forgets what was found out when rows were last added.
+    pub(super) fn begin_adding(&mut self) {
+        self.room = self.room();
         self.lack = None;
-        missing.into_iter().try_for_each(|at| self.admit(ids[at], uses[at]).map(|slot| slots[at] = slot))
+        self.victims.reconsider();
     }
 
     /// Counts the sightings of an id that was found to have no live row, and makes one if those are enough.
@@ -198,7 +231,8 @@ impl TablePart {
             }
         }
         let slot = self.make_room(id, Usage::default().used(self.counts.steps, sightings))?;
-        Ok(slot.inspect(|&slot| self.start_row(id, slot)))
+        self.start_row(id, slot);
+        Ok(Some(slot))
     }
 
     /// Gives a new row its first value.
@@ -219,13 +253,14 @@ impl TablePart {
         Some(slot)
     }
 
-    /// A new slot for an id, or a victim's. There is none only if this server's share of the cap is no row at all.
-    fn make_room(&mut self, id: u64, usage: Usage) -> Result<Option<u32>> {
+    /// A new slot for an id, or a victim's.
+    fn make_room(&mut self, id: u64, usage: Usage) -> Result<u32> {
         if let Some(slot) = self.grow(id, usage) {
-            return Ok(Some(slot));
+            return Ok(slot);
         }
         let held = self.rows.len();
-        if !self.settings.evicts {
+        let victim = self.settings.evicts.then(|| self.victims.next(&self.rows, self.counts.steps)).flatten();
+        if victim.is_none() {
             let full = || error!("it has its share of the cap of {} rows", self.cap());
             let cause = self.lack.clone().unwrap_or_else(full).with_kind(ErrorKind::Exhausted);
             return Err(
@@ -236,60 +271,45 @@ impl TablePart {
             log::warn!("the table {:?} evicts rows beyond {held}: {lack}", self.settings.name);
             self.has_warned = true;
         }
-        let Some(victim) = self.choose_victim() else { return Ok(None) };
-        let slot = self.rows.insert(id, usage, Some(victim))?;
+        let slot = self.rows.insert(id, usage, victim)?;
         self.counts.evicted += 1;
         self.counts.created += 1;
-        Ok(Some(slot))
-    }
-
-    fn choose_victim(&mut self) -> Option<u32> {
-        let (slab, now) = (self.rows.slab(), self.counts.steps);
-        let valued = |slot: u32| (slab.usage(slot).worth(now), slot);
-        let lesser = |a: (f32, u32), b: (f32, u32)| if b.0 < a.0 { b } else { a };
-        if slab.len() as usize <= MOST_DRAWN {
-            return (0..slab.len()).map(valued).reduce(lesser).map(|(_, slot)| slot);
-        }
-        let mut least = (f32::INFINITY, 0);
-        for _ in 0..MOST_DRAWN / DRAWN_AT_ONCE {
-            let drawn: [u32; DRAWN_AT_ONCE] = std::array::from_fn(|_| self.random.below(slab.len()));
-            drawn.iter().for_each(|&slot| slab.prefetch_header(slot));
-            least = drawn.map(valued).into_iter().fold(least, lesser);
-            if least.0 <= 1.0 {
-                break;
-            }
-        }
-        Some(least.1)
+        Ok(slot)
     }
 
     fn expire(&mut self, slot: u32) {
+        self.victims.reconsider();
         self.rows.remove(slot);
         self.counts.expired += 1;
+    }
+
+    /// Looks at some rows for expired ones. It goes through them all in half the `steps` that one takes to expire.
+    fn sweep(&mut self, steps: u32) {
+        let (mut end, mut quota) = self.sweep;
+        if end == 0 {
+            end = self.rows.len();
+            quota = end.div_ceil(steps.div_ceil(2)).max(LEAST_SWEPT);
+        }
+        self.sweep = (end.saturating_sub(quota), quota);
+        // It goes down, so that the row which fills a gap has been looked at already.
+        for slot in (self.sweep.0..end.min(self.rows.len())).rev() {
+            if self.has_expired(self.rows.slab().usage(slot)) {
+                self.expire(slot);
+            }
+        }
     }
 
     /// Counts a step. It drops rows that have expired, and those beyond the cap after a load or a larger optimizer.
     pub fn end_step(&mut self) {
         self.counts.steps += 1;
         self.rows.forget_lookups();
-        let len = self.rows.len();
-        // The sweep goes round at least once in the time that a row takes to expire.
-        for _ in
-            0..self.settings.expire_after.map_or(0, |steps| len.div_ceil(steps).max(LEAST_SWEPT).min(len))
-        {
-            // It goes down, so that the row which fills a gap has been looked at already.
-            self.swept =
-                self.swept.min(self.rows.len()).checked_sub(1).unwrap_or_else(|| self.rows.len() - 1);
-            if self.has_expired(self.rows.slab().usage(self.swept)) {
-                self.expire(self.swept);
-            }
-        }
-        if self.rows.len() <= LEAST_SWEPT {
-            self.swept = 0;
-        }
+        self.settings.expire_after.into_iter().for_each(|steps| self.sweep(steps));
+        self.begin_adding();
         while self.settings.evicts
             && u64::from(self.rows.len()) > self.room
-            && let Some(victim) = self.choose_victim()
+            && let Some(victim) = self.victims.next(&self.rows, self.counts.steps)
         {
+            self.victims.reconsider();
             self.rows.remove(victim);
             self.counts.evicted += 1;
         }
@@ -305,21 +325,38 @@ impl TablePart {
             ids.len()
         );
         self.check_ids(ids)?;
-        self.lack = None;
-        for (&id, values) in ids.iter().zip(values.chunks_exact(width)) {
-            let found = self.rows.find(id);
+        self.begin_adding();
+        for (at, (&id, values)) in ids.iter().zip(values.chunks_exact(width)).enumerate() {
+            if at % BATCH == 0 {
+                self.rows.prefetch_ids(ids[at..].iter().copied());
+            }
+            let found = self.rows.find(id).inspect(|_| self.victims.reconsider());
             found
                 .into_iter()
                 .for_each(|slot| self.rows.touch(slot, self.rows.slab().usage(slot).used(now, 1)));
-            let made = || self.make_room(id, Usage::default().used(now, 1));
-            if let Some(slot) = found.map_or_else(made, |slot| Ok(Some(slot)))? {
-                self.candidates.take(id);
-                let record = self.rows.record_mut(slot);
-                record.fill(0);
-                self.layout.write_values(record, values);
-            }
+            let slot = found.map_or_else(|| self.make_room(id, Usage::default().used(now, 1)), Ok)?;
+            self.candidates.take(id);
+            let record = self.rows.record_mut(slot);
+            record.fill(0);
+            self.layout.write_values(record, values);
         }
         Ok(())
+    }
+
+    /// The rows of those ids that have one, and the ids that do not.
+    pub fn read_rows(&self, ids: &[u64]) -> Result<(Vec<f32>, Vec<u64>)> {
+        ensure_memory(ids.len().saturating_mul(64 + 16 * self.layout.width))?;
+        let (slab, mut rows, mut absent) = (self.rows.slab(), Vec::new(), Vec::new());
+        for (&id, slot) in ids.iter().zip(self.rows.find_all(ids)) {
+            let Some(slot) = slot.filter(|&slot| !self.has_expired(slab.usage(slot))) else {
+                absent.push(id);
+                continue;
+            };
+            let start = rows.len();
+            rows.resize(start + self.layout.width, 0.0);
+            self.layout.read_values(slab.record(slot), &mut rows[start..]);
+        }
+        Ok((rows, absent))
     }
 
     pub fn remove_rows(&mut self, ids: &[u64]) {

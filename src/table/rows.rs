@@ -3,11 +3,12 @@
 use fixedbitset::FixedBitSet;
 
 use super::hash::IdHasher;
-use super::index::Index;
+use super::index::{BATCH, Index};
 use super::slab::Slab;
 use super::usage::Usage;
 use crate::base::limits::ensure_memory;
 use crate::base::{ErrorKind, Result, error};
+use crate::tensor::kernels::prefetch;
 
 /// The most ids of lookups that are remembered at once. Each lookup counts for 64 more.
 const MOST_REMEMBERED_IDS: usize = 1 << 20;
@@ -79,6 +80,17 @@ impl Rows {
 
     pub fn find_all(&self, ids: &[u64]) -> Vec<Option<u32>> {
         self.index.find_all(ids, &self.slab)
+    }
+
+    /// Starts to fetch what a search for each of the first [`BATCH`] ids will read.
+    pub fn prefetch_ids(&self, ids: impl Iterator<Item = u64>) {
+        ids.take(BATCH).for_each(|id| self.index.prefetch(id));
+    }
+
+    /// Starts to fetch what it takes to replace a row.
+    pub fn prefetch_row(&self, slot: u32) {
+        self.index.prefetch(self.slab.id(slot));
+        prefetch(self.slab.record(slot));
     }
 
     /// Keeps the slots of a lookup that has touched a row for each id. Its gradient then needs no search.

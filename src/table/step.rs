@@ -2,6 +2,7 @@
 //!
 //! A block of rows at a time is gathered into arrays, in the form that the optimizers' kernels take for any key.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -25,8 +26,8 @@ const BLOCK_FLOATS: usize = 2 << 10;
 /// One worker's gradient.
 pub struct Contribution<'a> {
     pub ids: &'a [u64],
-    /// A row for each id.
-    pub values: &'a [f32],
+    /// A row for each id, in runs.
+    pub rows: Vec<Cow<'a, [f32]>>,
 }
 
 /// The rows of some contributions, by slot. Those of one slot keep the order of the contributions.
@@ -39,7 +40,7 @@ struct Merged<'a> {
 
 impl<'a> Merged<'a> {
     /// `slots` has a list for each contribution. An id without a slot is left out.
-    fn new(contributions: &[Contribution<'a>], slots: &[Vec<Option<u32>>], width: usize) -> Result<Self> {
+    fn new(contributions: &'a [Contribution], slots: &[Vec<Option<u32>>], width: usize) -> Result<Self> {
         let total = slots.iter().map(Vec::len).sum();
         let mut distinct = Distinct::with_room(total)?;
         let mut numbers = Vec::with_capacity(total);
@@ -52,12 +53,14 @@ impl<'a> Merged<'a> {
         let mut rows = vec![&[][..]; numbers.len()];
         let mut numbers = numbers.into_iter();
         for (contribution, slots) in contributions.iter().zip(slots) {
-            let wanted =
-                contribution.values.chunks_exact(width).zip(slots).filter(|(_, slot)| slot.is_some());
-            for ((row, _), number) in wanted.zip(&mut numbers) {
-                let end = &mut ends[number as usize];
-                rows[*end as usize] = row;
-                *end += 1;
+            let mut slots = slots.iter();
+            for run in &contribution.rows {
+                let wanted = run.chunks_exact(width).zip(&mut slots).filter(|(_, slot)| slot.is_some());
+                for ((row, _), number) in wanted.zip(&mut numbers) {
+                    let end = &mut ends[number as usize];
+                    rows[*end as usize] = row;
+                    *end += 1;
+                }
             }
         }
         Ok(Self { slots: distinct_slots, ends, rows })
@@ -154,6 +157,7 @@ impl TablePart {
     fn slots_to_update(&mut self, ids: &[u64]) -> Vec<Option<u32>> {
         let now = self.counts.steps;
         let first_use = Usage::default().used(now, 1);
+        self.begin_adding();
         let mut slots = self.rows.find_all(ids);
         for (slot, &id) in slots.iter_mut().zip(ids) {
             // A peer might list an id twice.

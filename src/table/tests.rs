@@ -35,7 +35,7 @@ impl Whole {
         self.each_part(ids, |part, ids| {
             let mut values = vec![0.0; ids.len() * part.layout.width];
             part.look_up(ids, Some(&vec![1; ids.len()]), &mut values).unwrap();
-            part.update(&[Contribution { ids, values: &values }]).unwrap();
+            part.update(&[Contribution { ids, rows: vec![values.into()] }]).unwrap();
             part.end_step();
         });
     }
@@ -57,7 +57,8 @@ impl Whole {
         let save = |(server, part): (usize, &mut TablePart)| {
             part.save(directory, format!("{number}-{server}.rows"), number, base).unwrap()
         };
-        let mut saved = self.0.iter_mut().enumerate().map(save).reduce(SavedTable::merged).unwrap();
+        let mut saved =
+            self.0.iter_mut().enumerate().map(save).reduce(|all, part| all.merged(part).unwrap()).unwrap();
         saved.saves.splice(..0, earlier.into_iter().flat_map(|earlier| earlier.saves));
         saved
     }

@@ -122,19 +122,16 @@ impl Reassembler {
         })
     }
 
-    /// Lets go of the chunks before `end`, which have been read. Fails if they changed meanwhile.
-    pub fn release(&mut self, end: usize) -> Result<()> {
-        let intact = self.first.as_ref().map_or(Ok(()), |(_, bytes)| bytes.check_intact());
-        while self.pop_if(|offset, bytes| offset + bytes.len() <= end).is_some() {}
-        intact
+    /// Fails if its bytes may have changed while they were being read.
+    pub fn check_intact(&self) -> Result<()> {
+        self.first.as_ref().map_or(Ok(()), |(_, bytes)| bytes.check_intact())
     }
 
-    /// All of a complete value in one piece. It is copied only if it came in several.
-    pub fn into_source(mut self, pool: &Pool) -> Result<Source> {
-        match self.first.take_if(|_| self.rest.is_empty()) {
-            Some((_, whole)) => Ok(whole),
-            None => self.take(0..self.total, pool).map(Source::Owned),
-        }
+    /// Lets go of the chunks before `end`, which have been read. Fails if they changed meanwhile.
+    pub fn release(&mut self, end: usize) -> Result<()> {
+        let intact = self.check_intact();
+        while self.pop_if(|offset, bytes| offset + bytes.len() <= end).is_some() {}
+        intact
     }
 
     /// Removes `range`, which must have arrived, as one buffer. A chunk that is exactly that is not copied.

@@ -80,6 +80,11 @@ impl TableQueue {
         self.ready.push_back((work, reservation));
     }
 
+    /// Whether it has work that needs nothing from any worker.
+    pub fn is_busy(&self) -> bool {
+        self.rounds.is_none() || !self.ready.is_empty()
+    }
+
     /// The next task, unless one is under way. Each has one piece of work, so that its replies leave at once.
     pub fn next_task(&mut self) -> Option<TableTask> {
         let rounds = self.rounds.take_if(|_| !self.ready.is_empty())?;

@@ -16,7 +16,7 @@ use crate::server::reply::{PendingReply, answer};
 use crate::server::request::KeyRequest;
 use crate::table::TableStats;
 use crate::trace::flight::{Entry, OpenRound};
-use crate::transfer::Source;
+use crate::transfer::Reassembler;
 
 pub enum TableWork {
     /// One that has arrived whole.
@@ -29,7 +29,6 @@ pub enum TableWork {
 /// A step or a join that is owed its reply.
 struct Waiting {
     request: ReadRequest,
-    bytes: Source,
     reply: PendingReply,
     /// How many of its tables are still to be dealt with, and the first failure of one.
     open: usize,
@@ -114,9 +113,8 @@ impl TableRounds {
     fn take(&mut self, KeyRequest { mut reply, values, .. }: KeyRequest, policy: &Policy, out: &mut Outbox) {
         let rank = reply.to.rank();
         let started = policy.probe.now();
-        let read = values.into_source(&policy.pool).and_then(|bytes| Ok((self.read(rank, &bytes)?, bytes)));
-        let (request, bytes) = match read {
-            Ok(read) => read,
+        let request = match self.read(rank, values) {
+            Ok(request) => request,
             Err(error) => return reply.refuse(error, out),
         };
         let key = policy.probe.name(&request.head.label(self.store));
@@ -135,8 +133,7 @@ impl TableRounds {
         }
         let tables: Vec<String> = request.head.segments.iter().map(|segment| segment.table.clone()).collect();
         let is_step = request.head.kind == RequestKind::Step;
-        let place =
-            self.waiting.insert(Waiting { request, bytes, reply, open: tables.len() + 1, error: None });
+        let place = self.waiting.insert(Waiting { request, reply, open: tables.len() + 1, error: None });
         let mut full = Vec::new();
         for (segment, table) in tables.into_iter().enumerate() {
             let round = self.rounds.entry(table.clone()).or_default();
@@ -166,7 +163,7 @@ impl TableRounds {
         self.settle(place, Ok(()), policy, out);
     }
 
-    fn read(&mut self, rank: u32, bytes: &[u8]) -> Result<ReadRequest> {
+    fn read(&mut self, rank: u32, bytes: Reassembler) -> Result<ReadRequest> {
         let request = ReadRequest::new(bytes)?;
         self.set.check(&request)?;
         let mut named = BTreeSet::new();
@@ -180,10 +177,7 @@ impl TableRounds {
 
     fn apply(&mut self, rounds: &[FullRound], policy: &Policy, out: &mut Outbox) {
         let began = policy.probe.now();
-        let gradient = |&(place, segment): &(usize, usize)| {
-            let Waiting { request, bytes, .. } = &self.waiting[place];
-            Some(bytes.check_intact().and(request.contribution(segment, bytes)?))
-        };
+        let gradient = |&(place, segment): &(usize, usize)| self.waiting[place].request.contribution(segment);
         let updates = rounds.iter().map(|round| {
             let gradients = round.steps.iter().filter_map(gradient).collect();
             (&*round.table, TableUpdate { gradients, ends_step: round.ends_step })

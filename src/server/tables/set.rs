@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use bytemuck::{cast_slice, try_cast_slice_mut};
 
 use super::request::ReadRequest;
+use crate::base::limits::ensure_lasting_memory;
 use crate::base::{Context, HelperThreads, Result, ensure, error};
 use crate::optimizer::{RowOptimizer, Spec};
 use crate::protocol::tables::{TableCommand, TableOptimizer, TableReply, frame, read_numbers, unframe};
 use crate::server::dedup::CommandDedup;
-use crate::table::{Contribution, RowFile, ShardMap, Shards, TablePart, TableSettings, TableStats};
+use crate::table::{
+    Contribution, OptimizerPlan, RowFile, ShardMap, Shards, TablePart, TableSettings, TableStats,
+};
 
 /// About how many ids one reply lists.
 const LISTED_IDS: usize = 256 << 10;
@@ -131,13 +134,13 @@ impl TableSet {
     }
 
     /// Applies the step of a store's only worker. If a table with a gradient has no optimizer, none changes.
-    pub fn step_alone(&mut self, request: &ReadRequest, bytes: &[u8]) -> Result<()> {
+    pub fn step_alone(&mut self, request: &ReadRequest) -> Result<()> {
         let mut updates = Vec::new();
         for (at, segment) in request.head.segments.iter().enumerate() {
             if segment.ids.is_some() {
                 self.with(&segment.table, |table| table.optimizer().map(drop))?;
             }
-            let gradients = request.contribution(at, bytes).into_iter().collect();
+            let gradients = request.contribution(at).into_iter().collect();
             updates.push((&*segment.table, TableUpdate { gradients, ends_step: true }));
         }
         self.update(updates).into_iter().collect()
@@ -148,16 +151,26 @@ impl TableSet {
         let (command, start) = unframe(body)?;
         let arrays = &body[start..];
         let mut reply = TableReply::default();
-        let mut listed = Vec::new();
+        let (mut listed, mut rows) = (Vec::new(), Vec::new());
         match command {
             TableCommand::Create { table, width, settings } => {
                 self.create(TableSettings::parse(&table, width, &settings)?)?
             }
-            TableCommand::Optimizer { tables, change, steps } => {
+            TableCommand::Optimizer { tables, change, steps, is_dry_run: true } => {
+                if self.optimizer_changes.original(worker, &(&tables, &change), steps).is_none() {
+                    self.plan_optimizers(&tables, &change)?;
+                }
+            }
+            TableCommand::Optimizer { tables, change, steps, .. } => {
                 if self.optimizer_changes.recognise(worker, &(&tables, &change), steps).is_none() {
-                    self.change_optimizers(&tables, &change)?;
+                    for (name, plan) in tables.iter().zip(self.plan_optimizers(&tables, &change)?) {
+                        self.with(name, |table| table.change_optimizer(plan))?;
+                    }
                     self.optimizer_changes.record(worker, &(&tables, &change), steps);
                 }
+            }
+            TableCommand::ReadRows { table } => {
+                (rows, reply.absent) = self.with(&table, |table| table.read_rows(&read_numbers(arrays)?))?
             }
             TableCommand::Describe { table } => {
                 (reply.stats, reply.last_save) =
@@ -188,7 +201,7 @@ impl TableSet {
             }
             TableCommand::Discard => drop(self.staged.remove(&worker)),
         }
-        Ok([&frame(&reply)?, cast_slice(&listed)].concat())
+        Ok([&frame(&reply)?, cast_slice(&listed), cast_slice(&rows)].concat())
     }
 
     fn create(&mut self, settings: TableSettings) -> Result<()> {
@@ -201,26 +214,25 @@ impl TableSet {
         Ok(())
     }
 
-    /// Nothing changes unless the change suits every table.
-    fn change_optimizers(&mut self, names: &[String], change: &TableOptimizer) -> Result<()> {
-        let plan = |table: &mut TablePart| match change {
-            TableOptimizer::Set(pickle) => {
-                pickle.as_ref().map(|text| Spec::from_pickle(text.as_bytes())).transpose()
+    /// What a change comes to for each table, if it suits them all and there is memory for it.
+    fn plan_optimizers(&mut self, names: &[String], change: &TableOptimizer) -> Result<Vec<OptimizerPlan>> {
+        let mut bytes = 0;
+        let mut plan = |table: &mut TablePart| match change {
+            TableOptimizer::Update(settings) => {
+                table.optimizer()?.changed(settings).map(OptimizerPlan::Update)
             }
-            TableOptimizer::Update(settings) => table.optimizer()?.changed(settings).map(Some),
+            TableOptimizer::Set(pickle) => {
+                let read = |text: &String| {
+                    RowOptimizer::new(Spec::from_pickle(text.as_bytes())?, table.settings().width)
+                };
+                let optimizer = pickle.as_ref().map(read).transpose()?;
+                bytes += table.bytes_to_set(optimizer.as_ref());
+                if bytes > 0 {
+                    ensure_lasting_memory(bytes)?;
+                }
+                Ok(OptimizerPlan::Set(optimizer))
+            }
         };
-        let specs = names.iter().map(|name| self.with(name, plan)).collect::<Result<Vec<_>>>()?;
-        names.iter().zip(specs).try_for_each(|(name, spec)| {
-            self.with(name, |table| match (change, spec) {
-                (TableOptimizer::Update(_), Some(spec)) => {
-                    table.update_optimizer(spec);
-                    Ok(())
-                }
-                (_, spec) => {
-                    let width = table.settings().width;
-                    table.set_optimizer(spec.map(|spec| RowOptimizer::new(spec, width)).transpose()?)
-                }
-            })
-        })
+        names.iter().map(|name| self.with(name, &mut plan)).collect()
     }
 }

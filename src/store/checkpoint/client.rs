@@ -19,17 +19,23 @@ pub struct CheckpointClient<'a> {
     pub ask: Ask<'a>,
 }
 
+/// What a save or a load is for, besides the keys that its client keeps.
+pub(super) struct Selection {
+    pub tables: Vec<Arc<Table>>,
+    /// The store's other keys and tables.
+    pub left_out: BTreeSet<String>,
+}
+
 impl CheckpointClient<'_> {
-    /// Keeps only the keys among `names`, if there is such a list, and gives the tables among them.
-    pub(super) fn select(&mut self, names: Option<&[&str]>) -> Result<Vec<Arc<Table>>> {
-        let Some(names) = names else { return self.tables.select(None) };
-        let (tables, keys): (Vec<&str>, Vec<&str>) = names.iter().partition(|name| self.tables.has(name));
-        let mut unknown = BTreeSet::from_iter(keys);
-        self.keys.retain(|key| unknown.remove(&*key.text));
-        if let Some(name) = unknown.first() {
-            bail!("the store has no key or table {name:?}");
-        }
-        self.tables.select(Some(&tables))
+    /// Keeps only the keys among `names`, if there is such a list.
+    pub(super) fn select(&mut self, names: Option<&[&str]>) -> Result<Selection> {
+        let mut selection = Selection { tables: self.tables.select(None)?, left_out: BTreeSet::new() };
+        let Some(names) = names else { return Ok(selection) };
+        let mut unknown = BTreeSet::from_iter(names.iter().copied());
+        let mut is_named = |name: &str| unknown.remove(name) || !selection.left_out.insert(name.to_owned());
+        self.keys.retain(|key| is_named(&key.text));
+        selection.tables.retain(|table| is_named(table.name()));
+        unknown.first().map_or(Ok(selection), |name| bail!("the store has no key or table {name:?}"))
     }
 
     /// Has every server take a step that needs no key.

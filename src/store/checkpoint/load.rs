@@ -5,11 +5,12 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::client::{Ask, CheckpointClient};
+use super::client::{Ask, CheckpointClient, Selection};
 use super::differences::Differences;
 use super::file::{Checkpoint, Tensor};
 use super::names::{
-    Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, shard_bytes, shards_name, tensor_name, tensor_shape,
+    Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, saved_keys, shard_bytes, shards_name, tensor_name,
+    tensor_shape,
 };
 use super::tables::{RowDirectory, SavedTables, saved_tables};
 use crate::base::{Context, Error, Result, bail, ensure};
@@ -22,15 +23,15 @@ use crate::worker::KeyLocation;
 impl CheckpointClient<'_> {
     pub fn load(self, path: &Path, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
         let loaded = self.then_discard(|client| {
-            let mut chosen = client.select(names)?;
+            let Selection { tables: mut chosen, left_out } = client.select(names)?;
             client.tables.settle(&chosen)?;
-            let path = path.canonicalize().map_err(Error::new)?;
-            ensure!(path.is_file(), "it is not a regular file");
+            let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
+            ensure!(path.metadata().map_err(Error::new)?.is_file(), "it is not a regular file");
             let directory = RowDirectory::for_loading(&path);
             let file = File::open(&path).map_err(Error::new)?;
             let checkpoint = Checkpoint::open(&file)?;
             let saved = saved_tables(&checkpoint)?;
-            let differences = client.keep_what_fits(&checkpoint, &saved, &mut chosen);
+            let differences = client.keep_what_fits(&checkpoint, &saved, &mut chosen, &left_out);
             if !is_partial {
                 differences.check_none()?;
             }
@@ -53,15 +54,17 @@ impl CheckpointClient<'_> {
         checkpoint: &Checkpoint,
         saved: &SavedTables,
         tables: &mut Vec<Arc<Table>>,
+        left_out: &BTreeSet<String>,
     ) -> Differences {
         let mut differences = Differences::default();
         let known: BTreeSet<&str> = self.keys.iter().map(|key| &*key.text).collect();
-        let saved_keys = checkpoint.tensors.keys().filter_map(|name| name.strip_prefix("weight:"));
-        saved_keys.filter(|key| !known.contains(key)).for_each(|key| differences.add_unexpected("key", key));
+        saved_keys(checkpoint)
+            .filter(|&key| !known.contains(key) && !left_out.contains(key))
+            .for_each(|key| differences.add_unexpected("key", key));
         let known: BTreeSet<&str> = tables.iter().map(|table| table.name()).collect();
         saved
             .keys()
-            .filter(|name| !known.contains(name.as_str()))
+            .filter(|name| !known.contains(name.as_str()) && !left_out.contains(*name))
             .for_each(|name| differences.add_unexpected("table", name));
         self.keys.retain(|key @ KeyLocation { text, layout, .. }| {
             match checkpoint.tensors.get(&tensor_name(key, 0)) {

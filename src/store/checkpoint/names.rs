@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::file::Checkpoint;
 use crate::base::Result;
 use crate::protocol::Shard;
 use crate::protocol::checkpoint::{CheckpointMessage, TensorForm};
@@ -65,6 +66,10 @@ pub fn counts_name(key: &KeyLocation) -> String {
 /// The name of the tensor that holds, for each shard, where it ends and its [`Counts`].
 pub fn shards_name(key: &KeyLocation) -> String {
     format!("shards:{}", key.text)
+}
+
+pub fn saved_keys<'a>(checkpoint: &'a Checkpoint) -> impl Iterator<Item = &'a str> {
+    checkpoint.tensors.keys().filter_map(|name| name.strip_prefix("weight:"))
 }
 
 /// The name of one of a key's tensors of values.

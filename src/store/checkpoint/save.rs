@@ -5,10 +5,11 @@ use std::fs::File;
 use std::path::Path;
 
 use super::atomic_file::{AtomicFile, destination};
-use super::client::{Ask, CheckpointClient};
+use super::client::{Ask, CheckpointClient, Selection};
 use super::file::{Checkpoint, FORMAT};
 use super::names::{
-    Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, shard_bytes, shards_name, tensor_name, tensor_shape,
+    Counts, KEY_OPTIMIZERS, OwnOptimizer, counts_name, saved_keys, shard_bytes, shards_name, tensor_name,
+    tensor_shape,
 };
 use super::tables::{RowDirectory, SavedTables, TABLES, saved_tables};
 use crate::base::limits::ensure_memory;
@@ -35,12 +36,14 @@ fn needs_shards(counts: &[Counts]) -> bool {
 impl CheckpointClient<'_> {
     pub fn save(self, path: &Path, names: Option<&[&str]>, is_delta: bool) -> Result<()> {
         let saved = self.then_discard(|client| {
-            let chosen = client.select(names)?;
+            let Selection { tables: chosen, left_out } = client.select(names)?;
             client.tables.settle(&chosen)?;
             let path = destination(path)?;
-            let directory = RowDirectory::for_saving(&path, !chosen.is_empty());
-            let earlier =
-                (is_delta && !chosen.is_empty()).then(|| tables_at(&path)).flatten().unwrap_or_default();
+            let directory = RowDirectory::for_saving(&path, !chosen.is_empty())?;
+            let (keys, earlier) = is_delta.then(|| contents_at(&path)).flatten().unwrap_or_default();
+            if let Some(lost) = keys.iter().chain(earlier.keys()).find(|name| left_out.contains(*name)) {
+                bail!("it has {lost:?} too, which this delta would drop; name that as well, or save to another path");
+            }
             let number = getrandom::u64().map_err(Error::new)?;
             let written = directory.save(client.tables, &chosen, earlier, number).and_then(|tables| {
                 let has_keys = names.is_none() || !client.keys.is_empty();
@@ -137,9 +140,11 @@ impl CheckpointClient<'_> {
     }
 }
 
-/// The tables of the checkpoint that is there now, if it is sound.
-fn tables_at(path: &Path) -> Option<SavedTables> {
-    saved_tables(&Checkpoint::open(&File::open(path).ok()?).ok()?).ok()
+/// The keys and the tables of the checkpoint that is there now, if it is sound.
+fn contents_at(path: &Path) -> Option<(Vec<String>, SavedTables)> {
+    let file = File::open(path).ok()?;
+    let checkpoint = Checkpoint::open(&file).ok()?;
+    Some((saved_keys(&checkpoint).map(str::to_owned).collect(), saved_tables(&checkpoint).ok()?))
 }
 
 fn copy_key(ask: Ask, key: &KeyLocation, plan: &Plan, checkpoint: &Checkpoint) -> Result<bool> {

@@ -30,27 +30,35 @@ pub fn saved_tables(checkpoint: &Checkpoint) -> Result<SavedTables> {
 /// The directory of a checkpoint's rows. It is locked, so that one save cannot remove the files of another, or of a load.
 pub struct RowDirectory {
     path: PathBuf,
-    _lock: Option<File>,
+    /// The directory may not exist, and some file systems have no locks.
+    lock: Option<File>,
+}
+
+/// Closing the file is not enough, since a forked child may have it too.
+impl Drop for RowDirectory {
+    fn drop(&mut self) {
+        self.lock.iter().for_each(|lock| drop(lock.unlock()));
+    }
+}
+
+fn directory_of(checkpoint: &Path) -> PathBuf {
+    let mut path = checkpoint.as_os_str().to_owned();
+    path.push(".tables");
+    path.into()
 }
 
 impl RowDirectory {
-    fn open(checkpoint: &Path, lock: impl FnOnce(&Path) -> std::io::Result<File>) -> Self {
-        let mut path = checkpoint.as_os_str().to_owned();
-        path.push(".tables");
-        let path = PathBuf::from(path);
-        // It may not exist, and some file systems have no locks.
-        Self { _lock: lock(&path.join("lock")).ok(), path }
-    }
-
-    pub fn for_saving(checkpoint: &Path, has_tables: bool) -> Self {
-        Self::open(checkpoint, |lock| {
-            lock.parent().filter(|_| has_tables).map_or(Ok(()), std::fs::create_dir_all)?;
-            File::create(lock).and_then(|file| file.lock().map(|()| file))
-        })
+    pub fn for_saving(checkpoint: &Path, has_tables: bool) -> Result<Self> {
+        let path = directory_of(checkpoint);
+        if has_tables {
+            std::fs::create_dir_all(&path).context(|| format!("cannot make {}", path.display()))?;
+        }
+        Ok(Self { lock: File::create(path.join("lock")).ok().filter(|file| file.lock().is_ok()), path })
     }
 
     pub fn for_loading(checkpoint: &Path) -> Self {
-        Self::open(checkpoint, |lock| File::open(lock).and_then(|file| file.lock_shared().map(|()| file)))
+        let path = directory_of(checkpoint);
+        Self { lock: File::open(path.join("lock")).ok().filter(|file| file.lock_shared().is_ok()), path }
     }
 
     /// Has the servers write the `chosen` tables, as deltas to those in `earlier` where they can. The new files have
@@ -77,8 +85,11 @@ impl RowDirectory {
                 base: saves.last().map(|save| save.number),
             };
             let replies = tables.ask_all(&command)?;
-            let whole = replies.into_iter().filter_map(|reply| reply.saved).reduce(SavedTable::merged);
-            let mut whole = whole.ok_or_else(|| error!("the servers have not saved the table {name:?}"))?;
+            let mut parts = replies.into_iter().filter_map(|reply| reply.saved);
+            let first =
+                parts.next().ok_or_else(|| error!("the servers have not saved the table {name:?}"))?;
+            let mut whole =
+                parts.try_fold(first, SavedTable::merged).context(|| format!("the table {name:?}"))?;
             self.check(&whole.saves).context(|| "the servers must share the directory with this worker")?;
             whole.saves.splice(..0, saves);
             saved.insert(name, whole);

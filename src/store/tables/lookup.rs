@@ -84,6 +84,7 @@ impl Lookup {
         }
         let mut fetch = match std::mem::replace(&mut self.stage, Stage::Failed) {
             Stage::Started(fetch) => fetch,
+            Stage::Failed => bail!("the lookup has failed; start another"),
             finished => {
                 self.stage = finished;
                 bail!("the lookup has been finished already");
@@ -107,16 +108,6 @@ impl Lookup {
         let has_weights = self.features.iter().any(|feature| feature.plan.has_weights());
         self.stage = Stage::Finished(if has_weights { replies } else { Vec::new() });
         Ok(())
-    }
-
-    /// Waits for the rows of its first table's distinct ids, and gives them as they are.
-    pub(super) fn into_rows(self) -> Result<Vec<f32>> {
-        let tables = self.tables()?;
-        let (Stage::Started(fetch), [feature, ..]) = (self.stage, &self.features[..]) else {
-            return Ok(Vec::new());
-        };
-        let replies = fetch.wait(&tables, &self.features)?;
-        Ok(feature.take_rows(&mut unread(&replies))?.concat())
     }
 
     /// Checks the gradients of the outputs, and gives the rows that have been kept.

@@ -37,7 +37,17 @@ impl Tables {
         named.sort_unstable();
         named.dedup();
         let steps = tables.iter().map(|table| table.state.lock().steps).sum();
-        let tables = named.into_iter().map(str::to_owned).collect();
-        self.ask_all(&TableCommand::Optimizer { tables, change, steps }).map(drop)
+        let tables: Vec<String> = named.into_iter().map(str::to_owned).collect();
+        // No server may act if another lacks the memory.
+        let is_new = matches!(change, TableOptimizer::Set(_));
+        [true, false][usize::from(!is_new)..].iter().try_for_each(|&is_dry_run| {
+            self.ask_all(&TableCommand::Optimizer {
+                tables: tables.clone(),
+                change: change.clone(),
+                steps,
+                is_dry_run,
+            })
+            .map(drop)
+        })
     }
 }

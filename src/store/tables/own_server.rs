@@ -8,6 +8,7 @@ use crate::profiler::TableCounters;
 use crate::protocol::tables::RequestKind;
 use crate::server::{ReadRequest, TableSet};
 use crate::trace::{Name, Request, Side, recorder};
+use crate::transfer::{Chunk, Reassembler, Source};
 use crate::worker::{Exchange, Outcome};
 
 pub struct OwnServer {
@@ -27,15 +28,17 @@ impl OwnServer {
         Exchange { kind, label, round, request: bytes, mut reply, .. }: Exchange,
     ) -> Result<()> {
         let start = recorder::now();
-        let (request, mut set) = (ReadRequest::new(&bytes)?, self.set.lock());
+        let sent = bytes.len();
+        let request = ReadRequest::new(Reassembler::starting_with(Chunk::whole(Source::Borrowed(bytes))))?;
+        let mut set = self.set.lock();
         if let Some(reply) = &mut reply {
             set.look_up(&request, reply)?;
         } else if kind == RequestKind::Step {
-            set.step_alone(&request, &bytes)?;
+            set.step_alone(&request)?;
         }
         if start != 0 {
             let record = Request::begun(Side::Local, kind.operation(), Name::of_key(&label), start);
-            let bytes = bytes.len().max(request.head.reply_len()) as u64;
+            let bytes = sent.max(request.head.reply_len()) as u64;
             recorder::record_request(&Request { round, bytes, end: recorder::now(), ..record });
         }
         self.counters.lock().observe(|| set.stats());

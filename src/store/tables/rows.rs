@@ -1,16 +1,16 @@
 //! Listing, reading, setting and removing a table's rows, outside training.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
 
 use super::client::Tables;
-use super::lookup::Lookup;
 use super::state::Table;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, ensure};
 use crate::protocol::tables::{TableCommand, frame, read_numbers};
-use crate::table::{Bags, Matrix, Pooling};
+use crate::table::Matrix;
 
 /// About how many bytes of ids and rows go in one message.
 const BLOCK_BYTES: usize = 4 << 20;
@@ -48,11 +48,27 @@ impl Tables {
         Ok(ids)
     }
 
-    /// The rows of a block of distinct ids, as a lookup for evaluation finds them.
-    pub fn read_rows(self: &Arc<Self>, table: &Table, ids: &[u64]) -> Result<Vec<f32>> {
+    /// Those of a block of ids that have rows, and the rows.
+    pub fn read_rows(&self, table: &Table, ids: &[u64]) -> Result<(Vec<u64>, Vec<f32>)> {
         ensure_memory(4 * BLOCK_BYTES)?;
-        let bags = Bags { ids, offsets: None, weights: None, padding: None, pooling: Pooling::Sum };
-        Lookup::start(self.clone(), &[(table.name(), bags)], false)?.into_rows()
+        let (head, division) =
+            (frame(&TableCommand::ReadRows { table: table.name().to_owned() })?, self.divide(table, ids)?);
+        let command = |server| {
+            let own: Vec<u64> = division.of(server).iter().map(|&place| ids[place as usize]).collect();
+            (server, [&head, cast_slice(&own)].concat())
+        };
+        let replies = self.ask((0..self.map.servers()).map(command).collect())?;
+        let mut rows = vec![None; ids.len()];
+        for (server, (reply, bytes)) in (0..).zip(&replies) {
+            let absent = BTreeSet::from_iter(&reply.absent);
+            let present = division.of(server).iter().filter(|&&place| !absent.contains(&ids[place as usize]));
+            present
+                .zip(bytes.chunks_exact(4 * table.settings.width))
+                .for_each(|(&place, row)| rows[place as usize] = Some(row));
+        }
+        let (found, rows): (Vec<u64>, Vec<&[u8]>) =
+            ids.iter().zip(rows).filter_map(|(&id, row)| Some((id, row?))).unzip();
+        Ok((found, read_numbers(&rows.concat())?))
     }
 
     pub fn set_rows(&self, name: &str, ids: &[u64], values: Matrix<&[f32]>) -> Result<()> {

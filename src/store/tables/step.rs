@@ -74,7 +74,9 @@ impl Tables {
             let mut state = table.state.lock();
             state.steps += u64::from(kind == RequestKind::Step);
             state.has_joined = kind == RequestKind::Join;
-            state.last_step = outcomes.clone();
+            // A join does not wait for the step before it, whose failure is still to be reported.
+            state.last_step.retain(|_| kind == RequestKind::Join);
+            state.last_step.extend(outcomes.iter().cloned());
         }
         Ok(())
     }
