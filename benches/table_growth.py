@@ -93,7 +93,7 @@ def measure_cap(table: tables.GrowingTable, cap: int, batch: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=50_000_000, help="a multiple of 50 batches")
-    parser.add_argument("--batch", type=int, default=50_000, help="new ids in each step")
+    parser.add_argument("--batch", type=int, default=10_000, help="new ids in each step")
     parser.add_argument("--directory", help="where the checkpoint goes")
     options = parser.parse_args()
     optimizer = kvscope.optimizer.create("groupadagrad")

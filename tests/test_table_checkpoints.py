@@ -94,7 +94,7 @@ def test_a_delta_holds_only_what_changed_and_a_whole_save_removes_the_older_file
     table.train([30_000])
     table.remove([30_000])
     save(kv, path, delta=True)
-    row, preamble = 12 + 16, 40
+    row, preamble = 12 + 16, 48
     sizes = [each["files"][0]["bytes"] for each in saves_of(path, "t")]
     assert sizes == [preamble + 10_000 * row, preamble + 4 * row + 2 * 8]
     save(kv, tmp_path / "elsewhere")
@@ -222,6 +222,20 @@ def test_named_tables_are_saved_and_loaded_apart_from_the_rest_of_the_store(kv, 
         save, kv, tmp_path / "all", names=["t"], delta=True
     )
     assert 'no key or table "u"' in refusal(save, kv, tmp_path / "model", names=["u"])
+
+
+def test_a_delta_holds_only_the_counts_towards_admission_that_changed(kv, tmp_path):
+    path = tmp_path / "model"
+    table = Table(kv, "t", 1, admit_after=3)
+    table.use(range(5000))
+    save(kv, path)
+    table.use([1, 2, 2])
+    save(kv, path, delta=True)
+    assert saves_of(path, "t")[1]["files"][0]["bytes"] == 48 + 16 + 2 * 12
+    load(kv, path)
+    table.remove([2])
+    table.use([1, 2, 2, 3])
+    assert table.ids() == [1]
 
 
 def test_a_checkpoint_over_the_tables_cap_is_refused(kv, tmp_path):

@@ -153,9 +153,10 @@ def misuse(kv):
         "a key has that name": refusal(Table, kv, "key", 2),
         'key "t" has the name of a table': refusal(kv.init, "t", ones()),
         "the width is 0": refusal(Table, kv, "new", 0),
-        'no setting "init.low"': refusal(Table, kv, "new", 2, init_low=0),
+        'no setting "init.low" with this init': refusal(Table, kv, "new", 2, init_low=0),
         'max_rows is "-1"': refusal(Table, kv, "new", 2, max_rows=-1),
-        "RMSProp would update every row": refusal(kv.set_key_optimizer, ["t"], "rmsprop", {}),
+        "RMSProp needs every row": refusal(kv.set_key_optimizer, ["t"], "rmsprop", {}),
+        "LARS needs every row": refusal(kv.set_key_optimizer, ["t"], "lars", {}),
         "would change the state of each row": refusal(kv.update_key_optimizer, ["t"], {"momentum": 0.9}),
     }
     step(table)
@@ -182,7 +183,7 @@ def test_workers_that_disagree_about_a_table_are_told(cluster):
         kv.barrier()
         return kv.rank and refusal(Table, kv, "t", 3)
 
-    assert "another worker has created it with other settings" in cluster.run(work).results[1]
+    assert "another worker has created it with another width" in cluster.run(work).results[1]
 
 
 def test_a_job_with_a_stock_node_refuses_tables_by_name(cluster):

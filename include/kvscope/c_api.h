@@ -255,7 +255,7 @@ typedef struct KVScopeTableStats {
    */
   uint64_t rows;
   /**
-   * The memory of those rows, their optimizer's state and their index.
+   * The memory of those rows, their optimizer's state, their index and the candidates.
    */
   uint64_t bytes;
   /**
@@ -1089,7 +1089,7 @@ int KVScopeCreateTable(KVStoreHandle handle,
  * apply their average over the workers to the rows that they touch.
  *
  * In a synchronous store every worker steps every table, with or without gradients, and its later lookups see the
- * result. The call waits only for these tables' previous step. If this one fails, the next call that waits for one of
+ * result. The call waits only for these tables' previous step, and keeps the gradients if it fails. If the step fails later, the next call that waits for one of
  * them says so, and does nothing else. Some servers may have applied it.
  */
 int KVScopeStepTables(KVStoreHandle handle,

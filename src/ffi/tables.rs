@@ -15,7 +15,7 @@ pub struct KVScopeTableStats {
     pub struct_size: usize,
     /// The rows that it holds.
     pub rows: u64,
-    /// The memory of those rows, their optimizer's state and their index.
+    /// The memory of those rows, their optimizer's state, their index and the candidates.
     pub bytes: u64,
     /// Its steps so far, with those before a loaded checkpoint.
     pub steps: u64,
@@ -59,7 +59,7 @@ pub unsafe extern "C" fn KVScopeCreateTable(
 /// apply their average over the workers to the rows that they touch.
 ///
 /// In a synchronous store every worker steps every table, with or without gradients, and its later lookups see the
-/// result. The call waits only for these tables' previous step. If this one fails, the next call that waits for one of
+/// result. The call waits only for these tables' previous step, and keeps the gradients if it fails. If the step fails later, the next call that waits for one of
 /// them says so, and does nothing else. Some servers may have applied it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeStepTables(

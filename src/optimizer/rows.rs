@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::rules::{RULES, Sparsity};
+use super::rules::{Rule, Sparsity};
 use super::update::{Step, Update};
 use super::{Spec, Target};
 use crate::base::{Buffer, Result, ensure};
@@ -37,13 +37,14 @@ pub struct RowBlock {
 impl RowOptimizer {
     /// For rows of this width. The rule must be one that leaves other rows alone.
     pub fn new(spec: Spec, width: usize) -> Result<Self> {
-        let suitable =
-            || RULES.iter().filter(|rule| rule.sparsity != Sparsity::Densified).map(|rule| rule.class);
+        // A rule that takes norms over a whole key would see only a block of rows.
+        let suits = |rule: &Rule| {
+            rule.sparsity == Sparsity::RowsOnly || (rule.sparsity == Sparsity::Lazy && rule.is_elementwise)
+        };
         ensure!(
-            spec.is_lazy(),
-            "the optimizer {} would update every row; a table takes {}, without lazy_update=False",
-            spec.class(),
-            suitable().collect::<Vec<_>>().join(", ")
+            suits(spec.rule) && spec.is_lazy(),
+            "the optimizer {} needs every row; a table takes sgd, adagrad, groupadagrad, adam, adamw or ftrl, without lazy_update=False",
+            spec.class()
         );
         let state_width = if spec.rule.sparsity == Sparsity::RowsOnly { 1 } else { width };
         let mut optimizer =

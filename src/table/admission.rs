@@ -12,6 +12,8 @@ pub struct Candidates {
     newer: HashTable<Candidate>,
     older: HashTable<Candidate>,
     generation: usize,
+    /// The ids whose counts have changed since the last save, with repeats, unless those are too many.
+    changed: Option<Vec<u64>>,
 }
 
 fn take(generation: &mut HashTable<Candidate>, id: u64) -> Option<u32> {
@@ -21,16 +23,49 @@ fn take(generation: &mut HashTable<Candidate>, id: u64) -> Option<u32> {
 impl Candidates {
     /// It holds at most `most` ids, but at least two.
     pub fn new(most: u64) -> Self {
-        Self { newer: HashTable::new(), older: HashTable::new(), generation: (most as usize / 2).max(1) }
+        Self {
+            newer: HashTable::new(),
+            older: HashTable::new(),
+            generation: (most as usize / 2).max(1),
+            changed: None,
+        }
     }
 
     /// Forgets an id, and returns how often it had been seen.
     pub fn take(&mut self, id: u64) -> u32 {
-        take(&mut self.newer, id).or_else(|| take(&mut self.older, id)).unwrap_or(0)
+        let sightings = take(&mut self.newer, id).or_else(|| take(&mut self.older, id));
+        sightings.inspect(|_| self.note_change(id)).unwrap_or(0)
+    }
+
+    fn note_change(&mut self, id: u64) {
+        self.changed.take_if(|ids| ids.len() >= self.generation || ids.try_reserve(1).is_err());
+        self.changed.iter_mut().filter(|ids| ids.last() != Some(&id)).for_each(|ids| ids.push(id));
+    }
+
+    /// Notes that a save holds the counts as they are now.
+    pub fn mark_saved(&mut self) {
+        self.changed = Some(Vec::new());
+    }
+
+    /// The counts that have changed since then, with 0 for an id that it no longer holds. None if it has lost track.
+    pub fn changes(&self) -> Option<impl ExactSizeIterator<Item = Candidate>> {
+        let find = |id| {
+            [&self.newer, &self.older]
+                .into_iter()
+                .find_map(|held| held.find(mix(id), |&(other, _)| other == id))
+        };
+        Some(self.changed.as_ref()?.iter().map(move |&id| find(id).copied().unwrap_or((id, 0))))
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(u64) -> bool) {
+        [&mut self.newer, &mut self.older]
+            .into_iter()
+            .for_each(|held| held.retain(|&mut (id, _)| is_kept(id)));
     }
 
     /// Remembers an id that it does not hold.
     pub fn put(&mut self, id: u64, sightings: u32) {
+        self.note_change(id);
         let hash = |&(id, _): &Candidate| mix(id);
         if self.newer.len() >= self.generation || self.newer.try_reserve(1, hash).is_err() {
             std::mem::swap(&mut self.newer, &mut self.older);
@@ -46,7 +81,9 @@ impl Candidates {
     }
 
     pub fn bytes(&self) -> usize {
-        self.newer.allocation_size() + self.older.allocation_size()
+        self.newer.allocation_size()
+            + self.older.allocation_size()
+            + self.changed.as_ref().map_or(0, |ids| 8 * ids.capacity())
     }
 
     /// The older come first.

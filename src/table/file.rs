@@ -19,8 +19,8 @@ use crate::base::{Context, Error, Result, ensure, error};
 use crate::optimizer::{RowOptimizer, Spec};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"KVSROWS1");
-/// The magic, the words of a record, and how many removed ids, rows and candidates follow.
-type Preamble = [u64; 5];
+/// The magic, the words of a record, how many removed ids, rows and candidates follow, and 1 if those are all candidates.
+type Preamble = [u64; 6];
 const BUFFER_BYTES: usize = 1 << 20;
 
 /// A table in a checkpoint.
@@ -35,7 +35,7 @@ pub struct SavedTable {
     pub rows: u64,
     /// The most rows that it was allowed, and the 4-byte words of each one's values and state.
     pub cap: u64,
-    pub record_words: usize,
+    pub record_words: u32,
     /// The whole table, and then each delta.
     pub saves: Vec<TableSave>,
 }
@@ -116,7 +116,7 @@ impl Read for Summed {
     }
 }
 
-fn file_bytes([_, words, removed, rows, candidates]: Preamble) -> u128 {
+fn file_bytes([_, words, removed, rows, candidates, _]: Preamble) -> u128 {
     let [words, removed, rows, candidates] = [words, removed, rows, candidates].map(u128::from);
     size_of::<Preamble>() as u128 + 8 * removed + 4 * (HEADER_WORDS as u128 + words) * rows + 12 * candidates
 }
@@ -150,6 +150,7 @@ impl TablePart {
         let (bytes, crc32) =
             self.write_file(&path, base.is_some()).context(|| format!("cannot write {}", path.display()))?;
         self.rows.mark_saved(number);
+        self.candidates.mark_saved();
         let pickle =
             |optimizer: &RowOptimizer| String::from_utf8_lossy(&optimizer.spec.to_pickle()).into_owned();
         Ok(SavedTable {
@@ -160,7 +161,7 @@ impl TablePart {
             steps: self.counts.steps,
             rows: self.rows.len().into(),
             cap: self.cap(),
-            record_words: self.layout.words(),
+            record_words: self.layout.words() as u32,
             saves: vec![TableSave {
                 number,
                 files: vec![RowFile { name, shards: self.shards.clone(), bytes, crc32 }],
@@ -172,9 +173,11 @@ impl TablePart {
         let (slab, changes) = (self.rows.slab(), self.rows.changes().filter(|_| is_delta));
         let removed = changes.map_or(&[][..], |changes| &changes.removed);
         let rows = changes.map_or(slab.len() as usize, |changes| changes.changed.count_ones(..));
+        let changed_counts = self.candidates.changes().filter(|_| is_delta);
+        let counts = changed_counts.as_ref().map_or(self.candidates.len(), ExactSizeIterator::len);
         let [words, removals, rows, candidates] =
-            [self.layout.words(), removed.len(), rows, self.candidates.len()].map(|count| count as u64);
-        let preamble = [MAGIC, words, removals, rows, candidates];
+            [self.layout.words(), removed.len(), rows, counts].map(|count| count as u64);
+        let preamble = [MAGIC, words, removals, rows, candidates, changed_counts.is_none().into()];
         let bytes = file_bytes(preamble) as u64;
         ensure_file_size(bytes)?;
         let mut out =
@@ -189,8 +192,11 @@ impl TablePart {
             Some(changes) => changes.changed.ones().try_for_each(|slot| write_row(slot as u32))?,
             None => (0..slab.len()).try_for_each(write_row)?,
         }
-        for (id, sightings) in self.candidates.iter() {
-            out.write_all(bytes_of(&[id as u32, (id >> 32) as u32, sightings]))?;
+        let write_count =
+            |(id, sightings): (u64, u32)| out.write_all(bytes_of(&[id as u32, (id >> 32) as u32, sightings]));
+        match changed_counts {
+            Some(mut changed) => changed.try_for_each(write_count)?,
+            None => self.candidates.iter().try_for_each(write_count)?,
         }
         let Summed(file, crc) = out.into_inner()?;
         file.sync_all().map(|()| (bytes, crc.finalize()))
@@ -211,15 +217,15 @@ impl TablePart {
         part.counts = self.counts.clone();
         part.counts.steps = saved.steps.min(i64::MAX as u64);
         ensure_memory(2 * BUFFER_BYTES)?;
-        for (at, save) in saved.saves.iter().enumerate() {
+        for save in &saved.saves {
             for file in save.files.iter().filter(|file| file.shards.overlaps(&self.shards)) {
                 file.check(directory)?;
                 let path = directory.join(&file.name);
-                let is_last = at + 1 == saved.saves.len();
-                part.read_file(&path, file, is_last).context(|| format!("cannot read {}", path.display()))?;
+                part.read_file(&path, file).context(|| format!("cannot read {}", path.display()))?;
             }
         }
         part.rows.mark_saved(saved.saves.last().ok_or_else(|| error!("it has no files"))?.number);
+        part.candidates.mark_saved();
         // A table that was saved without an optimizer keeps the one that it has.
         if let (None, Some(own)) = (&part.optimizer, &self.optimizer) {
             part.set_optimizer(Some(RowOptimizer::new(own.spec.clone(), self.layout.width)?))?;
@@ -227,14 +233,14 @@ impl TablePart {
         Ok(part)
     }
 
-    /// Takes what a file has for this part's shards. Each file has all candidates, so only the last save's count.
-    fn read_file(&mut self, path: &Path, file: &RowFile, takes_candidates: bool) -> Result<()> {
+    /// Takes what a file has for this part's shards.
+    fn read_file(&mut self, path: &Path, file: &RowFile) -> Result<()> {
         let opened = Summed(File::open(path).map_err(Error::new)?, Default::default());
         let mut input = BufReader::with_capacity(BUFFER_BYTES, opened);
         let mut read = |bytes: &mut [u8]| input.read_exact(bytes).map_err(Error::new);
         let mut preamble = Preamble::default();
         read(bytes_of_mut(&mut preamble))?;
-        let [magic, words, removed, rows, candidates] = preamble;
+        let [magic, words, removed, rows, candidates, has_all_candidates] = preamble;
         let fits = magic == MAGIC
             && words == self.layout.words() as u64
             && file_bytes(preamble) == file.bytes.into();
@@ -262,10 +268,13 @@ impl TablePart {
             }
         }
         let mut header = Header::default();
+        if has_all_candidates != 0 {
+            self.candidates.retain(|id| !file.shards.contains(hasher.shard(id)));
+        }
         for _ in 0..candidates {
             read(bytes_of_mut(&mut header))?;
-            if takes_candidates && is_ours(id_of(&header)) {
-                self.candidates.take(id_of(&header));
+            self.candidates.take(id_of(&header));
+            if header[2] > 0 && is_ours(id_of(&header)) {
                 self.candidates.put(id_of(&header), header[2]);
             }
         }

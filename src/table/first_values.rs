@@ -2,7 +2,6 @@
 //!
 //! It takes no function from the system's library, so every server gets the same bits, and in vectors.
 
-use std::array::from_fn;
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, PI};
 
 use super::hash::Random;
@@ -47,7 +46,10 @@ fn fill_pairs(mut random: Random, row: &mut [f32], shape: impl Fn(f32, f32) -> [
         #[inline(always)]
         || {
             for block in row.chunks_mut(2 * LANES) {
-                let fractions: [[f32; 2]; LANES] = from_fn(|_| random.fractions());
+                let mut fractions = [[0.0; 2]; LANES];
+                for pair in &mut fractions {
+                    *pair = random.fractions();
+                }
                 let mut values = [[0.0; LANES]; 2];
                 for lane in 0..LANES {
                     [values[0][lane], values[1][lane]] = shape(fractions[lane][0], fractions[lane][1]);

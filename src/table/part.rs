@@ -136,6 +136,9 @@ impl TablePart {
     }
 
     pub fn check_ids(&self, ids: &[u64]) -> Result<()> {
+        if self.shards.are_all() {
+            return Ok(());
+        }
         let stray = ids.iter().find(|&&id| !self.shards.contains(self.rows.hasher().shard(id)));
         stray.map_or(Ok(()), |id| Err(error!("the id {id} belongs to another server")))
     }

@@ -12,7 +12,7 @@ const MAX_WIDTH: u32 = 1 << 16;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
 /// A table's settings. `docs/tables.md` explains them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct TableSettings {
     pub name: String,
     pub width: usize,
@@ -112,8 +112,27 @@ impl TableSettings {
             evicts: given.choice("when_full", &["evict", "refuse"])?.map_or(has_cap, |how| how == "evict"),
         };
         if let Some((unknown, _)) = settings.iter().find(|(name, _)| !given.known.contains(&name.as_str())) {
-            bail!("it has no setting {unknown:?}; it has {}", given.known.join(", "));
+            let reason = if unknown.starts_with("init.") { " with this init" } else { "" };
+            bail!("it has no setting {unknown:?}{reason}; it has {}", given.known.join(", "));
         }
         Ok(table)
+    }
+
+    /// The name of a setting in which it differs from another table's.
+    pub fn difference(&self, other: &Self) -> Option<&'static str> {
+        let comparisons = [
+            ("width", self.width == other.width),
+            ("dtype", self.dtype == other.dtype),
+            ("init", self.init == other.init),
+            ("seed", self.seed == other.seed),
+            ("absent", self.is_absent_zero == other.is_absent_zero),
+            ("admit_after", self.admit_after == other.admit_after),
+            ("max_candidates", self.max_candidates == other.max_candidates),
+            ("expire_after", self.expire_after == other.expire_after),
+            ("max_rows", self.max_rows == other.max_rows),
+            ("max_bytes", self.max_bytes == other.max_bytes),
+            ("when_full", self.evicts == other.evicts),
+        ];
+        comparisons.into_iter().find(|&(_, is_equal)| !is_equal).map(|(name, _)| name)
     }
 }

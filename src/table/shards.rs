@@ -50,6 +50,10 @@ impl Shards {
         self.0.iter().any(|&[start, end]| (start..end).contains(&shard))
     }
 
+    pub fn are_all(&self) -> bool {
+        self.0 == [[0, SHARDS]]
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         (0..SHARDS).filter(|&shard| self.contains(shard))
     }

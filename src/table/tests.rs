@@ -82,6 +82,9 @@ fn a_chain_of_deltas_holds_the_table_whatever_was_evicted_expired_or_removed_on_
             let chain = saved.insert(table.save(directory.path(), number, earlier));
             let mut loaded = Whole::new(random.u32(1..=4), 3, &settings);
             loaded.0.iter_mut().for_each(|part| *part = part.loaded(directory.path(), chain).unwrap());
+            let counts =
+                |table: &Whole| BTreeMap::from_iter(table.0.iter().flat_map(|part| part.candidates.iter()));
+            assert_eq!(counts(&loaded), counts(&table), "seed {seed}, save {number}");
             assert_eq!(loaded.contents(), table.contents(), "seed {seed}, save {number}");
             if random.bool() {
                 table = loaded;

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, try_cast_slice_mut};
 
 use super::request::ReadRequest;
 use crate::base::limits::ensure_lasting_memory;
-use crate::base::{Context, HelperThreads, Result, ensure, error};
+use crate::base::{Context, HelperThreads, Result, bail, ensure, error};
 use crate::optimizer::{RowOptimizer, Spec};
 use crate::protocol::tables::{TableCommand, TableOptimizer, TableReply, frame, read_numbers, unframe};
 use crate::server::dedup::CommandDedup;
@@ -205,12 +205,12 @@ impl TableSet {
     }
 
     fn create(&mut self, settings: TableSettings) -> Result<()> {
-        match self.tables.get(&settings.name).map(TablePart::settings) {
-            Some(first) => ensure!(*first == settings, "another worker has created it with other settings"),
-            None => drop(
-                self.tables.insert(settings.name.clone(), TablePart::new(settings, self.shards.clone())?),
-            ),
+        if let Some(first) = self.tables.get(&settings.name) {
+            let difference = first.settings().difference(&settings);
+            return difference
+                .map_or(Ok(()), |setting| bail!("another worker has created it with another {setting}"));
         }
+        self.tables.insert(settings.name.clone(), TablePart::new(settings, self.shards.clone())?);
         Ok(())
     }
 

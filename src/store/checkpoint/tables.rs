@@ -73,10 +73,10 @@ impl RowDirectory {
         let mut saved = SavedTables::new();
         for (at, table) in chosen.iter().enumerate() {
             let name = table.name().to_owned();
-            let mut saves = earlier.remove(&name).map(|table| table.saves).unwrap_or_default();
-            if !self.can_extend(tables, &name, &saves)? {
-                saves.clear();
-            }
+            let saves = match earlier.remove(&name) {
+                Some(saved) if self.can_extend(tables, &name, &saved)? => saved.saves,
+                _ => Vec::new(),
+            };
             let command = TableCommand::Save {
                 table: name.clone(),
                 directory: self.path.clone(),
@@ -100,14 +100,17 @@ impl RowDirectory {
         Ok(saved)
     }
 
-    /// Whether a delta can follow these saves, and is worth it.
-    fn can_extend(&self, tables: &Tables, name: &str, saves: &[TableSave]) -> Result<bool> {
+    /// Whether a delta can follow the table's saves, and is worth it.
+    fn can_extend(&self, tables: &Tables, name: &str, saved: &SavedTable) -> Result<bool> {
+        let saves = &saved.saves;
         let Some(last) = saves.last().filter(|_| saves.len() <= MOST_DELTAS && self.check(saves).is_ok())
         else {
             return Ok(false);
         };
         let parts = tables.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
-        let held: u64 = parts.iter().map(|part| part.stats.bytes).sum();
+        let row_bytes = 12 + 4 * u64::from(saved.record_words);
+        let held: u64 =
+            parts.iter().map(|part| part.stats.rows * row_bytes + 12 * part.stats.candidates).sum();
         let in_deltas: u64 = saves[1..].iter().flat_map(|save| &save.files).map(|file| file.bytes).sum();
         Ok(parts.iter().all(|part| part.last_save == Some(last.number))
             && in_deltas <= (2 * held).max(LEAST_OUTGROWN_BYTES))
