@@ -183,12 +183,12 @@ install_frameworks() {
   cp tests/frameworks.txt "$folder/"
 }
 
-# TorchRec is only a peer in the benchmarks. In a folder of its own, it does not change the tests' PyTorch.
+# TorchRec is a peer in the benchmarks and in one test. In a folder of its own, it does not change the tests' PyTorch.
 install_torchrec() {
   local folder=$torch/torchrec
   ! cmp -s benches/torchrec.txt "$folder/torchrec.txt" || return 0
   rm -rf -- "$folder"
-  pip_install "$torch" --no-deps --target "$folder" -r benches/torchrec.txt &&
+  pip_install "$torch" --no-deps --no-compile --target "$folder" -r benches/torchrec.txt &&
     cp benches/torchrec.txt "$folder/"
 }
 

@@ -22,6 +22,8 @@ python=$("$python" -c 'import sys; print(sys.executable)')
 {
   install_torch
   install_frameworks
+  # Without it one test fails, and the other tests and benchmarks still run.
+  install_torchrec || true
 } &
 installing_torch=$!
 PATH=$venv/bin:$PATH

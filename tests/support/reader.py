@@ -26,7 +26,7 @@ PROGRAMS = {
         CARGO_TARGET_DIR={shlex.quote(str(build.RELEASE.parent))} exec {shutil.which("cargo")} "$@"
     """,
     # The real one has run before any test, and other tests are using what it built.
-    "scripts/prepare.sh": f"set -euo pipefail; cd {ROOT}; need() {{ :; }}; install_torchrec() {{ :; }}",
+    "scripts/prepare.sh": f"set -euo pipefail; cd {ROOT}; need() {{ :; }}",
 }
 TRACES = {
     "traces/server0.json": "v1/server0.json",
