@@ -19,7 +19,7 @@ def assert_all_pass(ranks, least):
 
 @pytest.mark.quick
 def test_in_a_local_store_tables_give_pytorchs_results_and_keep_a_modules_habits(forks, tmp_path):
-    assert_all_pass(forks.run("tables:alone", tmp_path, ranks=1), least=48)
+    assert_all_pass(forks.run("tables:alone", tmp_path, ranks=1), least=68)
 
 
 @pytest.mark.parametrize("servers", [1, 2, pytest.param(3, marks=pytest.mark.both_transports)])
@@ -28,13 +28,12 @@ def test_on_servers_tables_give_pytorchs_results(forks, tmp_path, servers):
 
 
 def test_tables_keep_a_modules_habits_beside_the_hook_and_the_backend_and_under_join(forks, tmp_path):
-    assert_all_pass(forks.run("tables:in_data_parallel", tmp_path, KVSCOPE_SERVERS_PER_HOST=2), least=18)
+    assert_all_pass(forks.run("tables:in_data_parallel", tmp_path, KVSCOPE_SERVERS_PER_HOST=2), least=26)
 
 
 def test_torchrecs_own_jagged_tensor_is_taken(forks, tmp_path):
     folder = torch_python().parents[1] / "torchrec"
-    if not folder.exists():
-        pytest.skip("TorchRec is not installed")
+    assert folder.exists(), "TorchRec is not installed; scripts/test installs it"
     forks.run("tables:with_torchrec", tmp_path, str(folder), ranks=1)
 
 

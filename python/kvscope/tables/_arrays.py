@@ -30,7 +30,9 @@ def as_floats(values: ArrayLike, shape: tuple[int, ...], what: str) -> NDArray[n
 
 
 def address(array: NDArray[Any] | None) -> int:
-    return 0 if array is None else array.ctypes.data or EMPTY_ADDRESS
+    if array is None:
+        return 0
+    return array.ctypes.data if array.size else EMPTY_ADDRESS
 
 
 def pointer(array: NDArray[Any]) -> c_void_p:

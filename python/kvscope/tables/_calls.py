@@ -44,7 +44,7 @@ class BagsFormat:
 
 
 def pack_matrix(address: int, rows: int, width: int, stride: int = 0) -> bytes:
-    return _MATRIX.pack(_MATRIX.size, address or EMPTY_ADDRESS, rows, width, stride)
+    return _MATRIX.pack(_MATRIX.size, address, rows, width, stride)
 
 
 NO_GRADIENT = _MATRIX.pack(_MATRIX.size, 0, 0, 0, 0)

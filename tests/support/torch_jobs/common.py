@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -41,6 +42,14 @@ def refusal(action: Callable[[], object]) -> str | None:
     except (RuntimeError, TypeError, ValueError) as error:
         return str(error)
     return None
+
+
+@contextlib.contextmanager
+def warning_once(text: str) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert sum(text in str(each.message) for each in caught) == 1, [str(each.message) for each in caught]
 
 
 def wait_for_file(name: str) -> None:

@@ -7,13 +7,15 @@ import copy
 import io
 import itertools
 import math
-import warnings
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import backward
 from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -177,9 +179,10 @@ def table_steps_after_zero_grad(trainer: Trainer) -> None:
         torch.optim.SGD(parameters, lr=RATE).step()
         trainer.model.zero_grad()
         trainer.step_table()
-    trainer.optimizer.step(lambda: trainer.model(third).backward())
+    torch.optim.SGD(groups, lr=RATE).step(lambda: trainer.model(third).backward())
     trainer.optimizer.zero_grad()
     trainer.step_table()
+    assert is_reference or trainer.table.proxy.item() == 0
 
 
 def nobody_zeroes_the_proxy(trainer: Trainer) -> list[torch.Tensor]:
@@ -243,19 +246,69 @@ def copies(trainer: Trainer) -> list[list[torch.Tensor]]:
     return trained
 
 
-def optimizer_state_without_the_proxy(trainer: Trainer) -> None:
-    model = trainer.model
-    listed = [each for name, each in model.named_parameters() if name != "table.proxy"]
-    trainer.optimizer = torch.optim.SGD(listed, lr=RATE)
-    for at, ids in enumerate(trainer.batches(2)):
-        model(ids).backward()
+def overflow_in_an_earlier_pass(trainer: Trainer) -> float:
+    scaler = torch.amp.GradScaler("cpu")
+    for ids, factor in zip(trainer.batches(2), [1e38, 1], strict=True):
+        scaler.scale(trainer.table(ids).sum() * factor).backward()
+        scaler.scale(trainer.model(ids)).backward()
+        scaler.step(trainer.optimizer)
+        trainer.step_table()
+        scaler.update()
+        trainer.model.zero_grad()
+    return float(scaler.get_scale())
+
+
+def scaled_once_and_unscaled_once(trainer: Trainer) -> None:
+    """The table steps once for three batches, and may not before the scaler."""
+    scaler = torch.amp.GradScaler("cpu")
+    for ids in trainer.batches():
+        trainer.optimizer.zero_grad()
+        scaler.scale(trainer.table(ids).sum()).backward()
+        assert trainer.kind == "reference" or "scaler.step" in str(refusal(trainer.step_table))
+        scaler.step(trainer.optimizer)
+        scaler.update()
+    trainer.step_table()
+
+
+def swapped_parameters(trainer: Trainer) -> None:
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        trainer.model.float().load_state_dict(trainer.model.state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    trainer.model(trainer.batches()[0]).backward()
+    trainer.step()
+
+
+def backward_imported_early(trainer: Trainer) -> None:
+    first, second, _ = trainer.batches()
+    backward(trainer.model(first))
+    trainer.model.zero_grad()
+    backward(trainer.model(second))
+    trainer.step()
+
+
+def another_threads_pass(trainer: Trainer) -> None:
+    inside = threading.Barrier(2, timeout=20)
+    other = torch.ones(1, requires_grad=True)
+    other.register_hook(lambda gradient: (inside.wait(), inside.wait(), gradient)[2])
+    trainer.model(trainer.batches()[0]).backward()
+    thread = threading.Thread(target=other.backward)
+    thread.start()
+    inside.wait()
+    torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.5)
+    inside.wait()
+    thread.join()
+    trainer.step()
+
+
+def distributed_checkpoint(trainer: Trainer) -> torch.Tensor:
+    saved = copy.deepcopy(get_model_state_dict(trainer.model))
+    for ids in trainer.batches(2):
+        set_model_state_dict(trainer.model, dict(saved))
+        trainer.model(ids).backward()
         trainer.step()
-        if at == 0:
-            trainer.optimizer.state[model.top.weight]["mark"] = 7
-            saved = trainer.optimizer.state_dict()
-            trainer.optimizer = torch.optim.SGD(model.parameters(), lr=0)
-            trainer.optimizer.load_state_dict(saved)
-    assert trainer.optimizer.state[model.top.weight] == {"mark": 7}
+    return saved["table.weight"]
 
 
 def compiled_step(trainer: Trainer) -> None:
@@ -271,24 +324,17 @@ def state_dict_of_a_large_table(trainer: Trainer) -> None:
     trainer.step()
     trainer.table.max_state_bytes = 4 * ROWS * WIDTH - 1
     dense = {name: each for name, each in trainer.model.named_parameters() if not name.startswith("table")}
-    if trainer.kind == "growing":
+    if trainer.kind != "reference":
         assert ".save(" in str(refusal(trainer.model.state_dict))
-        assert trainer.model.load_state_dict(dense, strict=False).missing_keys == [
-            "table.ids",
-            "table.weight",
-        ]
-    elif trainer.kind == "fixed":
-        with warnings.catch_warnings(record=True) as caught:
-            assert trainer.model.state_dict().keys() == dense.keys()
-        assert ".save(" in str(caught[0].message)
-        trainer.model.load_state_dict(dense)
+        assert "table.weight" in trainer.model.load_state_dict(dense, strict=False).missing_keys
 
 
 ALONE: list[Callable[[Trainer], object]] = [
     *(nan_batch_is_skipped, zero_grad_discards, nan_is_never_sent, gradients_accumulate, clipping),
     *(scaler, scaler_with_fused_optimizer, scaler_steps_the_table, table_steps_after_zero_grad),
     *(nobody_zeroes_the_proxy, freezing_and_eval_mode, other_types, state_dict, copies),
-    *(state_dict_of_a_large_table, optimizer_state_without_the_proxy, compiled_step),
+    *(state_dict_of_a_large_table, compiled_step, overflow_in_an_earlier_pass, swapped_parameters),
+    *(scaled_once_and_unscaled_once, backward_imported_early, another_threads_pass, distributed_checkpoint),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Runs the checks of `table_results` and `table_habits` in few jobs. Each gives its checks' failures."""
+"""Runs the checks of the `table_*` modules in few jobs. Each gives its checks' failures."""
 
 import functools
 import importlib
@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 import kvscope
 
+from . import table_guards as guards
 from . import table_habits as habits
+from . import table_released as released
 from . import table_results as results
 
 Checks = dict[str, Callable[[kvscope.kv.KVStore], None]]
@@ -59,7 +61,9 @@ def _run(store_type: str, checks: Checks) -> dict[str, str | None]:
 
 def alone() -> dict[str, str | None]:
     forms: Checks = {f"call_forms {kind}": functools.partial(results.call_forms, kind=kind) for kind in KINDS}
-    others = _named(results.only_training_creates_rows, results.jagged_tensors)
+    others = _named(
+        results.only_training_creates_rows, results.jagged_tensors, *guards.ALONE, *released.ALONE
+    )
     return _run("local", OPTIMIZERS | ANYWHERE | forms | others | _habits(habits.ALONE))
 
 
@@ -69,7 +73,9 @@ def on_servers() -> dict[str, str | None]:
 
 def in_data_parallel() -> dict[str, str | None]:
     dist.init_process_group("kvscope")
-    failures = _run("dist_sync", _habits(habits.IN_PARALLEL))
+    failures = _run(
+        "dist_sync", _habits(habits.IN_PARALLEL) | _named(*guards.IN_PARALLEL, *released.IN_PARALLEL)
+    )
     dist.destroy_process_group()
     return failures
 

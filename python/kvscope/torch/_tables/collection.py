@@ -12,9 +12,9 @@ from ...tables import Stats
 from ...tables._calls import checked_staleness
 from .._recording import watch_if_capturing
 from .config import Table
-from .gradient import stay_out_of_graph
 from .growing import Bags, GrowingRows, StartedLookup, as_bags
 from .module import TableModule
+from .passes import stay_out_of_graph
 
 # Beyond this many, the oldest prefetched batch is dropped.
 _MOST_PREFETCHED = 8
@@ -91,6 +91,8 @@ class EmbeddingBagCollection(TableModule):
     def _split_jagged(self, batch: Any) -> dict[str, Bags]:
         """As TorchRec does, this passes over the features that are for other modules."""
         values, lengths, weights = _jagged_tensors(batch)
+        if values.dim() != 1 or (weights is not None and weights.shape != values.shape):
+            raise ValueError("a KeyedJaggedTensor's values and weights must have one dimension, of one size")
         features = batch.keys()
         lengths = lengths.to("cpu", torch.int64).reshape(len(features), len(lengths) // max(1, len(features)))
         counts = lengths.sum(1).tolist()

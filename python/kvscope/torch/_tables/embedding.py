@@ -13,9 +13,9 @@ from ...tables import Stats
 from .._recording import watch_if_capturing
 from .config import Table
 from .fixed import FixedRows
-from .gradient import stay_out_of_graph
 from .growing import Bags, GrowingRows, as_bags
 from .module import TableModule
+from .passes import stay_out_of_graph
 
 
 class _OneTable(TableModule):
@@ -28,6 +28,7 @@ class _OneTable(TableModule):
         weight: torch.Tensor | None,
         pooling: Literal["sum", "mean"],
         *,
+        as_parameter: bool = True,
         padding_idx: int | None = None,
         optimizer: Optimizer | None = None,
         **settings: Any,
@@ -39,6 +40,8 @@ class _OneTable(TableModule):
                 raise TypeError(f"only a table with num_embeddings=None takes {', '.join(settings)}")
             rows = FixedRows(store, name, (num_embeddings, embedding_dim), padding_idx, optimizer, weight)
             padding_idx = rows.padding_idx
+        elif not as_parameter:
+            raise ValueError("as_parameter=False is only for a table of a fixed size")
         elif weight is None:
             config = Table(
                 embedding_dim, optimizer=optimizer, pooling=pooling, padding_idx=padding_idx, **settings
@@ -46,7 +49,7 @@ class _OneTable(TableModule):
             rows = GrowingRows(store, {name: config}, {name: ""})
         else:
             raise ValueError("a growing table takes no weight; give it rows with load_state_dict")
-        super().__init__(rows, None if weight is None else weight.device)
+        super().__init__(rows, None if weight is None else weight.device, as_parameter)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
@@ -73,6 +76,9 @@ class Embedding(_OneTable):
     Every worker creates it. With `num_embeddings=None` it grows: it has a row for any 64-bit id, and takes
     the `settings` of a `Table`. Otherwise it starts as rank 0's `weight`, or else as standard normal float32
     values, and takes only `padding_idx` and `optimizer`. With no optimizer of its own it has the store's.
+
+    With `as_parameter`, PyTorch's `zero_grad`, clipping, `GradScaler` and `state_dict` reach the table. That
+    is the default, except for a table of a fixed size with no `settings`.
     """
 
     def __init__(
@@ -82,8 +88,13 @@ class Embedding(_OneTable):
         num_embeddings: int | None,
         embedding_dim: int,
         weight: torch.Tensor | None = None,
+        *,
+        as_parameter: bool | None = None,
         **settings: Any,
     ) -> None:
+        settings["as_parameter"] = (
+            num_embeddings is None or bool(settings) if as_parameter is None else as_parameter
+        )
         super().__init__(store, name, num_embeddings, embedding_dim, weight, "sum", **settings)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

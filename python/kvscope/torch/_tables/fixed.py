@@ -16,8 +16,10 @@ from ...nd import sparse
 from ...nd._memory import as_numpy, numpy_dtype
 from ...optimizer import Optimizer
 from .._arrays import as_tensor
-from .gradient import PendingGradient
 from .join import register_fixed
+from .plain_gradient import PlainGradient
+from .proxy_gradient import ProxyGradient
+from .rank_zero import on_rank_zero
 
 
 class FixedRows:
@@ -52,7 +54,7 @@ class FixedRows:
             store.init(name, self._no_rows())
         if optimizer:
             store.set_optimizer(optimizer, keys=name)
-        self._note_step = register_fixed(store, name, self._no_rows)
+        self._push = register_fixed(store, name, self._no_rows)
 
     def _random_weight(self) -> torch.Tensor:
         # A generator of its own leaves the global one as it is on the other ranks.
@@ -73,12 +75,14 @@ class FixedRows:
         self.store.row_sparse_pull(self._name, pulled, row_ids=unique_ids)
         return as_tensor(pulled.data).to(unique_ids.device)
 
-    def look_up(self, ids: torch.Tensor, gradient: PendingGradient) -> tuple[torch.Tensor, torch.Tensor]:
+    def look_up(
+        self, ids: torch.Tensor, gradient: PlainGradient | ProxyGradient
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows that `ids` names, each once, and each id's place among them."""
         if ids.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
         unique_ids, places = torch.unique(ids.long(), return_inverse=True)
-        return _Pull.apply(self, unique_ids, gradient, gradient.proxy), places
+        return _Pull.apply(self, unique_ids, gradient, gradient.leaf), places
 
     def add_gradient(self, unique_ids: torch.Tensor, gradient: torch.Tensor) -> None:
         if self.padding_idx is not None:
@@ -111,9 +115,8 @@ class FixedRows:
             pushed = self._rows(ids, total / self.store.num_workers)
         else:
             pushed = self._no_rows()
-        self.store.push(self._name, pushed)
-        self._gradients.clear()
-        self._note_step()
+        if self._push(pushed):
+            self._gradients.clear()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         raise Error(f"only growing tables are exported; `save` writes {self._name!r} to a safetensors file")
@@ -128,24 +131,21 @@ class FixedRows:
         return {"weight": self.pull(torch.arange(self._shape[0], device="cpu"))}
 
     def write_state(self, state: Mapping[str, torch.Tensor]) -> list[str]:
-        """No name counts as missing, since a table that is too large is left out of a `state_dict`."""
+        """Replaces the rows if `state` has them, and gives the names that it lacks."""
         if "weight" not in state:
-            return []
+            return ["weight"]
         weight = state["weight"].detach().to("cpu", self.dtype)
         if weight.shape != self._shape:
             shapes = f"has the shape {self._shape}, not {tuple(weight.shape)}"
             raise ValueError(f"the table {self._name!r} {shapes}")
-        self.store.barrier()
-        try:
-            # Rows that a checkpoint has just restored keep their optimizer's state.
-            if self.store.rank == 0 and not self.read_state()["weight"].equal(weight):
-                self._replace(weight)
-        finally:
-            self.store.barrier()
+        on_rank_zero(self.store, lambda: self._replace(weight))
         return []
 
     def _replace(self, weight: torch.Tensor) -> None:
         """Only a checkpoint sets a key's value behind its optimizer's back."""
+        # Rows that a checkpoint has just restored keep their optimizer's state.
+        if self.read_state()["weight"].equal(weight):
+            return
         with tempfile.TemporaryDirectory() as directory, KVStore("local") as source:
             path = os.path.join(directory, "weight.safetensors")
             source.init(self._name, self._all_rows(weight))
@@ -153,16 +153,20 @@ class FixedRows:
             self.store.load(path, self.names)
 
     def rebuilding(self) -> tuple[Any, ...]:
-        """The class and the arguments, after the store, that make such rows again."""
+        """The kind and the arguments, after the store, that make such rows again."""
         optimizer = self.store._optimizers.of(self._name)
         weight = torch.zeros((), dtype=self.dtype).expand(self._shape)
-        return type(self), self._name, self._shape, self.padding_idx, optimizer, weight
+        return "fixed", self._name, self._shape, self.padding_idx, optimizer, weight
 
 
 class _Pull(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        context: Any, rows: FixedRows, unique_ids: torch.Tensor, gradient: PendingGradient, _: torch.Tensor
+        context: Any,
+        rows: FixedRows,
+        unique_ids: torch.Tensor,
+        gradient: PlainGradient | ProxyGradient,
+        _: torch.Tensor,
     ) -> torch.Tensor:
         context.add_to_rows = functools.partial(rows.add_gradient, unique_ids)
         context.gradient = gradient
@@ -171,4 +175,4 @@ class _Pull(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, of_rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         addition = functools.partial(context.add_to_rows, of_rows.detach())
-        return None, None, None, context.gradient.add(addition)
+        return None, None, None, context.gradient.add(addition, of_rows.detach())

@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._library import Error
+from ..._watch.patching import uncompiled
 from ...kv import KVStore
-from ...tables._calls import EMPTY_ADDRESS, NO_GRADIENT, BagsFormat, RawLookup, pack_matrix
-from ...tables._table import TableList
+from ...tables._calls import NO_GRADIENT, BagsFormat, RawLookup, pack_matrix
+from ...tables._table import GrowingTable, TableList
 from .config import Table, create_table
-from .gradient import PendingGradient
 from .join import register_growing
+from .memory import address, materialized
+from .plain_gradient import PlainGradient
+from .proxy_gradient import ProxyGradient
+from .rank_zero import on_rank_zero
 
 _ID_TYPES = torch.int64, torch.int32, torch.uint64
 
@@ -44,15 +49,12 @@ def as_bags(table: str, ids: torch.Tensor, offsets: Any = None, weights: Any = N
 
 
 def _host_int64(values: torch.Tensor, what: str) -> torch.Tensor:
+    values = materialized(values)
     if values.dtype == torch.int64 and values.is_cpu:
         return values.contiguous()
     if values.dtype not in _ID_TYPES:
         raise TypeError(f"{what} must be int32, int64 or uint64, not {values.dtype}")
     return (values.cpu().long() if values.dtype == torch.int32 else values.cpu()).contiguous()
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr() or EMPTY_ADDRESS
 
 
 class StartedLookup(NamedTuple):
@@ -85,18 +87,22 @@ class GrowingRows(TableList):
                 offsets = _host_int64(offsets, "offsets")
                 count = offsets.numel()
             if weights is not None:
-                weights = weights.detach().to("cpu", torch.float32).contiguous()
+                weights = materialized(weights).detach().to("cpu", torch.float32).contiguous()
             form = self._formats[table]
-            packed.append(form.pack(_address(ids), length, _address(offsets), count, _address(weights)))
+            packed.append(form.pack(address(ids), length, address(offsets), count, address(weights)))
             borrowed.append((ids, offsets, weights))
             shapes.append((count, self.tables[table].width))
         return StartedLookup(RawLookup(self.store, packed, training=training), bags, shapes)
 
     def finish(
-        self, lookup: StartedLookup, gradient: PendingGradient, dtype: torch.dtype, max_staleness: int = 0
+        self,
+        lookup: StartedLookup,
+        gradient: PlainGradient | ProxyGradient,
+        dtype: torch.dtype,
+        max_staleness: int = 0,
     ) -> Sequence[torch.Tensor]:
         weights = [bags.weights for bags in lookup.bags if bags.weights is not None]
-        pooled = _Pool.apply(lookup, max_staleness, dtype, gradient, gradient.proxy, *weights)
+        pooled = _Pool.apply(lookup, max_staleness, dtype, gradient, gradient.leaf, *weights)
         return list(pooled)
 
     def state_names(self) -> list[str]:
@@ -127,23 +133,39 @@ class GrowingRows(TableList):
             if weight.shape != (*ids.shape, table.width) or ids.dim() != 1:
                 shapes = f"ids of the shape {tuple(ids.shape)} and a weight of {tuple(weight.shape)}"
                 raise ValueError(f"{shapes} do not fit the table {name!r} of width {table.width}")
+            most = self.configs[name].max_rows
+            if most and len(ids) > most:
+                raise ValueError(f"{len(ids)} rows do not fit the table {name!r}, whose max_rows is {most}")
             replacements.append((table, _host_int64(ids, "ids").view(torch.int64), weight))
-        for table, ids, weight in replacements:
-            held = torch.from_numpy(table.ids())
-            # Rows that a checkpoint has just restored keep their optimizer's state.
-            if not (held.equal(ids) and torch.from_numpy(table.rows(held.numpy())).equal(weight)):
-                table.remove_rows(held[~torch.isin(held, ids)].numpy())
-                table.set_rows(ids.numpy(), weight.numpy())
+
+        def replace_all() -> None:
+            for each in replacements:
+                _replace_rows(*each)
+
+        if replacements:
+            on_rank_zero(self.store, replace_all)
         return missing
 
     def rebuilding(self) -> tuple[Any, ...]:
-        """The class and the arguments, after the store, that make such rows again."""
+        """The kind and the arguments, after the store, that make such rows again."""
         optimizer_of = self.store._optimizers.of
         configs = {
             name: dataclasses.replace(config, optimizer=optimizer_of(name))
             for name, config in self.configs.items()
         }
-        return type(self), configs, self._prefixes
+        return "growing", configs, self._prefixes
+
+
+def _replace_rows(table: GrowingTable, ids: torch.Tensor, weight: torch.Tensor) -> None:
+    held = torch.from_numpy(table.ids())
+    # Rows that a checkpoint has just restored keep their optimizer's state.
+    if held.equal(ids) and torch.from_numpy(table.rows(held.numpy())).equal(weight):
+        return
+    table.remove_rows(held[~torch.isin(held, ids)].numpy())
+    table.set_rows(ids.numpy(), weight.numpy())
+    kept, given = table.stats().rows, len(ids.unique())
+    if kept < given:
+        raise Error(f"the cap of the table {table.name!r} left it only {kept} of the {given} rows")
 
 
 class _Pool(torch.autograd.Function):  # type: ignore[misc]
@@ -155,12 +177,12 @@ class _Pool(torch.autograd.Function):  # type: ignore[misc]
         lookup: StartedLookup,
         max_staleness: int,
         dtype: torch.dtype,
-        gradient: PendingGradient,
+        gradient: PlainGradient | ProxyGradient,
         *_: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         outputs = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in lookup.shapes]
         places = zip(outputs, lookup.shapes, strict=True)
-        lookup.raw.finish([pack_matrix(output.data_ptr(), *shape) for output, shape in places], max_staleness)
+        lookup.raw.finish([pack_matrix(address(output), *shape) for output, shape in places], max_staleness)
         context.lookup = lookup
         context.gradient = gradient
         context.set_materialize_grads(False)
@@ -168,10 +190,18 @@ class _Pool(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *of_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if context.lookup is None:
+            raise RuntimeError("a second backward pass through a lookup needs retain_graph=True in the first")
         gradients = _HostGradients(context.lookup, of_outputs)
+        # A loss that is kept, as for a running total, keeps this node.
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.lookup = None
         needs_proxy, *needs_weights = context.needs_input_grad[4:]
         of_proxy = context.gradient.add(gradients.add_to_rows) if needs_proxy else None
         return None, None, None, None, of_proxy, *gradients.of_weights(needs_weights)
+
+
+uncompiled(_Pool.backward, with_callees=True)
 
 
 class _HostGradients:
@@ -186,6 +216,7 @@ class _HostGradients:
                 self._tensors.append(None)
                 self._packed.append(NO_GRADIENT)
                 continue
+            gradient = materialized(gradient)
             if gradient.dtype != torch.float32 or not gradient.is_cpu or gradient.is_sparse:
                 gradient = gradient.detach().to_dense().to("cpu", torch.float32)
             # Columns of a wider array, as `torch.cat` leaves, are read in place.
@@ -194,7 +225,7 @@ class _HostGradients:
                 gradient = gradient.contiguous()
                 stride = width
             self._tensors.append(gradient)
-            self._packed.append(pack_matrix(gradient.data_ptr(), rows, width, stride))
+            self._packed.append(pack_matrix(address(gradient), rows, width, stride))
 
     def add_to_rows(self) -> None:
         self._lookup.raw.backward(self._packed)
@@ -205,10 +236,10 @@ class _HostGradients:
             return [None] * len(needed)
         weights = {at: bags.weights for at, bags in enumerate(self._lookup.bags) if bags.weights is not None}
         results = {
-            at: torch.empty_like(weights[at], dtype=torch.float32, device="cpu")
+            at: torch.empty(weights[at].shape, dtype=torch.float32, device="cpu")
             for at, is_needed in zip(weights, needed, strict=True)
             if is_needed and self._tensors[at] is not None
         }
-        addresses = [_address(results.get(at)) for at in range(len(self._packed))]
+        addresses = [address(results.get(at)) for at in range(len(self._packed))]
         self._lookup.raw.weight_gradients(self._packed, addresses)
         return [results[at].to(weights[at]) if at in results else None for at in weights]

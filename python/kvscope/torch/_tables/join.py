@@ -44,6 +44,9 @@ class _StepCount:
         self._shared = shared
         self._key = key
         self.own = 0
+        # Those of its own that were made for it, after it had left.
+        self.stand_ins = 0
+        self.lock = threading.Lock()
         shared.add(key, 0)
 
     def note_step(self) -> None:
@@ -60,15 +63,25 @@ class _FixedTable:
     no_rows: Callable[[], object]
     count: _StepCount | None = None
 
-    def note_step(self) -> None:
-        if self.count:
-            self.count.note_step()
+    def push(self, store: KVStore, rows: object) -> bool:
+        """Makes a step, unless `catch_up` has made it: a program's own join hook may step the table too."""
+        count = self.count
+        with count.lock if count else contextlib.nullcontext():
+            if count and count.stand_ins:
+                count.stand_ins -= 1
+                return False
+            store.push(self.name, rows)
+            if count:
+                count.note_step()
+        return True
 
     def catch_up(self, store: KVStore) -> None:
         assert self.count
-        for _ in range(self.count.furthest() - self.count.own):
-            store.push(self.name, self.no_rows())
-            self.count.own += 1
+        with self.count.lock:
+            for _ in range(self.count.furthest() - self.count.own):
+                store.push(self.name, self.no_rows())
+                self.count.own += 1
+                self.count.stand_ins += 1
 
 
 @dataclasses.dataclass
@@ -85,11 +98,11 @@ def register_growing(store: KVStore, names: Sequence[str]) -> None:
     _tables_of(store).growing.extend(names)
 
 
-def register_fixed(store: KVStore, name: str, no_rows: Callable[[], object]) -> Callable[[], None]:
-    """Gives the function to call after each step."""
+def register_fixed(store: KVStore, name: str, no_rows: Callable[[], object]) -> Callable[[object], bool]:
+    """Gives the function that pushes a step's rows. If that returns False, they are for the next step."""
     table = _FixedTable(name, no_rows)
     _tables_of(store).fixed.append(table)
-    return table.note_step
+    return functools.partial(table.push, store)
 
 
 def _tables_of(store: KVStore) -> _StoreTables:

@@ -1,12 +1,9 @@
 """What every module with tables does: step, save and load, and keep the habits of a `torch.nn.Module`."""
 
-import json
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from ..._library import Error
@@ -14,27 +11,49 @@ from ..._watch.patching import leave_uncompiled
 from ...kv import Differences, KVStore
 from .._recording import watch_if_capturing
 from .fixed import FixedRows
-from .gradient import PendingGradient, stay_out_of_graph
 from .growing import GrowingRows
 from .join import JoinableTables
+from .passes import is_recomputing, stay_out_of_graph
+from .plain_gradient import PlainGradient
+from .proxy_gradient import ProxyGradient
+from .rank_zero import on_rank_zero
+
+# A pickle names the kind of its rows, and none of our private modules.
+_KINDS: dict[str, Any] = {"fixed": FixedRows, "growing": GrowingRows}
 
 
 class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
-    """Its one parameter, `proxy`, stands for the rows in everything that handles gradients."""
+    """Its one parameter, `proxy`, stands for the rows in everything that handles gradients.
+
+    Without `as_parameter` that is None, and the rows are not in a `state_dict` either.
+    """
 
     # The most bytes of rows that `state_dict` and pickling copy to this worker.
     max_state_bytes = 1 << 30
     # A `GradScaler` then calls `step` after an overflow too, since the other workers wait for it.
     _step_supports_amp_scaling = True
 
-    def __init__(self, rows: FixedRows | GrowingRows, device: torch.device | None = None) -> None:
+    def __init__(
+        self, rows: FixedRows | GrowingRows, device: torch.device | None = None, as_parameter: bool = True
+    ) -> None:
         torch.nn.Module.__init__(self)
         JoinableTables.__init__(self)
-        self.proxy = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
+        proxy = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
+        self.proxy = proxy if as_parameter else None
         self._rows = rows
-        self._gradient = PendingGradient(rows, self.proxy)
+        self._gradient = self._new_gradient()
         self._output_dtype = rows.dtype if isinstance(rows, FixedRows) else torch.float32
         self._steps = 0
+
+    def _new_gradient(self) -> PlainGradient | ProxyGradient:
+        if self.proxy is None:
+            return PlainGradient(self._rows, self._rows.names[0])
+        return ProxyGradient(self._rows, self.proxy)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self.proxy is None:
+            self._gradient.discard()
 
     def step(self) -> None:
         """Sends the gradients of the backward passes since the last step, to be averaged over the workers.
@@ -60,7 +79,7 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         """Loads its tables. Every worker calls it. Unless it is `strict`, it takes those that fit."""
         self._forget_lookups()
         store = self._rows.store
-        return Differences(*_on_rank_zero(store, lambda: store.load(path, self._rows.names, strict=strict)))
+        return Differences(*on_rank_zero(store, lambda: store.load(path, self._rows.names, strict=strict)))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes its growing tables to a plain safetensors file. Rank 0 does, as in `save`."""
@@ -70,23 +89,26 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """With these, a `GradScaler` takes the module as an optimizer."""
-        return [{"params": [self.proxy]}]
+        return [{"params": list(self.parameters(recurse=False))}]
 
     @property
     def join_device(self) -> torch.device:
-        return self.proxy.device
+        return torch.device("cpu") if self.proxy is None else self.proxy.device
 
     def _creates_rows(self) -> bool:
-        return bool(self.training and torch.is_grad_enabled() and self._gradient.proxy.requires_grad)
+        is_trained = self.training and torch.is_grad_enabled() and self._gradient.leaf.requires_grad
+        return bool(is_trained) and not is_recomputing()
 
     def _forget_lookups(self) -> None:
         """Drops what was fetched ahead, when the rows are replaced."""
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """A change of type is for the outputs. The proxy only follows to a device."""
-        converted = fn(torch.empty(0, dtype=self._output_dtype, device=self.proxy.device))
+        converted = fn(torch.empty(0, dtype=self._output_dtype, device=self.join_device))
         self._output_dtype = converted.dtype
-        before = self.proxy
+        if not isinstance(self._gradient, ProxyGradient):
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        is_bound = self.proxy is self._gradient.leaf
         super()._apply(
             lambda tensor: (
                 torch.zeros_like(tensor, device=converted.device)
@@ -95,7 +117,7 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
             ),
             recurse,
         )
-        if self.proxy is not before:
+        if is_bound:
             self._gradient.bind(self.proxy)
         return self
 
@@ -110,14 +132,22 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.proxy is None:
+            self._gradient.warn_once(
+                f"state_dict leaves out the table {self._rows.names[0]!r}; "
+                f"call the module's .save(path), or create it with as_parameter=True"
+            )
+            return
         del destination[prefix + "proxy"]
-        try:
-            destination.update({prefix + name: tensor for name, tensor in self._read_state().items()})
-        except Error as error:
-            # Programs save the rest of a model this way, beside a checkpoint of the store.
-            if not isinstance(self._rows, FixedRows):
-                raise
-            warnings.warn(f"state_dict leaves out {prefix}weight: {error}", stacklevel=2)
+        destination.update({prefix + name: tensor for name, tensor in self._read_state().items()})
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """`torch.distributed.checkpoint` follows each key of a `state_dict` as a path of attributes."""
+        return {name.partition(".")[0]: "_any_path" for name in self._rows.state_names()}
+
+    @property
+    def _any_path(self) -> object:
+        return _AnyPath()
 
     def _load_from_state_dict(
         self,
@@ -129,9 +159,17 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        rest = {**state_dict, prefix + "proxy": self.proxy}
+        if self.proxy is None:
+            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+            return
+        rest = dict(state_dict)
         rows = {name: rest.pop(prefix + name) for name in self._rows.state_names() if prefix + name in rest}
-        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
+        # PyTorch would miss the proxy, or replace it.
+        proxy, self._parameters["proxy"] = self.proxy, None
+        try:
+            super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
+        finally:
+            self._parameters["proxy"] = proxy
         self._forget_lookups()
         try:
             missing += [prefix + name for name in self._rows.write_state(rows)]
@@ -147,37 +185,16 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         (kind, *arguments), rows = state["_rows"]
-        self._rows = kind(KVStore("local"), *arguments)
+        self._rows = _KINDS[kind](KVStore("local"), *arguments)
         self._rows.write_state(rows)
-        self._gradient = PendingGradient(self._rows, self.proxy)
+        self._gradient = self._new_gradient()
 
 
-def _on_rank_zero(store: KVStore, action: Callable[[], Any]) -> Any:
-    """Runs `action` once all workers are here, and gives each its result, as JSON has it, or its error."""
-    if store.num_workers == 1:
-        return action()
-    # A store of its own keeps these keys out of checkpoints.
-    messenger = KVStore("dist_sync")
-    try:
-        outcome = {}
-        if store.rank == 0:
-            try:
-                outcome["result"] = action()
-            except Error as error:
-                outcome.update(error=str(error), kind=error.kind)
-        text = np.frombuffer(json.dumps(outcome).encode(), np.uint8).copy()
-        length = np.array([len(text)])
-        messenger.broadcast("length", length, length)
-        text = np.resize(text, length)
-        messenger.broadcast("text", text, text)
-    finally:
-        messenger.close()
-    outcome = json.loads(text.tobytes())
-    if "error" in outcome:
-        failure = Error(outcome["error"])
-        failure.kind = outcome["kind"]
-        raise failure
-    return outcome["result"]
+class _AnyPath:
+    def __getattr__(self, name: str) -> Self:
+        if name == "_fqn_modifiers":
+            raise AttributeError(name)
+        return self
 
 
 leave_uncompiled(TableModule, with_callees=True)
