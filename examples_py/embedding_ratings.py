@@ -85,6 +85,8 @@ def train(store: kvscope.kv.KVStore, ratings: Path, directory: Path, epochs: int
         tables.step()
         if step % STEPS_PER_SAVE == 0:
             tables.save(checkpoint, delta=True)
+            # Or another worker's next lookup would get into the checkpoint.
+            store.barrier()
         if step % len(batches) == 0 and store.rank == 0:
             error = evaluate(tables, ids[held_out], stars[held_out])
             print(f"epoch {step // len(batches)}: held-out RMSE {error:.4f}", flush=True)

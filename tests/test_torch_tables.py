@@ -19,7 +19,7 @@ def assert_all_pass(ranks, least):
 
 @pytest.mark.quick
 def test_in_a_local_store_tables_give_pytorchs_results_and_keep_a_modules_habits(forks, tmp_path):
-    assert_all_pass(forks.run("tables:alone", tmp_path, ranks=1), least=68)
+    assert_all_pass(forks.run("tables:alone", tmp_path, ranks=1), least=70)
 
 
 @pytest.mark.parametrize("servers", [1, 2, pytest.param(3, marks=pytest.mark.both_transports)])

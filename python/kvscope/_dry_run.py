@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from ctypes import c_int, c_void_p
 
-from ._library import c_array, c_settings, c_string, call, call_out
+from ._library import c_array, c_settings, c_string, c_strings, call, call_out
 from .nd import full, zeros
 
 
@@ -22,6 +22,13 @@ def check_settings(name: str, settings: Mapping[str, object]) -> None:
     """Raises the library's error if it refuses this optimizer."""
     with _store_with(name, settings):
         pass
+
+
+def check_table_settings(table: str, name: str, settings: Mapping[str, object]) -> None:
+    """Raises the library's error if a growing table cannot have this optimizer."""
+    with _store_with("none", {}) as store:
+        call("KVScopeCreateTable", store, c_string(table), 1, *c_settings({}))
+        call("KVScopeSetKeyOptimizer", store, *c_strings([table]), c_string(name), *c_settings(settings))
 
 
 def scheduled_rate(schedule: Mapping[str, object], num_update: float) -> float:

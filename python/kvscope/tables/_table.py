@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._dry_run import check_table_settings
 from .._library import c_settings, c_string, c_strings, checked_int
 from ..kv import KVStore
 from ..optimizer import Optimizer
@@ -53,8 +54,7 @@ class GrowingTable:
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"a table's name is a string, not {name!r}")
-        if not isinstance(optimizer, Optimizer | None):
-            raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+        check_optimizer(name, optimizer)
         self.store = store
         self.name = name
         self.width = checked_int(width, "the width")
@@ -107,7 +107,17 @@ class GrowingTable:
         return f"<GrowingTable {self.name!r} of width {self.width}>"
 
 
+def check_optimizer(table: str, optimizer: Optimizer | None) -> None:
+    """Comes before a table is created, since nothing removes one."""
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+    if optimizer:
+        check_table_settings(table, optimizer.name, optimizer.settings)
+
+
 def _init_settings(init: Init) -> dict[str, object]:
+    if init in ("zeros", "ones"):
+        raise ValueError(f"init is {init!r}; for a constant, write init={float(init == 'ones')}")
     if isinstance(init, str):
         return {"init": init}
     if not isinstance(init, tuple):

@@ -1,5 +1,6 @@
 """Unusual tensors and mistaken programs, which must get the right rows, a warning or an error."""
 
+import contextlib
 import itertools
 import pickle
 import time
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from kvscope.kv import KVStore
-from kvscope.optimizer import SGD
+from kvscope.optimizer import NAG, SGD
 from kvscope.torch import Embedding, EmbeddingBag, EmbeddingBagCollection, Table
 
 from .common import refusal, warning_once
@@ -84,6 +85,30 @@ def a_step_after_zero_grad_warns(store: KVStore) -> None:
             table.step()
 
 
+def a_table_that_never_learns_warns(store: KVStore) -> None:
+    table = _table(store)
+    optimizer = torch.optim.SGD(table.parameters())
+    with warning_once("their own step"):
+        for _ in range(101):
+            table(IDS).sum().backward()
+            optimizer.step()
+    with warning_once("not finite"):
+        for _ in range(21):
+            (table(IDS).sum() * torch.nan).backward()
+            table.step()
+
+
+def a_refused_collection_can_be_made_again(store: KVStore) -> None:
+    for wrong, cause in [(Table(1, optimizer=NAG()), "NAG"), (Table(1, init="zeros"), "init=0.0")]:
+        configs = {"b": Table(1), "a": wrong} if wrong.optimizer else {"a": wrong}
+        assert cause in str(refusal(lambda: EmbeddingBagCollection(store, configs)))  # noqa: B023
+    tables = EmbeddingBagCollection(store, {"b": Table(1), "a": Table(1)})
+    assert list(tables({"a": IDS, "b": IDS})) == ["b", "a"]
+    with contextlib.suppress(KeyError):
+        tables(Jagged(["a", "misspelt"], IDS, None, torch.ones(2)))
+        raise AssertionError("a feature was lost")
+
+
 def errors_of_a_load_reach_every_worker(store: KVStore) -> None:
     for cap in ({"max_rows": 4}, {"max_bytes": 4096}):
         table = _table(store, **cap)
@@ -121,6 +146,7 @@ def a_sharded_proxy_is_refused(store: KVStore) -> None:
 ALONE: list[Callable[[KVStore], None]] = [
     *(tensors_whose_memory_lacks_their_values, jagged_values_have_one_dimension),
     *(a_recomputed_lookup_is_no_use, a_lookup_ends_with_its_graph, a_step_after_zero_grad_warns),
+    *(a_table_that_never_learns_warns, a_refused_collection_can_be_made_again),
     errors_of_a_load_reach_every_worker,
 ]
 IN_PARALLEL: list[Callable[[KVStore], None]] = [

@@ -327,6 +327,9 @@ def state_dict_of_a_large_table(trainer: Trainer) -> None:
     if trainer.kind != "reference":
         assert ".save(" in str(refusal(trainer.model.state_dict))
         assert "table.weight" in trainer.model.load_state_dict(dense, strict=False).missing_keys
+        trainer.table.max_state_bytes = 0
+        assert trainer.model.state_dict().keys() == dense.keys()
+        trainer.model.load_state_dict(dense)
 
 
 ALONE: list[Callable[[Trainer], object]] = [

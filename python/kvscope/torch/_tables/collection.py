@@ -35,6 +35,8 @@ class EmbeddingBagCollection(TableModule):
     _rows: GrowingRows
 
     def __init__(self, store: KVStore, tables: Mapping[str, Table]) -> None:
+        if not isinstance(tables, Mapping):
+            raise TypeError(f"expected a dict of names and Tables, not a {type(tables).__name__}")
         table_of: dict[str, str] = {}
         for name, config in tables.items():
             if not isinstance(config, Table):
@@ -51,6 +53,8 @@ class EmbeddingBagCollection(TableModule):
 
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
         """Gives for each feature in the batch a tensor of [bags, width], on the device of its ids.
+
+        They come in the order of the tables and their features, whatever the batch's.
 
         A batch is TorchRec's KeyedJaggedTensor, or a dict that has for each feature `(ids, offsets)`,
         `(ids, offsets, weights)`, or ids alone: one for each bag, or a row of them.
@@ -86,7 +90,11 @@ class EmbeddingBagCollection(TableModule):
     def _split_dict(self, batch: Mapping[str, Any]) -> dict[str, Bags]:
         if unknown := batch.keys() - self._table_of.keys():
             raise KeyError(f"no table has the feature {unknown.pop()!r}")
-        return {feature: as_bags(self._table_of[feature], *_parts(each)) for feature, each in batch.items()}
+        return {
+            feature: as_bags(table, *_parts(batch[feature]))
+            for feature, table in self._table_of.items()
+            if feature in batch
+        }
 
     def _split_jagged(self, batch: Any) -> dict[str, Bags]:
         """As TorchRec does, this passes over the features that are for other modules."""
@@ -94,16 +102,19 @@ class EmbeddingBagCollection(TableModule):
         if values.dim() != 1 or (weights is not None and weights.shape != values.shape):
             raise ValueError("a KeyedJaggedTensor's values and weights must have one dimension, of one size")
         features = batch.keys()
+        places = {feature: at for at, feature in enumerate(features)}
+        if absent := [feature for feature in self._table_of if feature not in places]:
+            raise KeyError(f"the KeyedJaggedTensor lacks the feature {absent[0]!r}; its keys are {features}")
         lengths = lengths.to("cpu", torch.int64).reshape(len(features), len(lengths) // max(1, len(features)))
         counts = lengths.sum(1).tolist()
         ids = values.cpu().split(counts)
         offsets = (lengths.cumsum(1) - lengths).unbind()
         factors = [None] * len(features) if weights is None else weights.cpu().split(counts)
-        return {
-            feature: Bags(self._table_of[feature], ids[at], offsets[at], factors[at], values.device)
-            for at, feature in enumerate(features)
-            if feature in self._table_of
-        }
+        bags = {}
+        for feature, table in self._table_of.items():
+            at = places[feature]
+            bags[feature] = Bags(table, ids[at], offsets[at], factors[at], values.device)
+        return bags
 
     def _identify(self, batch: Any) -> tuple[object, list[torch.Tensor]]:
         """A wrapper may copy a batch's dict, so it is known by its tensors, and their changes in place."""

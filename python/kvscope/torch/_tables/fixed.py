@@ -38,6 +38,8 @@ class FixedRows:
             raise ValueError(f"weight has the shape {tuple(weight.shape)}; expected {shape}")
         if padding_idx is not None and not -shape[0] <= padding_idx < shape[0]:
             raise ValueError(f"padding_idx is {padding_idx}, but the table has {shape[0]} rows")
+        if not isinstance(optimizer, Optimizer | None):
+            raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
         self.store = store
         self.names = [name]
         self.dtype = torch.float32 if weight is None else weight.dtype

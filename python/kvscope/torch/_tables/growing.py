@@ -10,7 +10,7 @@ from ..._library import Error
 from ..._watch.patching import uncompiled
 from ...kv import KVStore
 from ...tables._calls import NO_GRADIENT, BagsFormat, RawLookup, pack_matrix
-from ...tables._table import GrowingTable, TableList
+from ...tables._table import GrowingTable, TableList, check_optimizer
 from .config import Table, create_table
 from .join import register_growing
 from .memory import address, materialized
@@ -72,6 +72,9 @@ class GrowingRows(TableList):
         self._formats = {
             name: BagsFormat(name, config.pooling, config.padding_idx) for name, config in configs.items()
         }
+        # Each table checks its own, but by then the ones before it would exist.
+        for name, config in list(configs.items())[1:]:
+            check_optimizer(name, config.optimizer)
         self.tables = {name: create_table(store, name, config) for name, config in configs.items()}
         super().__init__(list(self.tables.values()))
         register_growing(store, self.names)

@@ -28,7 +28,8 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
     Without `as_parameter` that is None, and the rows are not in a `state_dict` either.
     """
 
-    # The most bytes of rows that `state_dict` and pickling copy to this worker.
+    # The most bytes of rows that `state_dict` and pickling copy to this worker. With 0, a `state_dict`
+    # leaves them out.
     max_state_bytes = 1 << 30
     # A `GradScaler` then calls `step` after an overflow too, since the other workers wait for it.
     _step_supports_amp_scaling = True
@@ -126,7 +127,8 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         if size > self.max_state_bytes:
             raise Error(
                 f"the rows of {', '.join(map(repr, self._rows.names))} have {size} bytes, which is more than "
-                f"max_state_bytes; call the module's .save(path) and .load(path) for them"
+                f"max_state_bytes; call the module's .save(path) and .load(path) for them, "
+                f"and set max_state_bytes to 0 to leave them out of a state_dict"
             )
         return self._rows.read_state()
 
@@ -139,7 +141,8 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
             )
             return
         del destination[prefix + "proxy"]
-        destination.update({prefix + name: tensor for name, tensor in self._read_state().items()})
+        if self.max_state_bytes:
+            destination.update({prefix + name: tensor for name, tensor in self._read_state().items()})
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """`torch.distributed.checkpoint` follows each key of a `state_dict` as a path of attributes."""
@@ -172,7 +175,8 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
             self._parameters["proxy"] = proxy
         self._forget_lookups()
         try:
-            missing += [prefix + name for name in self._rows.write_state(rows)]
+            absent = self._rows.write_state(rows)
+            missing += [prefix + name for name in absent if self.max_state_bytes]
         except ValueError as error:
             errors.append(str(error))
 

@@ -11,6 +11,8 @@ import torch
 from ..._watch.patching import Function, is_compiling, leave_uncompiled, patch
 from .passes import BackwardPass, current_pass, unscaling, watch_passes
 
+_MOST_DROPPED = 20
+
 
 class GradientHolder(Protocol):
     def gradient_norm(self) -> float: ...
@@ -19,9 +21,18 @@ class GradientHolder(Protocol):
         """A factor of 0 discards it, whatever it holds."""
 
 
-class WarnsOnce:
+class GradientWarnings:
+    """Each is given once for a module."""
+
     def __init__(self) -> None:
         self._warnings: set[str] = set()
+        self._dropped_passes = 0
+
+    def note_pass(self, running: BackwardPass, *, is_finite: bool) -> None:
+        """A `GradScaler` overflows on purpose, so its passes do not count."""
+        self._dropped_passes = 0 if is_finite or running.scaler else self._dropped_passes + 1
+        if self._dropped_passes == _MOST_DROPPED:
+            self.warn_once(f"{_MOST_DROPPED} gradients of a table in a row were not finite, and were dropped")
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -33,7 +44,7 @@ class WarnsOnce:
 _pending: "weakref.WeakSet[PlainGradient]" = weakref.WeakSet()
 
 
-class PlainGradient(WarnsOnce):
+class PlainGradient(GradientWarnings):
     """Keeps the backward passes apart until the step, so that one that is not finite is dropped by itself."""
 
     def __init__(self, holder: GradientHolder, name: str) -> None:
@@ -59,8 +70,10 @@ class PlainGradient(WarnsOnce):
         if factor == 1 and any(each.loss_scale() != 1 for each in self._passes):
             self.warn_of("a GradScaler does not unscale")
         passes, self._passes = self._passes, {}
-        for additions in passes.values():
-            if all(values.isfinite().all() for _, values in additions):
+        for each, additions in passes.items():
+            is_finite = all(values.isfinite().all() for _, values in additions)
+            self.note_pass(each, is_finite=is_finite)
+            if is_finite:
                 for addition, _ in additions:
                     addition()
         if factor != 1:

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..._library import Error
 from ..._watch.patching import Function, leave_uncompiled, patch, uncompiled
 from .passes import BackwardPass, current_pass, observers, stay_out_of_graph, unscaling, watch_passes
-from .plain_gradient import GradientHolder, WarnsOnce
+from .plain_gradient import GradientHolder, GradientWarnings
 
 # Those that have a gradient for the next step. They are the only observers of passes.
 _pending = cast("weakref.WeakSet[ProxyGradient]", observers)
@@ -32,6 +32,10 @@ _STILL_SCALED = (
     "the tables' gradient still has a GradScaler's scale; call scaler.step(optimizer) first if that "
     "optimizer has the module's proxy, or else scaler.step(tables) in place of tables.step()"
 )
+_MOST_UNSENT = 100
+_UNSENT = (
+    f"an optimizer has made {_MOST_UNSENT} steps and the tables none; they learn only in their own step()"
+)
 _CLEARED = "zero_grad discarded the tables' gradient before their step; to train them, call their step first"
 _ENLARGED = (
     "the proxy's grad was enlarged, and the tables' gradient with it; if you average gradients by hand, "
@@ -39,7 +43,7 @@ _ENLARGED = (
 )
 
 
-class ProxyGradient(WarnsOnce):
+class ProxyGradient(GradientWarnings):
     """Keeps the gradient that `holder` has gathered in line with the proxy's."""
 
     def __init__(self, holder: GradientHolder, proxy: torch.nn.Parameter) -> None:
@@ -54,6 +58,8 @@ class ProxyGradient(WarnsOnce):
         # Whether an optimizer has stepped since the last backward pass, and whether one that has the proxy.
         self._has_seen_step = False
         self._is_accepted = False
+        # The optimizers' steps over a gradient of the table's, since its own last step.
+        self._unsent_steps = 0
         # The lookups' gradients that are still to be added, by autograd's task.
         self._additions: dict[int, list[Callable[[], None]]] = {}
         self.bind(proxy)
@@ -96,6 +102,7 @@ class ProxyGradient(WarnsOnce):
             norm = torch.tensor(self._holder.gradient_norm(), dtype=torch.float32, device="cpu")
             self.leaf.grad.detach().fill_(norm)
         self._reference = self._shown()
+        self.note_pass(running, is_finite=math.isfinite(self._reference))
 
     def _enter(self, running: BackwardPass) -> None:
         self.follow_proxy()
@@ -117,6 +124,9 @@ class ProxyGradient(WarnsOnce):
 
     def note_optimizer_step(self, has_proxy: bool) -> None:
         """A parameter's gradient would be spent now, so a `zero_grad` before the table's step is harmless."""
+        self._unsent_steps += not self._has_seen_step
+        if self._unsent_steps == _MOST_UNSENT:
+            self.warn_once(_UNSENT)
         self._has_seen_step = True
         self._is_accepted |= has_proxy
 
@@ -138,6 +148,7 @@ class ProxyGradient(WarnsOnce):
 
     def end_step(self) -> None:
         _pending.discard(self)
+        self._unsent_steps = 0
         self.leaf.grad = None
         # Optimizers move it, and a penalty on all parameters would see that.
         self.leaf.data.zero_()
