@@ -3,9 +3,10 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::distinct::Distinct;
-use super::row_math::{add_scaled, with_width};
+use super::row_math::{ROWS_AHEAD, add_scaled, with_width};
 use crate::base::{Buffer, Pool, Result};
 use crate::optimizer::sum_of_squares;
+use crate::tensor::kernels::prefetch;
 
 /// A row for each of some distinct ids.
 pub struct Gradient {
@@ -39,9 +40,16 @@ impl Gradient {
             self.width,
             #[inline(always)]
             |width| {
-                for (room, &place) in room.chunks_exact_mut(width).zip(places) {
+                for (at, &place) in places.iter().enumerate() {
+                    if let Some(&later) = places.get(at + ROWS_AHEAD) {
+                        prefetch(&values[later as usize * width..][..width]);
+                        prefetch(&room[(at + ROWS_AHEAD) * width..][..width]);
+                    }
                     let row = &values[place as usize * width..][..width];
-                    room.iter_mut().zip(row).for_each(|(to, from)| *to = factor * from);
+                    room[at * width..][..width]
+                        .iter_mut()
+                        .zip(row)
+                        .for_each(|(to, from)| *to = factor * from);
                 }
             },
         );

@@ -1,18 +1,21 @@
 //! Growing tables, apart from any network: a row for each 64-bit id that has been used.
 //!
 //! A hash sends an id to one of many fixed `shards`, and a server holds the [`TablePart`] for some of those. A part
-//! keeps its `rows` in a `slab`, found through an `index`, and decides which ids get and keep one (`admission`,
-//! `usage`, `eviction`). A worker reduces its `bags` to distinct ids before it asks, and pools the rows that come back.
+//! keeps its `rows` in a `slab`, found through an `index`, and decides which ids get and keep one (`lifetime`,
+//! with `admission`, `usage` and `eviction`). A worker reduces its `bags` to distinct ids before it asks, and pools the rows that come back.
 
 mod admission;
 mod bags;
 mod distinct;
+mod edit;
 mod eviction;
 mod file;
 mod first_values;
 mod gradient;
 mod hash;
 mod index;
+mod lifetime;
+mod lookup;
 mod matrix;
 mod part;
 mod record;
