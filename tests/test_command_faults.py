@@ -173,7 +173,9 @@ def test_other_commands_that_nobody_reads_keep_their_status_and_files(unread, tr
     assert report(tmp_path / "timeline.json")["steps"] == report(traces)["steps"]
     assert unread("report", traces, "--html=page.html") == 0
     assert "worker1" in (tmp_path / "page.html").read_text()
-    for failing in (["merge", "missing"], ["report", "missing"], ["serve"], ["status"], ["profile"]):
+    # Without an address they would find the job of a test that runs beside this one.
+    observers = [[command, "--scheduler=nowhere"] for command in ("status", "profile")]
+    for failing in (["merge", "missing"], ["report", "missing"], ["serve"], *observers):
         assert unread(*failing) == 1, failing
 
 

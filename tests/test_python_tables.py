@@ -75,5 +75,5 @@ def test_a_store_saves_and_loads_by_name_or_whatever_fits(table, tmp_path):
             other.load(tmp_path / "some")
         assert other.load(tmp_path / "some", strict=False) == (["b"], [], ["a"])
         loaded.remove_rows([5])
-        assert other.load(tmp_path / "some", "t", strict=False) == ([], ["a"], [])
+        assert other.load(tmp_path / "some", "t") == ([], [], [])
         assert loaded.rows([5]).tolist() == [[5, 6]]

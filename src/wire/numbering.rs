@@ -107,6 +107,6 @@ mod tests {
         ] {
             assert_eq!(Head::from_code(code), Ok(Head { form, dtype }));
         }
-        assert!(Head::from_code(6).is_err());
+        assert!(Head::from_code(10).is_err());
     }
 }

@@ -38,6 +38,8 @@ DEADLINE_SECONDS = 120.0
 
 SERVE = {OURS: [str(build.COMMAND), "serve"], STOCK: [sys.executable, "-c", "import mxnet"]}
 STOCK_SERVER = "from support import startup; startup.hasten_mxnet(); import mxnet"
+# MXNet's server never initialises its flag for multi-precision. With these, malloc gives it zeros.
+ZEROED_HEAP = {"MALLOC_PERTURB_": "255", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 # MXNet's scheduler is all in its library, which loads in a tenth of the time that its package takes.
 STOCK_SCHEDULER = """
 import ctypes, importlib.util, sys
@@ -211,6 +213,7 @@ class Cluster(contextlib.ExitStack):
                 "DMLC_PS_ROOT_PORT": str(ports[0]),
                 "DMLC_NODE_HOST": LOOPBACK,
                 "PORT": str(port),
+                **(ZEROED_HEAP if (role, kind) == ("server", STOCK) else {}),
                 **(env or {}),
                 **node_env.get(role, {}),
                 **node_env.get(name, {}),
