@@ -122,10 +122,9 @@ impl<H: Host> Server<H> {
         match task.subject {
             Subject::Key { slot, key, .. } => {
                 self.compute.away -= 1;
-                store
-                    .into_iter()
-                    .zip([key])
-                    .for_each(|(store, key)| store.take_back(slot, key, &mut self.compute, out));
+                if let Some(store) = store {
+                    store.take_back(slot, key, &mut self.compute, out);
+                }
             }
             Subject::Tables(done) => {
                 if let Some(store) = store {
@@ -234,10 +233,10 @@ impl<H: Host> Server<H> {
             let refused = (!request.is_continuation()).then(|| request.envelope.into());
             let taken =
                 self.with_tables(from, store, |tables, policy| tables.receive(from, request, policy, out));
-            return refused
-                .zip(taken.err())
-                .into_iter()
-                .for_each(|(refused, error)| out.send(from, Message::Refusal(refused, error)));
+            if let (Some(refused), Err(error)) = (refused, taken) {
+                out.send(from, Message::Refusal(refused, error));
+            }
+            return;
         }
         let rank = self.member.rank();
         let relay = || self.policy.topology.relay(from.worker_rank()?, server);

@@ -17,6 +17,7 @@ use crate::node::{WorkerNode, observer};
 use crate::profiler::{Config, Profiler, StatsFormat};
 use crate::protocol::{BarrierKind, Command, Machine, NodeId, ProfilerCommand, StoreId};
 use crate::timeline::{self, Input};
+use crate::worker::CallId;
 
 pub struct Job {
     pub node: WorkerNode,
@@ -89,7 +90,14 @@ impl Job {
 
     /// Sends a command about a store to these servers, and returns their replies in rank order.
     pub fn call(&self, store: StoreId, servers: &[NodeId], command: &Command) -> Result<Vec<Vec<u8>>> {
-        let call = self.node.act(|worker, out| worker.call(store, servers, command, out))?;
+        self.await_replies(self.begin_call(store, servers, command)?)
+    }
+
+    pub fn begin_call(&self, store: StoreId, servers: &[NodeId], command: &Command) -> Result<CallId> {
+        self.node.act(|worker, out| worker.call(store, servers, command, out))
+    }
+
+    pub fn await_replies(&self, call: CallId) -> Result<Vec<Vec<u8>>> {
         self.node.wait(|worker| worker.calls.take_replies(call).transpose())
     }
 

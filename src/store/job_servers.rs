@@ -42,18 +42,12 @@ impl Servers for JobServers {
     }
 
     fn execute(&self, commands: Vec<(u32, Vec<u8>)>) -> Result<Vec<Vec<u8>>> {
-        let node = &self.job.node;
         let send = |(server, body)| {
-            node.act(|worker, out| {
-                worker.call(self.store, &[NodeId::server(server)], &Command::Tables(body), out)
-            })
+            self.job.begin_call(self.store, &[NodeId::server(server)], &Command::Tables(body))
         };
         let calls: Vec<_> = commands.into_iter().map(send).collect();
-        let wait = |call: Result<_>| {
-            call.and_then(|call| node.wait(|worker| worker.calls.take_replies(call).transpose()))
-        };
         // Every reply is taken, even after one that is an error.
-        let replies: Vec<_> = calls.into_iter().map(wait).collect();
+        let replies: Vec<_> = calls.into_iter().map(|call| self.job.await_replies(call?)).collect();
         Ok(replies.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 }

@@ -23,7 +23,6 @@ mod progress;
 mod shard_request;
 mod transfer;
 
-#[cfg(test)]
 pub use calls::CallId;
 pub use directory::KeyLocation;
 pub use exchange::{Exchange, Failure, Outcome};

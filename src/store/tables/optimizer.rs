@@ -38,16 +38,16 @@ impl Tables {
         named.dedup();
         let steps = tables.iter().map(|table| table.state.lock().steps).sum();
         let tables: Vec<String> = named.into_iter().map(str::to_owned).collect();
+        let command = |is_dry_run| TableCommand::Optimizer {
+            tables: tables.clone(),
+            change: change.clone(),
+            steps,
+            is_dry_run,
+        };
         // No server may act if another lacks the memory.
-        let is_new = matches!(change, TableOptimizer::Set(_));
-        [true, false][usize::from(!is_new)..].iter().try_for_each(|&is_dry_run| {
-            self.ask_all(&TableCommand::Optimizer {
-                tables: tables.clone(),
-                change: change.clone(),
-                steps,
-                is_dry_run,
-            })
-            .map(drop)
-        })
+        if matches!(change, TableOptimizer::Set(_)) {
+            self.ask_all(&command(true))?;
+        }
+        self.ask_all(&command(false)).map(drop)
     }
 }

@@ -9,11 +9,9 @@ use super::client::Tables;
 use super::state::Table;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, ensure};
+use crate::protocol::checkpoint::BLOCK_BYTES;
 use crate::protocol::tables::{TableCommand, frame, read_numbers};
 use crate::table::Matrix;
-
-/// About how many bytes of ids and rows go in one message.
-const BLOCK_BYTES: usize = 4 << 20;
 
 impl Table {
     /// How many rows go in one message.
