@@ -280,6 +280,36 @@ typedef struct KVScopeTableStats {
   uint64_t candidates;
 } KVScopeTableStats;
 
+/**
+ * A step that a worker has begun.
+ */
+typedef struct KVScopeStep {
+  /**
+   * The caller sets this to `sizeof(KVScopeStep)`.
+   */
+  size_t struct_size;
+  /**
+   * The job's number for the step, from 0.
+   */
+  uint64_t step;
+  /**
+   * How many workers take part in it.
+   */
+  uint32_t workers;
+  /**
+   * This worker's place among them, in the order of their ranks.
+   */
+  uint32_t place;
+  /**
+   * How many of them have joined at this boundary.
+   */
+  uint32_t newcomers;
+  /**
+   * Whether this worker is one of those.
+   */
+  int is_newcomer;
+} KVScopeStep;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1161,6 +1191,53 @@ int KVScopeExportTables(KVStoreHandle handle,
                         const char *path,
                         uint32_t num,
                         const char *const *names);
+
+/**
+ * Begins a step. In a job with `KVSCOPE_MIN_WORKERS`, every worker must call it at the top of each step, because new
+ * workers are let in only there.
+ *
+ * It usually just counts. While a worker waits to join, or the job is below its minimum, it waits for this worker's
+ * operations in all stores, and for the other workers to reach the same boundary.
+ */
+int KVScopeNextStep(KVStoreHandle handle,
+                    struct KVScopeStep *out);
+
+/**
+ * Stores in `*count` how many workers take part in rounds now. The first `capacity` of their ranks go to `ranks`, ascending.
+ */
+int KVScopeGetMembers(KVStoreHandle handle,
+                      uint32_t *ranks,
+                      size_t capacity,
+                      size_t *count);
+
+/**
+ * Whether this worker has joined a running job, and has yet to return from `KVScopeNextStep`.
+ *
+ * Until then it can run the program's set-up without disturbing the job. Initialising a key only looks it up. Setting an
+ * optimizer, a barrier, loading a checkpoint and editing a table's rows do nothing. A push is an error.
+ */
+int KVScopeIsLate(KVStoreHandle handle,
+                  int *out);
+
+/**
+ * Waits for this worker's operations, and stores how many workers pushed in the last round of a key or a table. An
+ * integer key is written in decimal.
+ *
+ * A lost worker's last push may have reached only some of a key's shards. The count is then the least.
+ */
+int KVScopeGetContributors(KVStoreHandle handle,
+                           const char *key,
+                           uint32_t *out);
+
+/**
+ * From now on, the servers divide each round's sum by the number of workers that have pushed in it, before any optimizer
+ * sees it. That holds for the `num` keys in `keys`, or if that is null for every float key of the store, later ones too.
+ *
+ * Tables are always averaged. The job must have only kvscope's nodes.
+ */
+int KVScopeAverageKeys(KVStoreHandle handle,
+                       uint32_t num,
+                       const char *const *keys);
 
 /**
  * Gives `num` new keys their first values, and with them their shapes and types. A store has

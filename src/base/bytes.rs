@@ -55,6 +55,12 @@ impl From<Arc<Buffer>> for Bytes {
     }
 }
 
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::within(Arc::new(bytes), |bytes| bytes)
+    }
+}
+
 impl From<Buffer> for Bytes {
     fn from(buffer: Buffer) -> Self {
         Arc::new(buffer).into()

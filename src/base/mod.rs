@@ -8,6 +8,7 @@ mod exclusive;
 mod free_memory;
 mod helper_threads;
 mod host;
+pub mod json;
 pub mod limits;
 pub mod logging;
 pub mod settings;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::error::{Context, Result, bail, error};
 
 /// What a process does in a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
 pub enum Role {
     /// Assigns ranks and runs barriers.
     Scheduler,
@@ -166,6 +166,29 @@ impl fmt::Debug for Token {
 /// The most workers, and the most servers, that a job may have.
 pub const MAX_GROUP_SIZE: u32 = 65_536;
 
+/// How a node takes part in a job that survives losses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Resilience {
+    /// `KVSCOPE_REPLICAS`
+    pub replicas: u32,
+    /// `KVSCOPE_MIN_WORKERS`. With it the job is *elastic*.
+    pub min_workers: Option<u32>,
+    /// A random number that tells this node from every other that has had its rank.
+    pub incarnation: u32,
+}
+
+impl Resilience {
+    fn read(env: &Environment, workers: u32, servers: u32) -> Result<Option<Self>> {
+        let replicas = env.number("KVSCOPE_REPLICAS", 1, servers)?;
+        let min_workers = env.number("KVSCOPE_MIN_WORKERS", 1, workers)?;
+        if replicas.or(min_workers).is_none() {
+            return Ok(None);
+        }
+        let incarnation = getrandom::u32().context(|| "cannot draw a random number")?.max(1);
+        Ok(Some(Self { replicas: replicas.unwrap_or(1), min_workers, incarnation }))
+    }
+}
+
 /// Everything a node needs to know to join a job. `docs/settings.md` describes each variable.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -233,6 +256,8 @@ pub struct Settings {
     pub uneven_shards: bool,
     /// `KVSCOPE_ZERO_COPY`
     pub zero_copy: bool,
+    /// `KVSCOPE_REPLICAS` and `KVSCOPE_MIN_WORKERS`, if either is set.
+    pub resilience: Option<Resilience>,
 }
 
 impl Settings {
@@ -247,6 +272,7 @@ impl Settings {
             bail!("DMLC_PS_VAN_TYPE is {van:?}; expected zmq or p3");
         }
         let (role, workers, servers) = (env.role()?, count("DMLC_NUM_WORKER")?, count("DMLC_NUM_SERVER")?);
+        let resilience = Resilience::read(env, workers, servers)?;
         Ok(Self {
             role,
             workers,
@@ -274,7 +300,9 @@ impl Settings {
             token: env.token(),
             wished_rank: match role {
                 Role::Worker => env.number(role.rank_variable(), 0, workers - 1)?,
-                Role::Server => env.number(role.rank_variable(), 0, servers - 1)?,
+                Role::Server => {
+                    env.number(role.rank_variable(), 0, resilience.map_or(servers, |_| MAX_GROUP_SIZE) - 1)?
+                }
                 Role::Scheduler => None,
             },
             shares_memory: env.shares_memory()?,
@@ -298,7 +326,18 @@ impl Settings {
             host_sums: env.switch("KVSCOPE_HOST_SUMS", true)?,
             uneven_shards: env.switch("KVSCOPE_UNEVEN_SHARDS", true)?,
             zero_copy: env.switch("KVSCOPE_ZERO_COPY", true)?,
+            resilience,
         })
+    }
+
+    /// Whether workers may come and go.
+    pub fn is_elastic(&self) -> bool {
+        self.resilience.is_some_and(|resilience| resilience.min_workers.is_some())
+    }
+
+    /// How long a job that survives losses waits for something that is missing.
+    pub fn patience(&self) -> Duration {
+        self.heartbeat_timeout.unwrap_or(Duration::from_secs(u32::MAX.into()))
     }
 
     /// The settings of a job on loopback, with every default.

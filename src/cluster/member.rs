@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::open_stores::OpenStores;
+use super::resilient::Follower;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Result, bail, ensure, error};
+use crate::protocol::recovery::Recovery;
+use crate::protocol::view::View;
 use crate::protocol::{
     Action, Address, Applicant, BarrierKind, Control, Expectation, Failure, Features, Group, NodeId, Outbox,
     Peer, StoreId, Topology,
@@ -61,6 +64,8 @@ pub struct Member {
     /// A peer's loss, and when to stop waiting for the scheduler's account of it.
     suspicion: Option<(Failure, Option<Duration>)>,
     failure: Option<Failure>,
+    /// In a job that survives losses, this takes the place of the table, the barriers and the stores above.
+    pub follower: Option<Box<Follower>>,
 }
 
 impl Member {
@@ -69,10 +74,11 @@ impl Member {
         let &Settings { role, workers, servers, wished_rank: rank, connect_timeout: timeout, .. } = settings;
         let expectation =
             Some(Expectation { workers, servers, rank, timeout, features: Features::of(settings) });
-        out.send(
-            NodeId::SCHEDULER,
-            Control::Register(Ok(Applicant { role, address: address.clone(), expectation })),
-        );
+        let follower = Follower::new(settings, address.clone()).map(Box::new);
+        if follower.is_none() {
+            let applicant = Applicant { role, address: address.clone(), expectation };
+            out.send(NodeId::SCHEDULER, Control::Register(Ok(applicant)));
+        }
         Self {
             settings: settings.clone(),
             address,
@@ -89,6 +95,7 @@ impl Member {
             next_heartbeat: Duration::ZERO,
             suspicion: None,
             failure: None,
+            follower,
         }
     }
 
@@ -103,6 +110,27 @@ impl Member {
     /// Where every node of the job listens.
     pub fn table(&self) -> &BTreeMap<NodeId, Address> {
         &self.table
+    }
+
+    /// The latest view of a job that survives losses.
+    pub fn view(&self) -> Option<&Arc<View>> {
+        self.follower.as_ref()?.view()
+    }
+
+    /// Whether this worker has joined a running job, and has yet to begin a step.
+    #[inline]
+    pub fn is_late(&self) -> bool {
+        self.follower.as_ref().is_some_and(|follower| follower.is_late())
+    }
+
+    /// Fails for a late worker, for which no round waits.
+    #[inline]
+    pub fn check_admitted(&self) -> Result<()> {
+        ensure!(
+            !self.is_late(),
+            "this worker has joined a running job, so it must begin a step (KVScopeNextStep, or next_step in Python) before it pushes; every worker must call that at the top of each step"
+        );
+        Ok(())
     }
 
     /// Which nodes share a host.
@@ -193,7 +221,8 @@ impl Member {
     pub fn identify(&self, peer: Peer) -> Result<NodeId> {
         let Settings { workers, servers, role, .. } = self.settings;
         let talks = |node: NodeId| node.role() != role || self.is_partner(node);
-        let node = peer.node.filter(|&node| node.is_among(workers, servers) && talks(node));
+        let has_lane = |node: NodeId| self.follower.is_some() && node.lane() != 0;
+        let node = peer.node.filter(|&node| node.is_among(workers, servers) && talks(node) || has_lane(node));
         node.ok_or_else(|| error!("the sender is not a member of this job"))
     }
 
@@ -204,6 +233,9 @@ impl Member {
     }
 
     pub fn linked(&mut self, peer: Peer, out: &mut Outbox) {
+        if let Some(follower) = self.follower.as_mut().filter(|_| peer.node == Some(NodeId::SCHEDULER)) {
+            follower.greet(out);
+        }
         // Another server may have had its table first.
         let is_early = |node: &NodeId| self.membership.is_none() && node.role() == Role::Server;
         let Some(node) = self.identify(peer).ok().or(peer.node.filter(is_early)) else { return };
@@ -225,6 +257,8 @@ impl Member {
     /// Handles a message about membership.
     pub fn receive(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
         match control {
+            Control::Recovery(recovery) => self.follow(from, *recovery, out)?,
+            _ if self.follower.is_some() && from != NodeId::SCHEDULER => {}
             Control::Abort(failure) => self.fail(failure, out),
             Control::Open(store) => self.open_stores.open(from, store)?,
             Control::Leave(store) => {
@@ -241,6 +275,40 @@ impl Member {
             Control::Release { store, outcome } if self.membership.is_some() => self.release(store, outcome),
             Control::End => self.quit(),
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// Any member may pass on a view, since only the scheduler makes them.
+    fn follow(&mut self, from: NodeId, recovery: Recovery, out: &mut Outbox) -> Result<()> {
+        let follower = self.follower.as_mut().ok_or_else(|| error!("this job does not survive losses"))?;
+        let view = match recovery {
+            Recovery::View(view) => view,
+            other if from == NodeId::SCHEDULER => {
+                return follower.hear(other, out).map(|()| self.review_barriers());
+            }
+            _ => bail!("it sent a message that only a scheduler sends"),
+        };
+        if !follower.is_news(&view)? {
+            let own = follower.view().filter(|own| from.lane() != 0 && own.node(from).is_none());
+            own.into_iter().for_each(|own| out.send(from, Recovery::View(own.clone())));
+        } else if let Some(id) = follower.id().filter(|&id| view.node(id).is_none()) {
+            match view.reason_for_removal(id) {
+                Some(reason) => self.fail(Failure::new(reason, Some(id)), out),
+                None => self.quit(),
+            }
+        } else {
+            follower.adopt(view.clone(), out);
+            let features = Features::of_resilient_job();
+            self.membership =
+                follower.id().map(|id| Membership { id, native: true, features, job: view.job });
+            let scheduler =
+                Address { host: self.settings.scheduler_host.clone(), port: self.settings.scheduler_port };
+            let nodes = view.nodes.iter().map(|node| (node.id, node.address.clone()));
+            self.table = nodes.chain([(NodeId::SCHEDULER, scheduler)]).collect();
+            if self.phase == Phase::Joining {
+                self.phase = Phase::Running;
+            }
         }
         Ok(())
     }
@@ -319,10 +387,28 @@ impl Member {
 
     /// Enters a store's barrier of the workers. [`take_release`](Self::take_release) tells when it is over.
     pub fn enter_barrier(&mut self, store: StoreId, kind: BarrierKind, out: &mut Outbox) {
+        if let Some(follower) = &mut self.follower {
+            self.barriers.insert(store, (kind, None));
+            follower.enter_barrier(store, out);
+            return self.review_barriers();
+        }
         let is_alone = self.settings.workers == 1;
         self.barriers.insert(store, (kind, is_alone.then_some(Ok(()))));
         if !is_alone {
             out.send(NodeId::SCHEDULER, Control::Barrier { store, group: Group::WORKERS, kind: Some(kind) });
+        }
+    }
+
+    /// Ends the barriers that the follower has been released from.
+    fn review_barriers(&mut self) {
+        let Some(follower) = &self.follower else { return };
+        for (_, (_, ended)) in self
+            .barriers
+            .iter_mut()
+            .filter(|(store, (_, ended))| ended.is_none() && !follower.is_in_barrier(**store))
+        {
+            *ended = Some(Ok(()));
+            self.barriers_passed += 1;
         }
     }
 
@@ -341,8 +427,23 @@ impl Member {
         self.barriers.remove(&store)?.1
     }
 
+    pub fn open_store(&mut self, store: StoreId, is_async: bool, out: &mut Outbox) {
+        match &mut self.follower {
+            Some(follower) => follower.open_store(store, is_async, out),
+            None if store > 0 => self.announce(Control::Open(store), out),
+            None => {}
+        }
+    }
+
+    pub fn leave_store(&mut self, store: StoreId, out: &mut Outbox) {
+        match &mut self.follower {
+            Some(follower) => follower.leave_store(store, out),
+            None => self.announce(Control::Leave(store), out),
+        }
+    }
+
     /// Tells the kvscope nodes that this worker has opened a store, or left one.
-    pub fn announce(&self, control: Control, out: &mut Outbox) {
+    fn announce(&self, control: Control, out: &mut Outbox) {
         self.peers
             .iter()
             .filter(|(_, peer)| peer.extended)
@@ -371,6 +472,10 @@ impl Member {
 
     pub fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
         let Ok(node) = self.identify(peer) else { return };
+        if let Some(follower) = self.follower.as_mut().filter(|_| node != NodeId::SCHEDULER) {
+            self.peers.retain(|&other, _| other != node || node.lane() == 0);
+            return follower.lose(node, cause, out);
+        }
         match self.phase {
             // A stock scheduler closes without flushing its last release.
             Phase::Finishing if node == NodeId::SCHEDULER => self.phase = Phase::Finished,
@@ -398,6 +503,11 @@ impl Member {
     fn fail(&mut self, failure: Failure, out: &mut Outbox) {
         if self.outcome().is_some() {
             return;
+        }
+        if self.follower.is_some() {
+            // Whether the job goes on without this node is for the scheduler to say.
+            out.send(NodeId::SCHEDULER, Control::Abort(failure.clone()));
+            return self.failure = Some(failure);
         }
         for (&node, peer) in &self.peers {
             // A stock scheduler would abort even for a node that its job has no place for.
@@ -444,9 +554,14 @@ impl Member {
         let timeout = self.settings.connect_timeout?;
         let deadline = *self.table_deadline.get_or_insert(now + timeout + 2 * VERDICT_TIME);
         if now >= deadline {
-            let error = error!(
-                "the job did not fill within {timeout:?} (KVSCOPE_CONNECT_TIMEOUT), and its scheduler does not say who is missing"
-            );
+            let error = match self.follower {
+                Some(_) => error!(
+                    "the job has had no free rank for this node within {timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
+                ),
+                None => error!(
+                    "the job did not fill within {timeout:?} (KVSCOPE_CONNECT_TIMEOUT), and its scheduler does not say who is missing"
+                ),
+            };
             self.fail(Failure::new(error, None), out);
         }
         Some(deadline)

@@ -4,8 +4,10 @@ mod deadlock;
 mod member;
 mod open_stores;
 mod rendezvous;
+mod resilient;
 mod scheduler;
 
 pub use member::{Member, Membership};
 pub use open_stores::MAX_OPEN_STORES;
+pub use resilient::{ResilientScheduler, Step};
 pub use scheduler::Scheduler;

@@ -252,8 +252,12 @@ impl Machine for Scheduler {
     fn receive(&mut self, peer: Peer, message: Message, out: &mut Outbox) -> Result<()> {
         let control = if let Message::Control(control) = message { *control } else { Control::Unknown };
         let Some(from) = peer.node.filter(|node| self.nodes.contains_key(node)) else {
-            let Control::Register(applicant) = control else {
-                bail!("the sender is not a member of this job")
+            let applicant = match control {
+                Control::Register(applicant) => applicant,
+                Control::Recovery(_) => Err(error!(
+                    "it has KVSCOPE_REPLICAS or KVSCOPE_MIN_WORKERS, but the scheduler has neither"
+                )),
+                _ => bail!("the sender is not a member of this job"),
             };
             return self.register(peer, applicant, out);
         };

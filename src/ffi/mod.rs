@@ -30,6 +30,7 @@ mod spans;
 mod sparse;
 mod store;
 mod tables;
+mod teamwork;
 mod transfer;
 
 pub use process::runtime;

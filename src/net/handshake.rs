@@ -8,6 +8,7 @@ use sha2::Sha256;
 
 use crate::base::settings::Token;
 use crate::base::{Error, Result, bail, ensure, error};
+use crate::protocol::NodeId;
 use crate::wire::{Encoder, Hello, Proof, SocketType};
 
 pub struct Handshake {
@@ -22,12 +23,14 @@ impl Handshake {
     pub fn new(
         token: Option<Token>,
         side: SocketType,
-        identity: Option<u32>,
+        identity: Option<NodeId>,
         extended: bool,
     ) -> Result<Self> {
         let mut nonce = token.as_ref().map(|_| [0; _]);
         nonce.iter_mut().try_for_each(|nonce| getrandom::fill(nonce)).map_err(Error::new)?;
-        Ok(Self { token, side, own: Hello::new(identity, extended, nonce), peer: None, is_over: false })
+        let lane = identity.filter(|id| id.lane() != 0).map(|id| [id.incarnation(), id.lane()]);
+        let own = Hello { lane, ..Hello::new(identity.map(NodeId::number), extended, nonce) };
+        Ok(Self { token, side, own, peer: None, is_over: false })
     }
 
     pub fn is_over(&self) -> bool {

@@ -8,7 +8,7 @@ use super::pacing::Pace;
 use super::stream::Stream;
 use crate::base::settings::Token;
 use crate::base::{Error, HelperThreads, Result};
-use crate::protocol::{LinkId, Message};
+use crate::protocol::{LinkId, Message, NodeId};
 use crate::trace::Probe;
 use crate::wire::{Addressing, SocketType};
 
@@ -85,7 +85,7 @@ impl<S: Stream> Links<S> {
     pub fn add(
         &mut self,
         side: SocketType,
-        identity: Option<u32>,
+        identity: Option<NodeId>,
         open: impl FnOnce(LinkId) -> Result<S>,
     ) -> Result<LinkId> {
         let LinkOptions { token, extended, servers, .. } = &self.options;

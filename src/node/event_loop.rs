@@ -83,12 +83,13 @@ impl EventLoop {
         self.advance(machine);
     }
 
-    fn answer(&mut self, Query { from, control, read_at }: Query, machine: &impl Machine) {
+    fn answer(&mut self, Query { from, control, read_at }: Query, machine: &mut impl Machine) {
         let answer = match control {
             Control::Inquiry(Ok(Inquiry::Status)) => {
                 let status = Status { traffic: self.router.traffic(), ..machine.status() };
                 serde_json::to_vec(&status).map(|body| Answer { body, ending: None }).map_err(Error::new)
             }
+            Control::Inquiry(Ok(Inquiry::Drain(rank))) => machine.drain(rank).map(|()| Answer::default()),
             Control::Inquiry(Ok(inquiry)) => return self.profiler_thread.inquire(from.link, inquiry),
             Control::Inquiry(Err(error)) => Err(error),
             ping => {

@@ -26,8 +26,8 @@ impl Inspector {
 
     pub fn answer(&mut self, link: LinkId, inquiry: Inquiry) -> Result<Answer> {
         match inquiry {
-            // The event loop answers this one itself.
-            Inquiry::Status => {}
+            // The event loop answers these itself.
+            Inquiry::Status | Inquiry::Drain(_) => {}
             Inquiry::Read(offset) => {
                 let (body, ending) =
                     self.traces.get(&link).cloned().unwrap_or_default().read(offset, READ_BYTES)?;

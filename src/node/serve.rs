@@ -7,7 +7,8 @@ use super::event_loop::EventLoop;
 use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{HelperThreads, Result, bail};
-use crate::cluster::Scheduler;
+use crate::cluster::{ResilientScheduler, Scheduler};
+use crate::net::Poller;
 use crate::profiler::{Profiler, TableCounters};
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
@@ -32,11 +33,17 @@ pub fn serve(
 }
 
 fn run_scheduler(settings: &Settings, profiler: &Arc<Profiler>) -> Result<()> {
-    let (mut event_loop, mut poller, address) = EventLoop::open(settings, profiler, &|| false)?;
+    let (event_loop, poller, address) = EventLoop::open(settings, profiler, &|| false)?;
     log::info!("the scheduler listens at {address}");
     let job = fastrand::u64(1..);
     identify(profiler, settings, NodeId::SCHEDULER, job, Vec::new());
-    let mut scheduler = Scheduler::new(settings, address, job);
+    match settings.resilience {
+        Some(_) => schedule(event_loop, poller, ResilientScheduler::new(settings, job)),
+        None => schedule(event_loop, poller, Scheduler::new(settings, address, job)),
+    }
+}
+
+fn schedule(mut event_loop: EventLoop, mut poller: Poller, mut scheduler: impl Machine) -> Result<()> {
     loop {
         poller.wait(event_loop.timeout());
         event_loop.turn(&mut poller, &mut scheduler);

@@ -165,6 +165,17 @@ impl WorkerNode {
         self.shared.drive(None, |worker| worker.outcome())?
     }
 
+    /// Lets some time pass, as any other wait does.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        let began = Instant::now();
+        self.shared.drive(Some(time), |_| (began.elapsed() >= time).then_some(()))
+    }
+
+    /// Waits for the operations issued so far in all stores.
+    pub fn drain_all(&self) -> Result<()> {
+        self.shared.drain_some(None, None)
+    }
+
     /// Waits for the operations issued so far in one store.
     pub fn drain(&self, store: StoreId) -> Result<()> {
         self.shared.drain_some(Some(store), None)

@@ -20,6 +20,11 @@ impl Optimizer {
         Self { spec, progress: Arc::new(Mutex::new(progress)) }
     }
 
+    /// Takes over the progress of another copy of it, and keeps the state of every key.
+    pub fn set_progress(&self, updates: u64, carried: Option<f64>) {
+        *self.progress.lock() = Progress { updates, carried };
+    }
+
     /// A key's count and arrays, if they are this optimizer's.
     pub fn state<'a>(&self, state: &'a State) -> Option<(u64, &'a [Buffer])> {
         state

@@ -1,13 +1,17 @@
 //! Commands from a worker to the servers, and the text in which MXNet's programs write them.
 
+use serde::{Deserialize, Serialize};
+
 use super::checkpoint::CheckpointMessage;
+use super::key::KeyInfo;
+use super::node_id::NodeId;
 use crate::base::{Context, Result, bail, error};
 
 /// Names and values, in the order given.
 pub type NameValues = Vec<(String, String)>;
 
 /// A command to a server.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Command {
     /// For the server's controller. Without one, head 0 is an optimizer's pickle.
     Control {
@@ -30,13 +34,38 @@ pub enum Command {
     Profiler(ProfilerCommand),
     /// Does nothing, but only after everything before it. Only kvscope servers know this and those below.
     Probe,
+    #[serde(skip)]
     Checkpoint(CheckpointMessage),
     /// The frame of a [`TableCommand`](super::tables::TableCommand).
     Tables(Vec<u8>),
+    Store(StoreCommand),
+}
+
+/// What workers that may come and go ask of a store. Only the first is known to other jobs.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoreCommand {
+    /// Divide each sum of these keys, or of all, by the number of its contributors.
+    Average(Option<Vec<u32>>),
+    /// Reply with the [`FoundKeys`] of these texts.
+    Find(Vec<String>),
+    /// Reply with the number of contributors to the last round of this key.
+    Contributors(u32),
+    /// The sender will ask for nothing more.
+    Leave,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct FoundKeys {
+    pub keys: Vec<Option<KeyInfo>>,
+    /// It is above the number of every key that the shard has.
+    pub next_number: u32,
+    /// The workers that have left the store, and so will add no keys to it.
+    pub leavers: Vec<NodeId>,
 }
 
 /// What becomes of an optimizer. Stock servers know only the first.
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize, Serialize)]
 pub enum OptimizerChange {
     /// A new one, from its pickle.
     Set(Vec<u8>),
@@ -49,7 +78,7 @@ pub enum OptimizerChange {
 }
 
 /// A command to a profiler.
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize, Serialize)]
 pub enum ProfilerCommand {
     Config(NameValues),
     /// Run, or stop.
@@ -65,7 +94,7 @@ pub enum ProfilerCommand {
 }
 
 /// The arguments of `MXAggregateProfileStatsPrintEx`.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Deserialize, Serialize)]
 pub struct StatsQuery {
     pub reset: bool,
     pub format: i32,
@@ -91,6 +120,8 @@ impl Command {
             }
             Command::Profiler(ProfilerCommand::Config(settings)) => 2 * text(settings),
             Command::Checkpoint(message) => prost::Message::encoded_len(message),
+            Command::Store(StoreCommand::Find(texts)) => texts.iter().map(|text| 6 * text.len() + 3).sum(),
+            Command::Store(StoreCommand::Average(Some(keys))) => 11 * keys.len(),
             _ => 0,
         }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::key::{KeyInfo, StoreId};
 use super::node_id::{Address, Group, NodeId};
+use super::recovery::Recovery;
 use super::status::{Answer, Inquiry};
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Result, error};
@@ -63,13 +64,21 @@ pub enum Control {
     },
     Inquiry(Result<Inquiry>),
     Answer(Result<Answer>),
+    Recovery(Box<Recovery>),
     /// Something that means nothing to this version.
     Unknown,
 }
 
 impl Control {
+    pub fn into_recovery(self) -> Option<Recovery> {
+        if let Control::Recovery(recovery) = self { Some(*recovery) } else { None }
+    }
+
     pub(super) fn is_urgent(&self) -> bool {
-        matches!(self, Control::Abort(_) | Control::Open(_) | Control::Heartbeat)
+        match self {
+            Control::Recovery(recovery) => matches!(**recovery, Recovery::View(_) | Recovery::Confirm { .. }),
+            _ => matches!(self, Control::Abort(_) | Control::Open(_) | Control::Heartbeat),
+        }
     }
 
     pub(super) fn weight(&self) -> usize {
@@ -111,6 +120,8 @@ pub struct Features {
     pub pieces: bool,
     /// Stores may have growing tables.
     pub tables: bool,
+    /// Servers can divide a sum by the number of its contributors.
+    pub averages: bool,
 }
 
 impl Features {
@@ -122,7 +133,13 @@ impl Features {
             batches: true,
             pieces: true,
             tables: true,
+            averages: true,
         }
+    }
+
+    /// Those of a job that survives losses. A request that may be sent again goes whole, by itself and to its owner.
+    pub fn of_resilient_job() -> Self {
+        Self { tables: true, averages: true, ..Self::default() }
     }
 
     pub fn shared_with(self, other: Self) -> Self {
@@ -132,6 +149,7 @@ impl Features {
             batches: self.batches && other.batches,
             pieces: self.pieces && other.pieces,
             tables: self.tables && other.tables,
+            averages: self.averages && other.averages,
         }
     }
 }

@@ -84,7 +84,7 @@ impl From<Key<'_>> for OwnedKey {
 }
 
 /// What rank 0 tells a key's servers, and the other workers.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct KeyInfo {
     /// The key's number on the wire.
     pub number: u32,

@@ -6,7 +6,8 @@ use super::message::Message;
 use super::node_id::NodeId;
 use super::outbox::{LinkId, Outbox};
 use super::status::Status;
-use crate::base::{Error, Pool, Result};
+use super::view::View;
+use crate::base::{Error, Pool, Result, bail};
 use crate::trace::NonFinite;
 use crate::trace::flight::{Flight, OpenRound};
 
@@ -62,6 +63,16 @@ pub trait Machine {
 
     /// After the outcome, every link has been closed. `hazard` says if a peer may still touch our memory.
     fn disconnected(&mut self, _hazard: Option<Error>) {}
+
+    /// Its latest view, in a job that survives losses.
+    fn view(&self) -> Option<&View> {
+        None
+    }
+
+    /// Has the server of this rank leave the job once its shards are elsewhere.
+    fn drain(&mut self, _rank: u32) -> Result<()> {
+        bail!("only the scheduler of a job with KVSCOPE_REPLICAS or KVSCOPE_MIN_WORKERS can drain a server")
+    }
 
     /// What an observer may know, apart from the traffic.
     fn status(&self) -> Status;

@@ -5,6 +5,7 @@ use super::command::Command;
 use super::control::Control;
 use super::envelope::Envelope;
 use super::key::{KeyInfo, StoreId};
+use super::recovery::Recovery;
 use crate::base::Error;
 use crate::base::clock::Ticks;
 use crate::trace;
@@ -176,6 +177,12 @@ impl Message {
             Message::Control(control) => control.weight(),
             _ => 0,
         }
+    }
+}
+
+impl From<Recovery> for Message {
+    fn from(recovery: Recovery) -> Self {
+        Control::Recovery(Box::new(recovery)).into()
     }
 }
 

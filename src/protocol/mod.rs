@@ -2,6 +2,7 @@
 //! shards live. `wire` turns messages into bytes, and a [`Machine`] acts on them.
 
 mod batch;
+pub mod change;
 pub mod checkpoint;
 mod command;
 pub mod compression;
@@ -13,12 +14,16 @@ mod message;
 mod node_id;
 mod outbox;
 mod placement;
+pub mod recovery;
 mod status;
 pub mod tables;
 mod topology;
+pub mod view;
 
 pub use batch::{Batch, MAX_BATCH_BYTES, MAX_BATCHED_BYTES};
-pub use command::{Command, NameValues, OptimizerChange, ProfilerCommand, StatsQuery};
+pub use command::{
+    Command, FoundKeys, NameValues, OptimizerChange, ProfilerCommand, StatsQuery, StoreCommand,
+};
 pub use control::{Applicant, BarrierKind, Control, Expectation, Failure, Features};
 pub use envelope::Envelope;
 pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
@@ -27,5 +32,5 @@ pub use message::{CallTag, Encoding, MAX_MESSAGE_BYTES, Message, Refused, Reply,
 pub use node_id::{Address, Group, NodeId};
 pub use outbox::{Action, LinkId, Outbox};
 pub use placement::{Balancer, Home, KeyTraits, Placement, Shard};
-pub use status::{Answer, Inquiry, Registration, Status, Traffic};
+pub use status::{Answer, CopyStatus, Inquiry, Registration, Status, Traffic};
 pub use topology::Topology;

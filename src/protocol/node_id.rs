@@ -2,21 +2,35 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::settings::Role;
 
 /// A node of a job. Its role and rank follow from the number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct NodeId(u32);
+///
+/// In a job that survives losses a rank outlives its node, and two nodes may have several links. So an id also says
+/// which *incarnation* of the rank is meant, and on which *lane*. Both are 0 in other jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
+pub struct NodeId {
+    number: u32,
+    incarnation: u32,
+    #[serde(skip)]
+    lane: u32,
+}
 
 impl NodeId {
-    pub const SCHEDULER: NodeId = NodeId(1);
+    pub const SCHEDULER: NodeId = NodeId::numbered(1);
+
+    const fn numbered(number: u32) -> Self {
+        Self { number, incarnation: 0, lane: 0 }
+    }
 
     pub fn server(rank: u32) -> Self {
-        Self(8 + 2 * rank)
+        Self::numbered(8 + 2 * rank)
     }
 
     pub fn worker(rank: u32) -> Self {
-        Self(9 + 2 * rank)
+        Self::numbered(9 + 2 * rank)
     }
 
     /// The node with this number, if it can be one.
@@ -25,15 +39,36 @@ impl NodeId {
             .try_into()
             .ok()
             .filter(|&number| number == 1 || (8..i32::MAX as u32).contains(&number))
-            .map(Self)
+            .map(Self::numbered)
     }
 
     pub fn number(self) -> u32 {
-        self.0
+        self.number
+    }
+
+    pub fn incarnation(self) -> u32 {
+        self.incarnation
+    }
+
+    pub fn with_incarnation(self, incarnation: u32) -> Self {
+        Self { incarnation, ..self }
+    }
+
+    pub fn lane(self) -> u32 {
+        self.lane
+    }
+
+    pub fn on_lane(self, lane: u32) -> Self {
+        Self { lane, ..self }
+    }
+
+    /// The node itself, whichever lane it was met on.
+    pub fn without_lane(self) -> Self {
+        self.on_lane(0)
     }
 
     pub fn role(self) -> Role {
-        match self.0 {
+        match self.number {
             1 => Role::Scheduler,
             even if even % 2 == 0 => Role::Server,
             _ => Role::Worker,
@@ -41,7 +76,7 @@ impl NodeId {
     }
 
     pub fn rank(self) -> u32 {
-        self.0.saturating_sub(8) / 2
+        self.number.saturating_sub(8) / 2
     }
 
     /// Its rank, if it is a worker.
@@ -69,7 +104,7 @@ impl fmt::Display for NodeId {
 }
 
 /// Where a node listens, as it advertises it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Address {
     pub host: String,
     pub port: u16,

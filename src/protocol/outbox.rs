@@ -1,9 +1,11 @@
 //! What a state machine wants done, for its router to carry out.
 
 use super::batch::Batch;
+use super::change::{Change, LogEntry, StoreChange};
+use super::key::StoreId;
 use super::message::Message;
 use super::node_id::{Address, NodeId};
-use crate::base::{KEPT_CAPACITY, Pool, Result};
+use crate::base::{Bytes, Error, KEPT_CAPACITY, Pool, Result};
 use crate::trace;
 
 /// A link's number. Numbers are never used twice.
@@ -26,6 +28,18 @@ pub enum Action {
     Weigh(NodeId, f64),
     /// We now have this id.
     Become(NodeId),
+    /// From now on `to` is reached at this address, on this lane. A worker's router sends again all that `to` has
+    /// not answered.
+    Connect {
+        to: NodeId,
+        address: Address,
+        lane: u32,
+    },
+    Disconnect(NodeId),
+    /// Have the shard's other copies make this change. A server takes these out before its router sees them.
+    Log(Box<LogEntry>),
+    /// A change has been made that cannot be logged, for this reason. So this copy must not be used any more.
+    Diverge(Error),
 }
 
 /// The actions that a machine has asked for, in order, and the batches that it is still filling.
@@ -51,6 +65,10 @@ impl Outbox {
             self.seal(to);
         }
         self.actions.push(Action::Send(to, message));
+    }
+
+    pub fn log(&mut self, store: StoreId, change: StoreChange, arrays: Vec<Bytes>) {
+        self.push(Action::Log(Box::new(LogEntry { change: Change::Store(store, change), arrays })));
     }
 
     pub fn push(&mut self, action: Action) {

@@ -10,7 +10,7 @@ use crate::tensor::{DType, Layout};
 use crate::transfer::MAX_SHARD_BYTES;
 
 /// Whether a value is whole on one server or split over several.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub enum Home {
     Whole(u32),
     /// Evenly, over all.

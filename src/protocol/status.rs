@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::node_id::Address;
+use super::view::View;
 use crate::table::TableStats;
 use crate::trace::binary::CaptureFormat;
 use crate::trace::flight::OpenRound;
@@ -20,6 +21,8 @@ pub enum Inquiry {
     Attach,
     /// Reply with the trace's body from this offset on.
     Read(u64),
+    /// Have the server of this rank leave the job once its shards are elsewhere.
+    Drain(u32),
 }
 
 /// What an [`Inquiry`] brings.
@@ -56,6 +59,21 @@ pub struct Status {
     pub unfinished: u64,
     /// A server's parts of growing tables.
     pub tables: Vec<TableStats>,
+    /// A server's copies of shards, in a job that survives losses.
+    pub copies: Vec<CopyStatus>,
+    /// The scheduler's, in such a job.
+    pub view: Option<View>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct CopyStatus {
+    pub shard: u32,
+    pub lane: u32,
+    pub is_owner: bool,
+    pub is_built: bool,
+    /// How many changes of the shard's log it has, and how many of those every later copy has too.
+    pub position: u64,
+    pub confirmed: u64,
 }
 
 /// What a node has sent and received since it started. Only keys' values count as bytes.

@@ -211,6 +211,8 @@ pub struct TableReply {
     /// The ids that have no row.
     pub absent: Vec<u64>,
     pub saved: Option<SavedTable>,
+    /// In a job that survives losses: how many workers its last round had.
+    pub contributors: u32,
 }
 
 /// Numbers from bytes at any alignment.

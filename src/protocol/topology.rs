@@ -189,7 +189,14 @@ mod tests {
         }
         Topology::new(
             &table,
-            Features { uneven_shards: true, host_sums: true, batches: true, pieces: true, tables: true },
+            Features {
+                uneven_shards: true,
+                host_sums: true,
+                batches: true,
+                pieces: true,
+                averages: true,
+                tables: true,
+            },
         )
     }
 

@@ -1,4 +1,4 @@
-//! The first contact with a scheduler, which may not have started yet.
+//! Reaching a scheduler that has not started yet, or that is being restarted.
 
 use std::time::Duration;
 
@@ -9,12 +9,56 @@ use crate::protocol::{Address, Message};
 /// The pause between two dials grows with the time waited, from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
 
-pub struct SchedulerDialer {
+#[derive(Clone)]
+pub struct DialPlan {
     pub address: Address,
-    /// When to dial again, unless a dial is under way.
-    redial_at: Option<Duration>,
     timeout: Option<Duration>,
     warning_period: Option<Duration>,
+    /// How long a member does without its scheduler, if it can.
+    patience: Option<Duration>,
+}
+
+impl DialPlan {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            address: Address { host: settings.scheduler_host.clone(), port: settings.scheduler_port },
+            timeout: settings.connect_timeout,
+            warning_period: settings.stall_warning,
+            patience: settings.resilience.map(|_| settings.patience()),
+        }
+    }
+
+    pub fn first(&self) -> SchedulerDialer {
+        SchedulerDialer {
+            plan: self.clone(),
+            redial_at: Some(Duration::ZERO),
+            deadline: self.timeout,
+            is_member: false,
+            last_warning: Duration::ZERO,
+            held: Vec::new(),
+        }
+    }
+
+    /// The dialer for a node that has lost its scheduler at `now`, if its job survives that.
+    pub fn again(&self, now: Duration, is_member: bool) -> Option<SchedulerDialer> {
+        let patience = self.patience?;
+        Some(SchedulerDialer {
+            redial_at: Some(now + PAUSES[0]),
+            deadline: if is_member { Some(now + patience) } else { self.timeout },
+            is_member,
+            last_warning: now,
+            ..self.first()
+        })
+    }
+}
+
+pub struct SchedulerDialer {
+    plan: DialPlan,
+    /// When to dial again, unless a dial is under way.
+    redial_at: Option<Duration>,
+    deadline: Option<Duration>,
+    /// Whether the node has been in the job already.
+    pub is_member: bool,
     last_warning: Duration,
     /// What the scheduler is to be sent once it has shaken hands.
     pub held: Vec<Message>,
@@ -28,39 +72,42 @@ pub enum DialStep {
 }
 
 impl SchedulerDialer {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
-            address: Address { host: settings.scheduler_host.clone(), port: settings.scheduler_port },
-            redial_at: Some(Duration::ZERO),
-            timeout: settings.connect_timeout,
-            warning_period: settings.stall_warning,
-            last_warning: Duration::ZERO,
-            held: Vec::new(),
-        }
-    }
-
     pub fn deadline(&self) -> Option<Duration> {
-        self.redial_at.or(self.timeout)
+        self.redial_at.or(self.deadline)
     }
 
     pub fn next_step(&mut self, now: Duration) -> Option<DialStep> {
         (now >= self.deadline()?).then(|| self.redial_at.take().map_or(DialStep::GiveUp, |_| DialStep::Dial))
     }
 
+    /// Keeps a message for the scheduler. A node that survives losses says everything anew on each link instead.
+    pub fn hold(&mut self, message: Message) {
+        self.held.extend(self.plan.patience.is_none().then_some(message));
+    }
+
     /// Notes that a dial has failed. Returns the error for the user if it was the last.
     pub fn fail(&mut self, now: Duration, cause: &Error) -> Option<Error> {
-        let address = &self.address;
+        let DialPlan { address, timeout, warning_period, patience } = &self.plan;
         log::trace!("the scheduler does not answer yet: {cause}");
-        if self.warning_period.is_some_and(|period| now >= self.last_warning + period) {
+        if warning_period.is_some_and(|period| now >= self.last_warning + period) {
             self.last_warning = now;
             log::warn!("still waiting for the scheduler at {address}, after {}s: {cause}", now.as_secs());
         }
-        self.redial_at = Some(now + (now / 100).clamp(PAUSES[0], PAUSES[1]));
-        self.timeout.filter(|&timeout| now >= timeout).map(|timeout| {
-            error!(
-                "nothing answered at {address} for {timeout:?} ({cause}); check DMLC_PS_ROOT_URI and \
-                 DMLC_PS_ROOT_PORT, or raise KVSCOPE_CONNECT_TIMEOUT"
-            )
+        // A restarted scheduler waits only briefly for a member that others have lost.
+        let pause = if self.is_member { PAUSES[0] } else { (now / 100).clamp(PAUSES[0], PAUSES[1]) };
+        self.redial_at = Some(now + pause);
+        self.deadline.filter(|&deadline| now >= deadline)?;
+        Some(match patience.filter(|_| self.is_member) {
+            Some(patience) => {
+                error!(
+                    "it has not come back at {address} in {patience:?} (KVSCOPE_HEARTBEAT_TIMEOUT): {cause}"
+                )
+            }
+            None => error!(
+                "nothing answered at {address} for {:?} ({cause}); check DMLC_PS_ROOT_URI and \
+                 DMLC_PS_ROOT_PORT, or raise KVSCOPE_CONNECT_TIMEOUT",
+                timeout.unwrap_or_default()
+            ),
         })
     }
 }

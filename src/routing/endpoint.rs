@@ -12,6 +12,7 @@ use crate::base::clock::Ticks;
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, Result, ensure, error};
 use crate::protocol::{Encoding, Envelope, Message, Refused, Reply, Request};
 use crate::shm::SharedMemory;
+use crate::trace::Operation;
 use crate::transfer::{Borrower, Chunk, Loan, PIECE_BYTES, Pieces, ReadTarget, Sink};
 
 /// A request whose reply will fill a sink, or end a loan.
@@ -49,6 +50,8 @@ pub struct Endpoint {
     /// Whether it also takes those that are not dense so, or lent.
     pub has_any_chunks: bool,
     pub shared: Option<SharedMemory>,
+    /// Whether the peer may be given up in the middle of a write, and so must write only to memory that we can spare.
+    pub stages_sinks: bool,
     pending: FxHashMap<i32, Pending>,
     pub piecewise: PiecewiseSender,
     borrower: Borrower,
@@ -116,7 +119,7 @@ impl Endpoint {
     #[inline]
     fn takes_in_ranges(&self, request: &Request) -> bool {
         self.is_extended
-            && request.declaration.is_none()
+            && request.envelope.operation != Operation::Init
             && (self.has_any_chunks || request.encoding.is_divisible())
     }
 
@@ -127,7 +130,7 @@ impl Endpoint {
         let loan = match &self.shared {
             Some(SharedMemory::Own(arena)) if self.takes_in_ranges(request) => {
                 let is_filling = request.pieces.as_ref().is_some_and(|pieces| pieces.filled.is_some());
-                Loan::new(arena, &mut request.values.bytes, &sink, is_filling)
+                Loan::new(arena, &mut request.values.bytes, &sink, is_filling, self.stages_sinks)
             }
             _ => None,
         };

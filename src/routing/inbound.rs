@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::endpoint::{Arrival, Endpoint};
 use super::resends::Resends;
 use super::table::RoutingTable;
+use super::unanswered::Unanswered;
 use crate::base::settings::Role;
 use crate::base::{Buffer, Result, ensure, error};
 use crate::net::Receiver;
@@ -33,6 +34,8 @@ pub struct Query {
 pub struct Peers {
     pub table: RoutingTable,
     pub endpoints: FxHashMap<NodeId, Endpoint>,
+    /// A worker's, by shard, in a job that survives losses.
+    pub unanswered: FxHashMap<NodeId, Unanswered>,
     pub resends: Option<Resends>,
     pub traffic: Traffic,
     pub queries: Vec<Query>,
@@ -127,6 +130,7 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
             endpoint.is_extended = peer.extended;
             endpoint.has_any_chunks = hello.has_any_chunks;
             endpoint.shared = shared;
+            endpoint.stages_sinks = self.peers.table.has_lanes;
         }
         Ok(peer.node.is_some())
     }
@@ -140,7 +144,7 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
                 return Ok(());
             }
         }
-        let Peers { endpoints, traffic, queries, .. } = &mut *self.peers;
+        let Peers { endpoints, unanswered, traffic, queries, .. } = &mut *self.peers;
         if let Message::Control(control) = &message {
             match **control {
                 Control::Heartbeat => return Ok(()),
@@ -166,6 +170,7 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
                 }
                 Arrival::Partial => return Ok(()),
             };
+            unanswered.get_mut(&node).into_iter().for_each(|unanswered| unanswered.settle(&message));
             let requests = if node.role() == Role::Worker { &mut traffic.requests } else { &mut 0 };
             traffic.bytes_in = traffic.bytes_in.wrapping_add(count(&message, requests));
         }

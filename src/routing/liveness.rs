@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::table::RoutingTable;
 use crate::base::settings::Settings;
-use crate::base::{Error, error};
+use crate::base::{Error, ErrorKind, error};
 use crate::net::{Activity, Links, Stream};
 use crate::protocol::{Control, LinkId, Outbox};
 
@@ -82,7 +82,8 @@ impl LivenessMonitor {
                 let cause = error!(
                     "it has been silent for {limit:?} (KVSCOPE_HEARTBEAT_TIMEOUT), so it is frozen or cut off"
                 );
-                silent_links.push((link, cause));
+                // Unlike a closed connection, silence may end.
+                silent_links.push((link, cause.with_kind(ErrorKind::TryAgain)));
             }
         }
         silent_links

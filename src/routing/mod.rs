@@ -12,6 +12,7 @@ mod piecewise;
 mod resends;
 mod router;
 mod table;
+mod unanswered;
 
 pub use inbound::Query;
 pub use liveness::heartbeat_period;

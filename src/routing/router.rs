@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use super::dialer::{DialStep, SchedulerDialer};
+use super::dialer::{DialPlan, DialStep, SchedulerDialer};
 use super::flow::FlowControl;
 use super::inbound::{Inbound, Peers, Query, count};
 use super::liveness::LivenessMonitor;
 use super::resends::Resends;
 use super::table::RoutingTable;
+use super::unanswered::Unanswered;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, error};
 use crate::net::{Ending, LinkOptions, Links, Network};
-use crate::protocol::{Action, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
+use crate::protocol::{Action, Address, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
 use crate::wire::SocketType;
 
 /// How long a node that is done waits for its last messages to be taken.
@@ -26,6 +27,7 @@ pub struct Router<N: Network> {
     /// What the machine has asked for since the last [`apply`](Self::apply).
     pub out: Outbox,
     peers: Peers,
+    dial_plan: DialPlan,
     dialer: Option<SchedulerDialer>,
     liveness: LivenessMonitor,
     /// A worker has none. It always reads, or both ends of a link could wait for ever.
@@ -43,13 +45,15 @@ pub struct Router<N: Network> {
 impl<N: Network> Router<N> {
     pub fn new(settings: &Settings, network: N, options: LinkOptions) -> Self {
         let mut table = RoutingTable::new(settings);
-        let dialer = (settings.role != Role::Scheduler).then(|| SchedulerDialer::new(settings));
-        table.addresses.extend(dialer.as_ref().map(|dialer| (NodeId::SCHEDULER, dialer.address.clone())));
+        let dial_plan = DialPlan::new(settings);
+        let dialer = (settings.role != Role::Scheduler).then(|| dial_plan.first());
+        table.addresses.extend(dialer.as_ref().map(|_| (NodeId::SCHEDULER, dial_plan.address.clone())));
         Self {
             network,
             links: Links::new(options),
             out: Outbox::default(),
             peers: Peers { table, resends: settings.acknowledge.then(Resends::default), ..Peers::default() },
+            dial_plan,
             dialer,
             liveness: LivenessMonitor::new(settings),
             flow: (settings.role != Role::Worker).then(FlowControl::default),
@@ -95,9 +99,8 @@ impl<N: Network> Router<N> {
                 caused_replies: 0,
             };
             let outcome = self.links.read(link, &mut inbound);
-            if inbound.greeted && self.peers.table.outgoing.get(&NodeId::SCHEDULER) == Some(&link) {
-                let held = self.dialer.take().into_iter().flat_map(|dialer| dialer.held);
-                held.for_each(|message| self.out.send(NodeId::SCHEDULER, message));
+            if let Some(node) = inbound.peer.and_then(|peer| peer.node).filter(|_| inbound.greeted) {
+                self.send_waiting(node, link, machine);
             }
             if let Err(ending) = outcome {
                 self.end(link, ending, machine);
@@ -105,6 +108,17 @@ impl<N: Network> Router<N> {
             self.apply(machine);
         }
         self.readable = readable;
+    }
+
+    /// Sends what has waited for a link to shake hands.
+    fn send_waiting(&mut self, node: NodeId, link: LinkId, machine: &mut impl Machine) {
+        if node == NodeId::SCHEDULER && self.peers.table.outgoing.get(&node) == Some(&link) {
+            let held = self.dialer.take().into_iter().flat_map(|dialer| dialer.held);
+            held.for_each(|message| self.out.send(node, message));
+        }
+        for message in self.peers.unanswered.get_mut(&node).map(Unanswered::take).unwrap_or_default() {
+            self.send(node, message, machine);
+        }
     }
 
     /// The pings and inquiries that have been read.
@@ -205,6 +219,9 @@ impl<N: Network> Router<N> {
                         .into_iter()
                         .for_each(|&link| self.links.weigh(link, weight)),
                     Action::Become(id) => self.take_id(id),
+                    Action::Connect { to, address, lane } => self.connect(to, &address, lane, machine),
+                    Action::Disconnect(node) => self.disconnect(node),
+                    Action::Log(_) | Action::Diverge(_) => {}
                 }
             }
             if actions.capacity() <= KEPT_CAPACITY {
@@ -217,9 +234,14 @@ impl<N: Network> Router<N> {
     #[inline]
     fn send(&mut self, to: NodeId, message: Message, machine: &mut impl Machine) -> usize {
         if let Some(dialer) = self.dialer.as_mut().filter(|_| to == NodeId::SCHEDULER) {
-            dialer.held.push(message);
+            dialer.hold(message);
             return 0;
         }
+        let message = match self.peers.unanswered.get_mut(&to) {
+            Some(unanswered) => unanswered.keep(message),
+            None => Some(message),
+        };
+        let Some(message) = message else { return 0 };
         let Some(link) = self.link_to(to, machine) else { return 0 };
         let Peers { endpoints, traffic, table, .. } = &mut self.peers;
         let is_worker = table.id.is_some_and(|id| id.role() == Role::Worker);
@@ -243,8 +265,36 @@ impl<N: Network> Router<N> {
     #[cold]
     fn dial(&mut self, node: NodeId, machine: &mut impl Machine) -> Option<LinkId> {
         let table = &self.peers.table;
-        let address = table.addresses.get(&node)?;
-        let identity = table.id.map(NodeId::number);
+        let address = table.addresses.get(&node)?.clone();
+        // A restarted scheduler knows no ids.
+        self.open_link(node, &address, table.id.filter(|_| !table.has_lanes), machine)
+    }
+
+    fn connect(&mut self, to: NodeId, address: &Address, lane: u32, machine: &mut impl Machine) {
+        self.disconnect(to);
+        let identity = self.peers.table.id.map(|id| id.on_lane(lane));
+        if identity.is_some_and(|id| id.role() == Role::Worker) {
+            self.peers.unanswered.entry(to).or_default().is_sent = false;
+        }
+        self.open_link(to, address, identity, machine);
+    }
+
+    /// Closes the link to a node, and only then lets go of the memory that it was lent.
+    fn disconnect(&mut self, node: NodeId) {
+        if let Some(&link) = self.peers.table.outgoing.get(&node) {
+            self.links.close(link);
+            self.peers.table.remove(link);
+        }
+        self.peers.endpoints.remove(&node);
+    }
+
+    fn open_link(
+        &mut self,
+        node: NodeId,
+        address: &Address,
+        identity: Option<NodeId>,
+        machine: &mut impl Machine,
+    ) -> Option<LinkId> {
         let dialled = self.links.add(SocketType::Dealer, identity, |link| self.network.dial(link, address));
         let link = dialled.inspect_err(|cause| self.lose(unlinked(node), cause, machine)).ok()?;
         self.peers.table.peers.insert(link, Peer { link, ..unlinked(node) });
@@ -268,7 +318,10 @@ impl<N: Network> Router<N> {
         let now = self.network.now();
         match self.peers.table.remove(link) {
             Some(peer) => {
-                self.dialer.take_if(|_| is_refusal);
+                if peer.node == Some(NodeId::SCHEDULER) && self.dialer.is_none() {
+                    self.dialer = self.dial_plan.again(now, self.peers.table.id.is_some());
+                }
+                self.dialer.take_if(|dialer| is_refusal && !dialer.is_member);
                 self.lose(peer, &cause, machine);
             }
             None if is_refusal && self.last_complaint.is_none_or(|last| now > last + COMPLAINT_PERIOD) => {

@@ -5,7 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::base::settings::{Role, Settings};
+use crate::base::settings::{MAX_GROUP_SIZE, Role, Settings};
 use crate::base::{Result, ensure};
 use crate::protocol::{Address, LinkId, NodeId, Peer};
 use crate::wire::Hello;
@@ -16,6 +16,8 @@ pub struct RoutingTable {
     pub id: Option<NodeId>,
     workers: u32,
     servers: u32,
+    /// Whether the job survives losses, so that its members meet on lanes.
+    pub(super) has_lanes: bool,
     /// The nodes that have been read from. No second link may claim to be one, even after the first ends.
     claimed: FxHashSet<NodeId>,
     /// Links that we dialled, and accepted ones that have shaken hands.
@@ -28,7 +30,8 @@ pub struct RoutingTable {
 impl RoutingTable {
     pub(super) fn new(settings: &Settings) -> Self {
         let id = (settings.role == Role::Scheduler).then_some(NodeId::SCHEDULER);
-        Self { id, workers: settings.workers, servers: settings.servers, ..Self::default() }
+        let has_lanes = settings.resilience.is_some();
+        Self { id, workers: settings.workers, servers: settings.servers, has_lanes, ..Self::default() }
     }
 
     /// Whether a link leads to `node`, and that is a kvscope node.
@@ -48,14 +51,20 @@ impl RoutingTable {
         })
     }
 
+    /// The node that a dialler says it is, if the job can have that one.
+    fn claim(&self, hello: Hello) -> Option<NodeId> {
+        let node = hello.identity.and_then(NodeId::from_number)?;
+        if !self.has_lanes {
+            return node.is_among(self.workers, self.servers).then_some(node);
+        }
+        let [incarnation, lane] = hello.lane.filter(|&[_, lane]| lane != 0 && node != NodeId::SCHEDULER)?;
+        node.is_among(self.workers, MAX_GROUP_SIZE).then(|| node.with_incarnation(incarnation).on_lane(lane))
+    }
+
     /// Notes who has shaken hands on a link.
     pub(super) fn greet(&mut self, link: LinkId, hello: Hello, is_nearby: bool) -> Result<Peer> {
         let dialled = self.peers.get(&link).copied();
-        let claim = hello
-            .identity
-            .and_then(NodeId::from_number)
-            .filter(|node| node.is_among(self.workers, self.servers));
-        let node = dialled.map_or(claim, |peer| peer.node);
+        let node = dialled.map_or_else(|| self.claim(hello), |peer| peer.node);
         let peer = Peer { link, node, extended: hello.extended, has_stores: hello.has_stores, is_nearby };
         // Of nodes of one role only kvscope's servers talk, and no id can be claimed before the scheduler has given it out.
         let is_false = self.id.zip(node).is_some_and(|(id, node)| {
@@ -88,6 +97,10 @@ impl RoutingTable {
         let peer = self.peers.remove(&link)?;
         if let Some(node) = peer.node.filter(|node| self.outgoing.get(node) == Some(&link)) {
             self.outgoing.remove(&node);
+            // There the view says who may still be heard.
+            if self.has_lanes {
+                self.claimed.remove(&node);
+            }
         }
         Some(peer)
     }

@@ -17,6 +17,8 @@ const MIN_BYTES: usize = 256 << 10;
 pub struct ComputeTask {
     /// The thread that must run it.
     pub thread: usize,
+    /// The id of the shard's copy that it is for, in a job that survives losses.
+    pub(super) copy: u32,
     pub(super) store: StoreId,
     pub(super) subject: Subject,
     pub(super) policy: Arc<Policy>,
@@ -62,7 +64,8 @@ pub struct ComputeQueue {
 impl ComputeQueue {
     /// Decides how many threads the keys get, at the first need of one. By then the workers' links are known.
     pub fn plan_threads(&mut self, member: &Member, cores: usize) {
-        if self.loads.is_empty() {
+        // Copies of a shard are the same only if its keys change one at a time.
+        if self.loads.is_empty() && member.follower.is_none() {
             self.loads = vec![0; threads::for_sums(member, cores)];
         }
     }

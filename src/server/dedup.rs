@@ -9,12 +9,30 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::change::RequestId;
 
 /// How many commands a rank may lag behind and still have its copies recognised.
 const LOG_LIMIT: usize = 4096;
 
+/// The latest commands that were carried out, by their senders' numbers for them. One comes again if its answer is lost.
+#[derive(Default, Deserialize, Serialize)]
+pub struct DoneCommands(VecDeque<RequestId>);
+
+impl DoneCommands {
+    pub fn contains(&self, id: RequestId) -> bool {
+        self.0.contains(&id)
+    }
+
+    pub fn insert(&mut self, id: RequestId) {
+        self.0.drain(..self.0.len().saturating_sub(LOG_LIMIT - 1));
+        self.0.push_back(id);
+    }
+}
+
 /// The log of one kind of command.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct CommandDedup {
     /// Digests of the latest commands that were carried out, and how many pushes their senders had made.
     /// The first has the number `first`.

@@ -21,9 +21,7 @@ pub trait Host {
     }
 }
 
-/// A process with no callbacks, for a server that is simulated or fuzzed.
-#[cfg(any(test, fuzzing))]
+/// A process with no callbacks.
 pub struct BareHost;
 
-#[cfg(any(test, fuzzing))]
 impl Host for BareHost {}

@@ -10,8 +10,9 @@ use super::round::{Push, Round};
 use super::value::{Update, Value};
 use crate::base::limits::trim_heap;
 use crate::base::{Error, Pool, Result, ensure, error};
+use crate::protocol::change::{AppliedRequests, RequestId};
 use crate::protocol::compression::compressed_len;
-use crate::protocol::{Encoding, NodeId, Outbox};
+use crate::protocol::{Encoding, KeyInfo, NodeId, Outbox};
 use crate::tensor::{DType, Rows};
 use crate::transfer::{Chunk, Reassembler, Source};
 
@@ -56,11 +57,34 @@ pub struct Key {
     /// How many rounds, or asynchronous pushes, have ended.
     rounds: u64,
     activity: Option<Box<Activity>>,
+    pub history: Option<Box<KeyHistory>>,
+}
+
+/// What a key remembers in a job that survives losses, for workers that ask again or come later.
+pub struct KeyHistory {
+    pub info: KeyInfo,
+    pub applied: AppliedRequests,
 }
 
 impl Key {
-    pub fn new(value: Value) -> Self {
-        Self { value, rounds: 0, activity: None }
+    pub fn new(value: Value, history: Option<KeyHistory>) -> Self {
+        Self { rounds: value.rounds(), value, activity: None, history: history.map(Box::new) }
+    }
+
+    /// Drops the requests that it has not answered. Their senders will ask the shard's next owner.
+    pub fn forget_requests(&mut self) {
+        self.activity = None;
+    }
+
+    /// Applies a round as the shard's owner has.
+    pub fn repeat_round(
+        &mut self,
+        apply: impl FnOnce(&mut Value) -> Result<()>,
+        pushes: &[RequestId],
+    ) -> Result<()> {
+        self.rounds += 1;
+        self.history.iter_mut().for_each(|history| history.applied.end_round(pushes));
+        apply(&mut self.value)
     }
 
     /// The value, unless it is part old and part new.
@@ -71,9 +95,9 @@ impl Key {
     }
 
     /// If a round is open: its number, and the nodes that it waits for.
-    pub fn open_round(&self, workers: u32) -> Option<(u64, impl Iterator<Item = NodeId>)> {
+    pub fn open_round(&self, policy: &Policy) -> Option<(u64, impl Iterator<Item = NodeId>)> {
         let round = self.activity.as_ref().map(|activity| &activity.round).filter(|round| round.is_open())?;
-        Some((self.rounds + 1, round.awaited(workers).into_iter()))
+        Some((self.rounds + 1, round.awaited(policy).into_iter()))
     }
 
     #[inline]
@@ -103,6 +127,12 @@ impl Key {
                 // The chunks of a request that has been refused are dropped.
                 if let Some(queue) = queues.get_mut(&from) {
                     extend(queue, id, chunk, policy, out);
+                }
+            }
+            Work::Review if policy.participants.is_some() => {
+                queues.retain(|&from, _| policy.expects(from));
+                if round.is_open() {
+                    self.advance(Ok(()), round, policy, out);
                 }
             }
             Work::Review => {}
@@ -141,13 +171,20 @@ impl Key {
         let KeyRequest { mut reply, encoding, declaration, values, .. } = request;
         let (key, layout) = (self.value.key(), self.value.layout());
         let dtype = reply.envelope.dtype;
-        if declaration.is_some() {
-            return reply.refuse(error!("{key} has already been initialised"), out);
+        if let Some(info) = declaration {
+            return match &self.history {
+                Some(history) if history.info == *info => reply.acknowledge(policy.probe.now(), out),
+                _ => reply.refuse(error!("{key} has already been initialised"), out),
+            };
         }
         if dtype != layout.dtype {
             let error =
                 error!("a request for {key} is in {dtype}, but it was initialised as {}", layout.dtype);
             return reply.refuse(error, out);
+        }
+        // Its round cannot be followed by another without its sender, so the value is still the one to answer with.
+        if self.history.as_ref().is_some_and(|history| history.applied.contains(reply.request_id())) {
+            return reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out);
         }
         if !reply.envelope.operation.pushes() {
             return match encoding {
@@ -195,6 +232,12 @@ impl Key {
                     "a push of {key} has {} elements, but it was initialised with {elements}",
                     sent as f64 / layout.dtype.size() as f64
                 );
+                // A worker may be lost at any moment, and then its push must count whole or not at all.
+                if policy.participants.is_some() && values.is_lent() {
+                    values = Reassembler::starting_with(Chunk::whole(Source::Owned(
+                        values.take(0..sent, &policy.pool)?,
+                    )));
+                }
                 let summands = if let Encoding::HostSum(workers) = encoding { workers } else { 1 };
                 Ok(Push::Dense { values, summands })
             }
@@ -215,7 +258,7 @@ impl Key {
             }
             Encoding::Rows(ids) => {
                 let rows = Rows { ids, values: values.take(0..sent, &policy.pool)? };
-                self.value.accept_rows(&rows).map(|()| Push::Rows(rows))
+                self.value.accept_rows(&rows, layout.dtype).map(|()| Push::Rows(rows))
             }
         }
     }
@@ -223,7 +266,8 @@ impl Key {
     /// Takes the round as far as it will go, after something has been `added` to it.
     #[inline]
     fn advance(&mut self, added: Result<()>, round: &mut Round, policy: &Policy, out: &mut Outbox) {
-        let has_ended = added.and_then(|()| round.advance(&mut self.value, policy, out));
+        let applied = self.history.as_mut().map(|history| &mut history.applied);
+        let has_ended = added.and_then(|()| round.advance(&mut self.value, applied, policy, out));
         self.rounds += u64::from(has_ended.inspect_err(|error| round.fail(error, out)).unwrap_or(true));
     }
 
@@ -234,11 +278,13 @@ impl Key {
 }
 
 /// A request waits for the round that its sender has pushed in. An asynchronous push waits until all of
-/// it is here, so that no pull sees half an update, and so does one whose ranges mean nothing by themselves.
+/// it is here, so that no pull sees half an update, and so does one whose ranges mean nothing by themselves,
+/// or whose sender may be lost.
 #[inline]
 fn may_go(request: &KeyRequest, round: &Round, policy: &Policy) -> bool {
     !round.has_contributed(request.from())
-        && (request.values.is_complete() || (policy.is_synchronous && request.encoding.is_divisible()))
+        && (request.values.is_complete()
+            || (policy.is_synchronous && request.encoding.is_divisible() && policy.participants.is_none()))
 }
 
 /// Gives a chunk to the queued request with this id.

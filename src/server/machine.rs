@@ -4,30 +4,29 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::commands::{Commands, needs_keys};
-use super::compute::{ComputeQueue, ComputeTask, Subject};
+use super::compute::ComputeTask;
 use super::finite::StockFiniteCheck;
 use super::host::Host;
-use super::policy::{Policy, QueuedBytes, Reservation};
-use super::relay::Relay;
+use super::node::Node;
+use super::policy::{Policy, QueuedBytes};
+use super::replication::Replicas;
 use super::reply::answer;
-use super::request::{KeyRequest, Work};
+use super::shard::Shard;
 use super::store::Store;
-use super::tables::{TableQueue, TableSet, TableWork};
 use super::threads;
-use super::value::{Rule, Update, Updater};
+use super::value::Rule;
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
+use crate::base::{Error, Pool, Result, bail, ensure, error};
 use crate::cluster::Member;
-use crate::protocol::tables::TABLES_KEY;
+use crate::protocol::recovery::Recovery;
+use crate::protocol::view::View;
 use crate::protocol::{
-    Address, Batch, CallTag, Command, Control, Encoding, Envelope, Machine, Message, NodeId, Outbox, Peer,
-    ProfilerCommand, Refused, Request, Status, StoreId,
+    Address, Batch, CallTag, Command, Control, Encoding, Machine, Message, NodeId, Outbox, Peer,
+    ProfilerCommand, Request, Status, StoreId,
 };
 use crate::table::TableStats;
-use crate::trace::flight::{Entry, Flight, OpenRound, Target};
+use crate::trace::flight::{Flight, OpenRound};
 use crate::trace::{Name, NonFinite, Probe};
-use crate::transfer::{Chunk, Sink, Source};
 
 /// Something for the profiler, which may take long over its files. Tasks must be run in order.
 pub enum ProfilerTask {
@@ -45,25 +44,15 @@ pub enum ProfilerTask {
 
 /// A server.
 pub struct Server<H> {
-    member: Member,
-    host: H,
-    /// What each store starts with.
-    policy: Policy,
-    stores: BTreeMap<StoreId, (Store, Commands)>,
-    cores: usize,
-    compute: ComputeQueue,
-    relay: Relay,
-    /// Commands that wait for the keys that are with compute threads.
-    held: Vec<(NodeId, CallTag, Command, Option<Box<Reservation>>)>,
-    /// Probes that wait for the tables' thread. Workers that wait for it are not deadlocked.
-    held_probes: Vec<(NodeId, CallTag, Option<Box<Reservation>>)>,
+    node: Node<H>,
+    /// The shard of its own rank. It stays empty in a job that survives losses, where the `replicas` take its place.
+    shard: Shard,
+    replicas: Option<Replicas>,
     profiler_tasks: Vec<ProfilerTask>,
     /// The latest capture that each rank has asked to be followed.
     captures: Vec<u32>,
     /// What each worker has sent since then, until the profiler has started.
     awaiting_profiler: BTreeMap<NodeId, Vec<Message>>,
-    flight: Flight<Target<(StoreId, usize)>>,
-    finite: Option<StockFiniteCheck>,
 }
 
 impl<H: Host> Server<H> {
@@ -83,73 +72,79 @@ impl<H: Host> Server<H> {
             compression: None,
             rule: Rule::default(),
             departed: None,
+            is_averaged: false,
+            is_resilient: settings.resilience.is_some(),
+            is_logged: false,
+            participants: None,
             topology: Arc::default(),
             queued: QueuedBytes::new(settings.workers),
             pool: Pool::default(),
             probe,
         };
-        Self {
+        let replicas = settings.resilience.map(|_| Replicas::new(policy.clone()));
+        let mut shard = Shard::new(0, policy);
+        shard.open(0);
+        let node = Node {
             member: Member::new(settings, address, out),
             host,
-            stores: [(0, (Store::new(0, policy.clone()), Commands::default()))].into(),
-            policy,
             cores,
-            compute: ComputeQueue::default(),
-            relay: Relay::default(),
-            held: Vec::new(),
-            held_probes: Vec::new(),
+            flight: Flight::default(),
+            finite: settings.check_finite.map(StockFiniteCheck::new),
+        };
+        Self {
+            node,
+            shard,
+            replicas,
             profiler_tasks: Vec::new(),
             captures: vec![0; settings.workers as usize],
             awaiting_profiler: BTreeMap::new(),
-            flight: Flight::default(),
-            finite: settings.check_finite.map(StockFiniteCheck::new),
         }
     }
 
     /// How many threads should help its event loop with the sockets, once it knows whom it shares its host with.
     pub fn io_threads(&self) -> Option<usize> {
-        self.member.membership().map(|_| threads::for_sockets(&self.member, self.cores))
+        self.node.member.membership().map(|_| threads::for_sockets(&self.node.member, self.node.cores))
     }
 
     pub fn take_compute_tasks(&mut self) -> impl Iterator<Item = ComputeTask> {
-        self.compute.ready.drain(..)
+        self.shard
+            .compute
+            .ready
+            .drain(..)
+            .chain(self.replicas.iter_mut().flat_map(Replicas::take_compute_tasks))
     }
 
     /// Takes back a task that has run.
-    pub fn finish_compute_task(&mut self, mut task: ComputeTask, out: &mut Outbox) {
-        out.append(&mut task.replies);
-        let store = self.stores.get_mut(&task.store).map(|(store, _)| store);
-        match task.subject {
-            Subject::Key { slot, key, .. } => {
-                self.compute.away -= 1;
-                if let Some(store) = store {
-                    store.take_back(slot, key, &mut self.compute, out);
-                }
-            }
-            Subject::Tables(done) => {
-                if let Some(store) = store {
-                    let taken =
-                        store.tables.as_mut().and_then(|tables| tables.take_back(*done, self.policy.workers));
-                    if let Some(Entry { operation, key, round, worker }) = taken {
-                        self.flight.record(Entry { operation, key: Target::Tables(key), round, worker });
-                    }
-                    store.dispatch_tables(&mut self.compute);
-                }
-                for (from, tag, _) in std::mem::take(&mut self.held_probes) {
-                    self.execute(from, tag, Command::Probe, out);
-                }
-            }
-        }
-        if self.compute.away == 0 && std::mem::take(&mut self.compute.is_draining) {
-            for (from, tag, command, _) in std::mem::take(&mut self.held) {
-                self.execute(from, tag, command, out);
-            }
+    pub fn finish_compute_task(&mut self, task: ComputeTask, out: &mut Outbox) {
+        match &mut self.replicas {
+            Some(replicas) => replicas.finish_compute_task(&mut self.node, task, out),
+            None => self.shard.finish_compute_task(&mut self.node, task, out),
         }
     }
 
+    /// The shards whose requests it answers.
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.replicas
+            .is_none()
+            .then_some(&self.shard)
+            .into_iter()
+            .chain(self.replicas.iter().flat_map(Replicas::owned))
+    }
+
+    fn stores(&self) -> impl Iterator<Item = &Store> {
+        self.shards().flat_map(|shard| shard.stores.values()).map(|(store, _)| store)
+    }
+
     /// Its parts of growing tables, as their last task left them.
-    pub fn table_stats(&self) -> impl Iterator<Item = &TableStats> {
-        self.stores.values().flat_map(|(store, _)| &store.tables).flat_map(|tables| &tables.stats)
+    pub fn table_stats(&self) -> impl Iterator<Item = TableStats> {
+        let mut tables = Vec::<TableStats>::new();
+        for part in self.stores().flat_map(|store| &store.tables).flat_map(|tables| &tables.stats) {
+            match tables.iter_mut().find(|table| self.replicas.is_some() && table.name == part.name) {
+                Some(table) => *table = table.clone().merged(part),
+                None => tables.push(part.clone()),
+            }
+        }
+        tables.into_iter()
     }
 
     pub fn take_profiler_tasks(&mut self) -> impl Iterator<Item = ProfilerTask> {
@@ -168,7 +163,7 @@ impl<H: Host> Server<H> {
                     if let Message::Request(Request { arrived: arrived @ [0, _], .. })
                     | Message::Batch(Batch { arrived: arrived @ [0, _], .. }) = &mut message
                     {
-                        *arrived = [self.policy.probe.now(); 2];
+                        *arrived = [self.shard.policy.probe.now(); 2];
                     }
                     self.serve(from, message, out);
                 }
@@ -182,8 +177,15 @@ impl<H: Host> Server<H> {
         if let Some(waiting) = self.awaiting_profiler.get_mut(&from) {
             return waiting.push(message);
         }
-        if let Some(updater) = self.host.new_updater() {
-            self.adopt(updater);
+        match self.node.host.new_updater() {
+            Some(_) if self.replicas.is_some() => {
+                let reason = error!(
+                    "it has an updater, whose state cannot be copied; a job that survives losses needs one of kvscope's optimizers"
+                );
+                return self.node.member.abort(&reason, out);
+            }
+            Some(updater) => self.shard.adopt(updater),
+            None => {}
         }
         let capture = match &message {
             Message::Request(request) => request.capture,
@@ -196,200 +198,35 @@ impl<H: Host> Server<H> {
                 self.profiler_tasks.push(ProfilerTask::Follow { from, capture });
                 self.awaiting_profiler.insert(from, vec![message]);
             }
-            Message::Request(request) => self.route(from, request, out),
-            Message::Batch(batch) => self.route_batch(from, &batch, out),
-            Message::Command(tag, command) => self.execute(from, tag, *command, out),
-            Message::Malformed(refused, error) => out.send(from, Message::Refusal(refused, error)),
-            _ => {}
-        }
-    }
-
-    /// Puts an updater in charge of every store. Of an updater and an optimizer, the later one holds.
-    fn adopt(&mut self, updater: Arc<dyn Updater>) {
-        self.policy.rule.update = Update::Callback(updater);
-        for (store, _) in self.stores.values_mut() {
-            Arc::make_mut(&mut store.policy).rule.update = self.policy.rule.update.clone();
-        }
-    }
-
-    /// Hands each request of a batch to its key.
-    fn route_batch(&mut self, from: NodeId, batch: &Batch, out: &mut Outbox) {
-        for (envelope, values) in batch.entries(self.member.rank()) {
-            match self.policy.pool.copy_of(values) {
-                Ok(values) => {
-                    let request = Request::dense(envelope, 0, Chunk::whole(Source::Owned(values)));
-                    self.route(from, Request { sink: Sink::Batched, arrived: batch.arrived, ..request }, out);
+            Message::Command(tag, command) if matches!(*command, Command::Profiler(_)) => {
+                if let Command::Profiler(command) = *command {
+                    self.profiler_tasks.push(ProfilerTask::Command { from, tag, command });
                 }
-                Err(error) => out.send(from, Message::Refusal(envelope.into(), error)),
             }
+            message => match &mut self.replicas {
+                Some(replicas) => replicas.serve(&mut self.node, from, message, out),
+                None => self.shard.serve(&mut self.node, from, message, out),
+            },
         }
-    }
-
-    /// Hands a request to its key.
-    #[inline]
-    fn route(&mut self, from: NodeId, request: Request, out: &mut Outbox) {
-        let Envelope { id, store, key, server, .. } = request.envelope;
-        if key == TABLES_KEY {
-            let refused = (!request.is_continuation()).then(|| request.envelope.into());
-            let taken =
-                self.with_tables(from, store, |tables, policy| tables.receive(from, request, policy, out));
-            if let (Some(refused), Err(error)) = (refused, taken) {
-                out.send(from, Message::Refusal(refused, error));
-            }
-            return;
-        }
-        let rank = self.member.rank();
-        let relay = || self.policy.topology.relay(from.worker_rank()?, server);
-        let found = match self.stores.get_mut(&store) {
-            Some((store, _)) if server != rank && relay() == Some(rank) => {
-                let workers = self.policy.topology.workers_beside(rank);
-                let taken = self.relay.take(from, request, workers, &store.policy, out);
-                return self.review_relay(taken, out);
-            }
-            _ if server != rank => {
-                Err(error!("key {key} belongs to another server; do all nodes agree on DMLC_NUM_SERVER?"))
-            }
-            found => found.ok_or_else(|| unknown(store)),
-        };
-        if request.is_continuation() {
-            if let Some((slot, store)) = found.ok().and_then(|(store, _)| Some((store.slot_of(key)?, store)))
-            {
-                store.dispatch(slot, Work::Chunk { from, id, chunk: request.values }, &mut self.compute, out);
-            }
-            return;
-        }
-        let check = self.finite.as_mut().filter(|_| self.member.is_extended(from) != Some(true));
-        let non_finite = check.and_then(|check| Some((check.inspect(from, &request)?, check)));
-        let mut request = KeyRequest::new(from, request, out);
-        let (store, _) = match found {
-            Ok(found) => found,
-            Err(error) => return request.reply.refuse(error, out),
-        };
-        let Some(slot) = store.slot_of(key) else {
-            self.compute.plan_threads(&self.member, self.cores);
-            return store.initialise(
-                request,
-                self.member.is_extended(from) != Some(true),
-                &mut self.compute,
-                out,
-            );
-        };
-        if let Some(rank) = from.worker_rank() {
-            let entry = store.count(slot, rank, &mut request);
-            self.flight.record(entry);
-            if let Some((value, check)) = non_finite
-                && !check.admits(from, store.label(slot), entry.round, value)
-            {
-                return;
-            }
-        }
-        store.dispatch(slot, Work::Request(request), &mut self.compute, out);
-    }
-
-    /// Gives a store's tables some work from a worker.
-    fn with_tables(
-        &mut self,
-        from: NodeId,
-        id: StoreId,
-        give: impl FnOnce(&mut TableQueue, &Policy),
-    ) -> Result<()> {
-        ensure!(
-            self.member.features().tables && from.role() == Role::Worker,
-            "this job has no growing tables"
-        );
-        let (store, _) = self.stores.get_mut(&id).ok_or_else(|| unknown(id))?;
-        let (rank, servers) = (self.member.rank(), self.member.settings().servers);
-        let new_set = || TableSet::new(rank, servers, threads::for_tables(&self.member, self.cores));
-        give(store.tables.get_or_insert_with(|| Box::new(TableQueue::new(id, new_set()))), &store.policy);
-        self.compute.plan_threads(&self.member, self.cores);
-        store.dispatch_tables(&mut self.compute);
-        Ok(())
-    }
-
-    /// An owner waits for a sum that this server had no memory for, so the job cannot go on.
-    fn review_relay(&mut self, outcome: Result<()>, out: &mut Outbox) {
-        if let Some(error) = outcome.err().filter(|error| error.kind() == ErrorKind::Exhausted) {
-            self.member.abort(&error.prefixed("cannot sum the pushes of its host"), out);
-        }
-    }
-
-    /// Takes a message from a server that relays its host's sums to this one, or that this one relays to.
-    fn hear_partner(&mut self, from: NodeId, message: Message, out: &mut Outbox) -> Result<()> {
-        match message {
-            Message::Request(request) => {
-                let is_sum =
-                    matches!(request.encoding, Encoding::HostSum(_)) && request.declaration.is_none();
-                ensure!(is_sum || request.is_continuation(), "it sent a request that is no sum of its host");
-                self.route(from, request, out);
-            }
-            Message::Command(tag, command) if *command == Command::Probe => {
-                self.execute(from, tag, *command, out)
-            }
-            Message::Reply(reply) => self.relay.answer(from, reply.envelope.id, Ok(reply.values), out)?,
-            Message::Refusal(Refused::Request { id, .. }, error) => {
-                self.relay.answer(from, id, Err(error), out)?
-            }
-            Message::Done(tag, _) => self.relay.probes.answer(tag.id, out),
-            _ => bail!("it sent a message that no server sends another"),
-        }
-        Ok(())
-    }
-
-    fn execute(&mut self, from: NodeId, tag: CallTag, command: Command, out: &mut Outbox) {
-        let tables = || self.stores.values().flat_map(|(store, _)| &store.tables);
-        if command == Command::Probe && tables().any(|tables| tables.is_busy()) {
-            return self.held_probes.push((from, tag, self.policy.queued.reserve(from, 0)));
-        }
-        if needs_keys(&command) && self.compute.away > 0 {
-            self.compute.is_draining = true;
-            let reservation = self.policy.queued.reserve(from, command.weight());
-            return self.held.push((from, tag, command, reservation));
-        }
-        let outcome = match (command, self.stores.get_mut(&tag.store)) {
-            (Command::Profiler(command), _) => {
-                return self.profiler_tasks.push(ProfilerTask::Command { from, tag, command });
-            }
-            (Command::Probe, _) if from.role() == Role::Worker => return self.relay.probe(from, tag, out),
-            (Command::Probe, _) => Ok(Vec::new()),
-            (Command::Tables(body), _) => {
-                let work = TableWork::Command(from, tag, body);
-                let Err(error) =
-                    self.with_tables(from, tag.store, |tables, policy| tables.push(work, policy))
-                else {
-                    return;
-                };
-                Err(error)
-            }
-            (Command::Stop, _) => {
-                answer(from, tag, Ok(Vec::new()), out);
-                return self.member.finish(out);
-            }
-            (command, Some((store, commands))) => {
-                commands.execute(from.rank(), command, &mut self.host, store)
-            }
-            (_, None) => Err(unknown(tag.store)),
-        };
-        answer(from, tag, outcome, out);
     }
 
     fn take_control(&mut self, from: NodeId, control: Control, out: &mut Outbox) -> Result<()> {
-        let was_member = self.member.membership().is_some();
+        let member = &mut self.node.member;
+        let was_member = member.membership().is_some();
         let store =
             if let Control::Open(store) | Control::Leave(store) = control { Some(store) } else { None };
         let is_opened = matches!(control, Control::Open(_)) && from.role() == Role::Worker;
-        self.member.receive(from, control, out)?;
-        if let Some(membership) = self.member.membership().filter(|_| !was_member) {
-            self.host.joined(membership, self.member.topology().greatest_shares().to_vec());
-            self.policy.topology = self.member.topology().clone();
-            for (store, _) in self.stores.values_mut() {
-                Arc::make_mut(&mut store.policy).topology = self.policy.topology.clone();
-            }
+        member.receive(from, control, out)?;
+        if let Some(membership) = member.membership().filter(|_| !was_member) {
+            self.node.host.joined(membership, member.topology().greatest_shares().to_vec());
+            self.shard.number = membership.id.rank();
+            self.shard.change_policy(|policy| policy.topology = member.topology().clone());
         }
-        if let Some(id) = store {
+        if let Some(replicas) = &mut self.replicas {
+            replicas.follow_view(&mut self.node, out);
+        } else if let Some(id) = store {
             if is_opened {
-                self.stores
-                    .entry(id)
-                    .or_insert_with(|| (Store::new(id, self.policy.clone()), Commands::default()));
+                self.shard.open(id);
             }
             self.review_store(id, out);
         }
@@ -398,41 +235,42 @@ impl<H: Host> Server<H> {
 
     /// Fails the rounds that a departed worker will never join, and frees a store that all have left.
     fn review_store(&mut self, id: StoreId, out: &mut Outbox) {
-        let Some((store, _)) = self.stores.get_mut(&id) else { return };
-        if let Some(departed) = self.member.leavers(id).next().filter(|_| store.policy.departed.is_none()) {
-            Arc::make_mut(&mut store.policy).departed = Some(departed);
-            (0..store.len()).for_each(|slot| store.dispatch(slot, Work::Review, &mut self.compute, out));
-            store.tables.iter_mut().for_each(|tables| tables.push(TableWork::Review, &store.policy));
-            store.dispatch_tables(&mut self.compute);
-            self.relay.abandon(id, departed, out);
-        }
-        if self.member.leavers(id).count() == self.policy.workers as usize {
-            self.stores.remove(&id).into_iter().for_each(|(store, _)| self.compute.unpin(&store.pinned));
-            self.policy.pool.trim();
-            out.trim();
+        let leavers = || self.node.member.leavers(id);
+        leavers().take(1).for_each(|departed| self.shard.abandon(id, departed, out));
+        if self.shard.stores.contains_key(&id) && leavers().count() == self.shard.policy.workers as usize {
+            self.shard.free(id, out);
         }
     }
 }
 
-fn unknown(store: StoreId) -> Error {
-    error!("store {store} has been freed, or was never created")
+/// Whether a message from another server is about the copies of a shard, and not about the job.
+fn is_for_copies(message: &Message) -> bool {
+    let Message::Control(control) = message else { return true };
+    matches!(&**control, Control::Recovery(recovery) if !matches!(**recovery, Recovery::View(_)))
 }
 
 impl<H: Host> Machine for Server<H> {
     fn linked(&mut self, peer: Peer, out: &mut Outbox) {
-        self.member.linked(peer, out);
+        self.node.member.linked(peer, out);
     }
 
     fn pool(&self) -> Option<&Pool> {
-        Some(&self.policy.pool)
+        Some(&self.shard.policy.pool)
     }
 
     #[inline]
     fn receive(&mut self, peer: Peer, message: Message, out: &mut Outbox) -> Result<()> {
-        let from = self.member.identify(peer)?;
+        let from = self.node.member.identify(peer)?;
+        if let Some(replicas) =
+            self.replicas.as_mut().filter(|_| from.role() == Role::Server && is_for_copies(&message))
+        {
+            return replicas.hear_server(&mut self.node, from, message, out);
+        }
         match message {
             Message::Control(control) => return self.take_control(from, *control, out),
-            _ if from.role() == Role::Server => return self.hear_partner(from, message, out),
+            _ if from.role() == Role::Server => {
+                return self.shard.hear_partner(&mut self.node, from, message, out);
+            }
             Message::Request(Request { encoding: Encoding::HostSum(_), .. }) => {
                 bail!("it sent the sum of a host")
             }
@@ -440,66 +278,78 @@ impl<H: Host> Machine for Server<H> {
                 if from.role() == Role::Worker => {}
             _ => bail!("it sent a message that is no request"),
         }
-        ensure!(self.member.membership().is_some(), "it sent a request before the job began");
+        ensure!(self.node.member.membership().is_some(), "it sent a request before the job began");
         self.serve(from, message, out);
         Ok(())
     }
 
     fn is_congested(&self, node: NodeId) -> bool {
         node.worker_rank().is_some_and(|rank| {
-            self.policy.queued.is_full(rank) || self.awaiting_profiler.contains_key(&node)
+            self.shard.policy.queued.is_full(rank) || self.awaiting_profiler.contains_key(&node)
         })
     }
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
-        self.member.lost(peer, cause, out);
+        self.node.member.lost(peer, cause, out);
         // A worker that has gone will never open the stores that others have.
-        self.stores.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.review_store(id, out));
+        self.shard
+            .stores
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.review_store(id, out));
     }
 
     fn abort(&mut self, reason: &Error, out: &mut Outbox) {
-        self.member.abort(reason, out);
+        self.node.member.abort(reason, out);
     }
 
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
-        self.flight.stamp(now);
-        let sent = self.relay.advance(&self.policy.pool, out);
-        self.review_relay(sent, out);
-        self.member.advance(now, out)
+        self.node.flight.stamp(now);
+        let sent = self.shard.relay.advance(&self.shard.policy.pool, out);
+        self.node.review_relay(sent, out);
+        self.replicas.iter_mut().for_each(|replicas| replicas.advance(&mut self.node, out));
+        self.node.member.advance(now, out)
     }
 
     fn can_advance(&self) -> bool {
-        self.relay.can_advance()
+        self.shard.relay.can_advance()
     }
 
     fn outcome(&self) -> Option<Result<()>> {
-        self.member.outcome()
+        self.node.member.outcome()
+    }
+
+    fn view(&self) -> Option<&View> {
+        self.node.member.view().map(|view| &**view)
     }
 
     fn status(&self) -> Status {
-        let stores = || self.stores.values().map(|(store, _)| store);
-        let mut open_rounds: Vec<_> = stores().flat_map(Store::open_rounds).collect();
+        let mut open_rounds: Vec<_> = self.stores().flat_map(Store::open_rounds).collect();
         open_rounds.sort_by(|a, b| (a.round, &a.key).cmp(&(b.round, &b.key)));
         Status {
-            keys: stores().map(|store| store.len() as u64).sum(),
-            bytes: stores().map(|store| store.bytes).sum(),
+            keys: self.stores().map(|store| store.len() as u64).sum(),
+            bytes: self.stores().map(|store| store.bytes).sum(),
             open_rounds,
-            tables: self.table_stats().cloned().collect(),
-            lost: self.member.lost_node().map(|node| node.to_string()),
+            tables: self.table_stats().collect(),
+            copies: self.replicas.iter().flat_map(Replicas::status).collect(),
+            lost: self.node.member.lost_node().map(|node| node.to_string()),
             ..Status::default()
         }
     }
 
     fn take_non_finite(&mut self) -> Vec<NonFinite> {
-        self.finite.as_mut().map(|check| std::mem::take(&mut check.found)).unwrap_or_default()
+        self.node.finite.as_mut().map(|check| std::mem::take(&mut check.found)).unwrap_or_default()
     }
 
     fn flight(&self) -> Option<(Flight, Vec<OpenRound>)> {
-        let name = |(store, slot)| {
-            self.stores
-                .get(&store)
-                .map_or(Name::UNKNOWN, |(store, _)| self.policy.probe.name(&store.label(slot)))
+        let name = |(number, store, slot)| {
+            let store =
+                self.shards().find(|shard| shard.number == number).and_then(|shard| shard.stores.get(&store));
+            let store = store.filter(|(store, _)| slot < store.len());
+            store.map_or(Name::UNKNOWN, |(store, _)| self.shard.policy.probe.name(&store.label(slot)))
         };
-        Some((self.flight.named(name), self.status().open_rounds))
+        Some((self.node.flight.named(name), self.status().open_rounds))
     }
 }

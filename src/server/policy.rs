@@ -20,10 +20,51 @@ pub struct Policy {
     pub rule: Rule,
     /// A worker that will join no more rounds.
     pub departed: Option<NodeId>,
+    /// Whether each sum is divided by the number of its contributors.
+    pub is_averaged: bool,
+    /// Whether the job survives losses, so that a request may come twice.
+    pub is_resilient: bool,
+    /// Whether the shard has another copy, which must be told of each change.
+    pub is_logged: bool,
+    /// Whom rounds wait for, if workers may come and go.
+    pub participants: Option<Arc<Participants>>,
     pub topology: Arc<Topology>,
     pub queued: QueuedBytes,
     pub pool: Pool,
     pub probe: &'static dyn Probe,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Participants {
+    /// In ascending order.
+    pub workers: Vec<NodeId>,
+    /// Whether no round may end, because the job is below its minimum.
+    pub are_too_few: bool,
+}
+
+impl Policy {
+    /// The workers that a round waits for.
+    pub fn expected(&self) -> impl Iterator<Item = NodeId> {
+        let all = (0..self.workers).filter(|_| self.participants.is_none()).map(NodeId::worker);
+        all.chain(self.participants.iter().flat_map(|participants| &participants.workers).copied())
+    }
+
+    pub fn expects(&self, worker: NodeId) -> bool {
+        self.participants
+            .as_ref()
+            .is_none_or(|participants| participants.workers.binary_search(&worker.without_lane()).is_ok())
+    }
+
+    /// Whether a synchronous round can end that has `count` contributors, among them every worker for which `has` holds.
+    #[inline]
+    pub fn is_full(&self, count: u32, has: impl Fn(NodeId) -> bool) -> bool {
+        match self.participants.as_deref() {
+            None => count >= self.workers,
+            Some(Participants { workers, are_too_few }) => {
+                !are_too_few && count as usize >= workers.len() && workers.iter().copied().all(has)
+            }
+        }
+    }
 }
 
 /// How many bytes of each worker's messages wait on this server. Clones share the counts.

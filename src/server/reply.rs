@@ -3,6 +3,7 @@
 use super::policy::Policy;
 use crate::base::clock::Ticks;
 use crate::base::{Bytes, Error, Result, error};
+use crate::protocol::change::RequestId;
 use crate::protocol::{CallTag, Envelope, MAX_BATCHED_BYTES, Message, NodeId, Outbox, Refused, Reply};
 use crate::tensor::Rows;
 use crate::trace;
@@ -17,6 +18,10 @@ pub struct PendingReply {
 }
 
 impl PendingReply {
+    pub fn request_id(&self) -> RequestId {
+        (self.to.without_lane(), self.envelope.id)
+    }
+
     /// Changes the request's record, if it is being recorded.
     #[inline]
     pub fn note(&mut self, change: impl FnOnce(&mut trace::Request)) {

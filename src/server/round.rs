@@ -12,8 +12,9 @@ use super::value::{RangedUpdate, Value};
 use crate::base::clock::Ticks;
 use crate::base::settings::Role;
 use crate::base::{Error, Result};
-use crate::protocol::{NodeId, Outbox};
-use crate::tensor::{DType, Rows};
+use crate::protocol::change::{AppliedRequests, StoreChange};
+use crate::protocol::{Action, NodeId, Outbox};
+use crate::tensor::{DType, Rows, Sum};
 use crate::trace::Operation;
 use crate::transfer::{Chunk, Reassembler};
 
@@ -64,9 +65,8 @@ impl Round {
     }
 
     /// The workers that have not pushed or, once all have, the nodes whose values are still arriving.
-    pub fn awaited(&self, workers: u32) -> Vec<NodeId> {
-        let missing: Vec<_> =
-            (0..workers).map(NodeId::worker).filter(|&worker| !self.has_contributed(worker)).collect();
+    pub fn awaited(&self, policy: &Policy) -> Vec<NodeId> {
+        let missing: Vec<_> = policy.expected().filter(|&worker| !self.has_contributed(worker)).collect();
         if missing.is_empty() { self.sum.still_arriving().collect() } else { missing }
     }
 
@@ -136,21 +136,31 @@ impl Round {
         Ok(())
     }
 
-    /// Deals with every range that is ready. Returns whether that has ended the round.
+    /// Deals with every range that is ready. Returns whether that has ended the round, which `applied` is then told of.
     #[inline]
-    pub fn advance(&mut self, value: &mut Value, policy: &Policy, out: &mut Outbox) -> Result<bool> {
-        if policy.is_synchronous && self.workers.min(self.summands) < policy.workers {
+    pub fn advance(
+        &mut self,
+        value: &mut Value,
+        mut applied: Option<&mut AppliedRequests>,
+        policy: &Policy,
+        out: &mut Outbox,
+    ) -> Result<bool> {
+        let count = self.workers.min(self.summands);
+        if policy.is_synchronous && !policy.is_full(count, |worker| self.has_contributed(worker)) {
             return Ok(false);
         }
         let Policy { pool, probe, rule, .. } = policy;
         let total = value.layout().bytes();
-        if self.update.is_none() && self.range_len < total && self.sum.is_divisible() {
+        let divisor = if policy.is_averaged || value.is_averaged { count } else { 1 };
+        // A shard that may change hands is never left part old and part new.
+        if self.update.is_none() && self.range_len < total && self.sum.is_divisible() && applied.is_none() {
             self.update = value.begin_ranged_update(rule, self.is_read_soon);
         }
         let range_len = if self.update.is_some() { self.range_len } else { total };
         // A plain sum is made in the value itself, with no copy to store, unless a link would hold on to it.
         let is_in_place = matches!(self.update, Some(RangedUpdate::Replace { .. }))
             && self.sum.is_unbegun()
+            && divisor == 1
             && !self.replies.iter().any(|reply| reply.keeps_ranges(total));
         let mut began = probe.now();
         loop {
@@ -162,11 +172,18 @@ impl Round {
                 let sum = |stored: &mut [u8]| self.sum.take_into(range.clone(), stored);
                 (value.overwrite_range(range.clone(), pool, sum)?, probe.now())
             } else {
-                let sum = self.sum.take(range.clone(), pool)?;
+                let mut sum = self.sum.take(range.clone(), pool)?;
+                sum.divide(divisor);
                 let summed = probe.now();
                 match &self.update {
                     Some(update) => (value.apply_range(update, range.start, sum, pool)?, summed),
-                    None => (value.apply(sum, rule, pool).map(|()| value.bytes())?, summed),
+                    None => {
+                        match applied.as_deref_mut() {
+                            Some(applied) => self.apply_for_copies(sum, value, applied, policy, out)?,
+                            None => drop(value.apply(sum, rule, pool)?),
+                        }
+                        (value.bytes(), summed)
+                    }
                 }
             };
             self.applied = range.end;
@@ -183,6 +200,33 @@ impl Round {
                 return Ok(true);
             }
         }
+    }
+
+    /// Applies the whole sum, remembers whose pushes it holds, and logs both for the shard's other copies.
+    fn apply_for_copies(
+        &self,
+        sum: Sum,
+        value: &mut Value,
+        applied: &mut AppliedRequests,
+        policy: &Policy,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        let progress = value.rule(&policy.rule).progress();
+        let spent = value.apply(sum, &policy.rule, &policy.pool)?;
+        let of_workers = self.replies.iter().filter(|reply| reply.to.role() == Role::Worker);
+        let pushes: Vec<_> = of_workers.map(PendingReply::request_id).collect();
+        applied.end_round(&pushes);
+        if let Some(PendingReply { envelope, .. }) = self.replies.first().filter(|_| policy.is_logged) {
+            match value.spent_sum(spent, &policy.pool) {
+                Ok((dtype, arrays)) => out.log(
+                    envelope.store,
+                    StoreChange::Round { key: envelope.key, dtype, progress, pushes },
+                    arrays,
+                ),
+                Err(error) => out.push(Action::Diverge(error)),
+            }
+        }
+        Ok(())
     }
 
     /// The work on a range counts as the last push's sum, apart from the update itself.

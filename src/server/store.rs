@@ -6,15 +6,17 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::compute::{ComputeQueue, ComputeTask, Subject};
-use super::key::Key;
+use super::key::{Key, KeyHistory};
+use super::node::KeyPlace;
 use super::optimizers::StoredValues;
 use super::policy::Policy;
 use super::request::{KeyRequest, Work};
-use super::tables::TableQueue;
+use super::tables::{TableQueue, TableWork};
 use super::value::{Rule, Update, Value};
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure, error};
-use crate::protocol::{self, Encoding, Envelope, Outbox, OwnedKey, StoreId};
+use crate::protocol::change::{AppliedRequests, RequestId, SavedKey, StoreChange};
+use crate::protocol::{self, Action, Encoding, Envelope, FoundKeys, Outbox, OwnedKey, StoreId};
 use crate::tensor::{Layout, Shape, StorageType};
 use crate::trace::flight::{Entry, OpenRound, Target};
 use crate::trace::{Name, Operation};
@@ -35,11 +37,14 @@ struct Slot {
 }
 
 pub struct Store {
-    id: StoreId,
+    pub id: StoreId,
     pub policy: Arc<Policy>,
     /// Each key's slot, by its number.
     index: FxHashMap<u32, u32>,
     slots: Vec<Slot>,
+    /// In a job that survives losses: each key's slot by its text, and a number above all of theirs.
+    by_text: FxHashMap<String, u32>,
+    next_number: u32,
     /// The work that waits for the keys that are with compute threads, by slot.
     deferred: FxHashMap<usize, Vec<Work>>,
     /// The thread and the size of each key that has a compute thread.
@@ -56,6 +61,8 @@ impl Store {
             policy: Arc::new(policy),
             index: FxHashMap::default(),
             slots: Vec::new(),
+            by_text: FxHashMap::default(),
+            next_number: 0,
             deferred: FxHashMap::default(),
             pinned: Vec::new(),
             bytes: 0,
@@ -79,10 +86,11 @@ impl Store {
     #[inline]
     pub fn count(
         &mut self,
+        shard: u32,
         slot: usize,
         rank: u32,
         request: &mut KeyRequest,
-    ) -> Entry<Target<(StoreId, usize)>> {
+    ) -> Entry<Target<KeyPlace>> {
         let operation = request.reply.envelope.operation;
         let pushes = &mut self.slots[slot].pushes[rank as usize];
         *pushes = pushes.wrapping_add(operation.pushes().into());
@@ -92,7 +100,7 @@ impl Store {
             record.round = round;
             record.is_async = !self.policy.is_synchronous;
         });
-        Entry { operation, key: Target::Key((self.id, slot)), round, worker: Some(rank) }
+        Entry { operation, key: Target::Key((shard, self.id, slot)), round, worker: Some(rank) }
     }
 
     fn trace_name(&mut self, slot: usize) -> Name {
@@ -114,16 +122,13 @@ impl Store {
             Ok(value) => value,
             Err(error) => return request.reply.refuse(error, out),
         };
-        let slot = self.slots.len();
-        self.bytes += value.layout().bytes() as u64;
-        self.index.insert(request.reply.envelope.key, slot as u32);
-        self.slots.push(Slot {
-            name: value.owned_key(),
-            trace_name: Name::UNKNOWN,
-            thread: compute.pin(value.layout().bytes(), &mut self.pinned),
-            pushes: smallvec![0; self.policy.workers as usize],
-            key: Some(Key::new(value)),
-        });
+        let info = request.declaration.take().filter(|_| self.policy.is_resilient);
+        let history = info.map(|info| KeyHistory { info: *info, applied: AppliedRequests::default() });
+        let thread = compute.pin(value.layout().bytes(), &mut self.pinned);
+        let slot = self.insert(request.reply.envelope.key, Key::new(value, history), thread);
+        if self.policy.is_logged {
+            self.log_key(slot, out);
+        }
         request.reply.note(|record| {
             record.key = self.trace_name(slot);
             record.operation = Operation::Init;
@@ -131,7 +136,75 @@ impl Store {
         request.reply.acknowledge(self.policy.probe.now(), out);
     }
 
-    fn make_room(&self) -> Result<()> {
+    /// Adds a key, or puts it in place of the one with its number.
+    pub fn insert(&mut self, number: u32, key: Key, thread: Option<u8>) -> usize {
+        let slot = *self.index.entry(number).or_insert(self.slots.len() as u32) as usize;
+        if key.history.is_some() {
+            self.by_text.insert(key.value.key().text(), slot as u32);
+            self.next_number = self.next_number.max(number.saturating_add(1));
+        }
+        let bytes = key.value.layout().bytes() as u64;
+        let new = Slot {
+            name: key.value.owned_key(),
+            trace_name: Name::UNKNOWN,
+            thread,
+            pushes: smallvec![key.value.rounds() as u32; self.policy.workers as usize],
+            key: Some(key),
+        };
+        match self.slots.get_mut(slot) {
+            Some(old) => *old = new,
+            None => {
+                self.bytes += bytes;
+                self.slots.push(new);
+            }
+        }
+        slot
+    }
+
+    /// The key in a slot, unless a compute thread has it.
+    pub fn key(&mut self, slot: usize) -> Option<&mut Key> {
+        self.slots[slot].key.as_mut()
+    }
+
+    /// Counts the pushes of a round that the shard's owner has taken, so that traces number later ones alike.
+    pub fn count_repeated(&mut self, slot: usize, pushes: &[RequestId]) {
+        for (from, _) in pushes {
+            let count = self.slots[slot].pushes.get_mut(from.rank() as usize);
+            count.into_iter().for_each(|count| *count = count.wrapping_add(1));
+        }
+    }
+
+    /// Logs all of a key, for the shard's other copies.
+    pub fn log_key(&self, slot: usize, out: &mut Outbox) {
+        let Some(Key { value, history: Some(history), .. }) = &self.slots[slot].key else { return };
+        match value.save(&self.policy.rule) {
+            Ok((value, arrays)) => {
+                let saved = SavedKey { info: history.info.clone(), applied: history.applied.clone(), value };
+                out.log(self.id, StoreChange::Key(Box::new(saved)), arrays);
+            }
+            Err(error) => out.push(Action::Diverge(error)),
+        }
+    }
+
+    pub fn find(&self, texts: &[String]) -> FoundKeys {
+        let info = |text| {
+            Some(self.slots[*self.by_text.get(text)? as usize].key.as_ref()?.history.as_ref()?.info.clone())
+        };
+        FoundKeys {
+            keys: texts.iter().map(info).collect(),
+            next_number: self.next_number,
+            leavers: Vec::new(),
+        }
+    }
+
+    /// Has every open round see whether it can end, or never will.
+    pub fn review(&mut self, compute: &mut ComputeQueue, out: &mut Outbox) {
+        (0..self.len()).for_each(|slot| self.dispatch(slot, Work::Review, compute, out));
+        self.tables.iter_mut().for_each(|tables| tables.push(TableWork::Review, &self.policy));
+        self.dispatch_tables(compute);
+    }
+
+    pub fn make_room(&self) -> Result<()> {
         ensure!(self.len() < MAX_KEYS, "a server holds at most {MAX_KEYS} keys of one store");
         let is_full = self.len() == self.slots.capacity() || self.len() == self.index.capacity();
         ensure_memory(
@@ -166,6 +239,7 @@ impl Store {
             compute.away += 1;
             compute.ready.push(ComputeTask {
                 thread,
+                copy: 0,
                 store,
                 subject: Subject::Key { slot, key, work },
                 policy,
@@ -189,6 +263,7 @@ impl Store {
         compute.ready.extend(self.tables.as_mut().and_then(|tables| tables.next_task()).map(|task| {
             ComputeTask {
                 thread: compute.loads.len(),
+                copy: 0,
                 store: self.id,
                 subject: Subject::Tables(Box::new(task)),
                 policy: self.policy.clone(),
@@ -199,7 +274,7 @@ impl Store {
 
     pub fn open_rounds(&self) -> impl Iterator<Item = OpenRound> {
         let of_keys = self.slots.iter().enumerate().filter_map(|(slot, Slot { key, .. })| {
-            let (round, missing) = key.as_ref()?.open_round(self.policy.workers)?;
+            let (round, missing) = key.as_ref()?.open_round(&self.policy)?;
             Some(OpenRound {
                 key: self.label(slot),
                 round,

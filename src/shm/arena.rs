@@ -192,6 +192,9 @@ impl Arena {
 
     /// Room for `len` bytes on their way to or from memory that is not in the arena.
     pub fn stage(&self, len: usize) -> io::Result<Staging> {
+        if !self.is_usable() {
+            return Err(io::Error::other("a frozen server may still write the shared memory"));
+        }
         let class = size_class(len);
         let block = self.spare.lock().take(class, || self.allocate(class))?;
         Ok(Staging { block, len, home: self.spare.clone() })

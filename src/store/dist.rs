@@ -9,7 +9,7 @@ use prost::Message;
 
 use super::checkpoint::{CheckpointClient, Differences};
 use super::interface::{
-    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Transfers,
+    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Teamwork, Transfers,
 };
 use super::job::{CurrentJob, Job};
 use super::job_servers::JobServers;
@@ -22,7 +22,7 @@ use crate::node::Controller;
 use crate::optimizer::Spec;
 use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep};
 use crate::protocol::compression::TwoBit;
-use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreId};
+use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreCommand, StoreId};
 use crate::server::{RuleChange, Updater};
 use crate::trace::{marks, recorder};
 use crate::worker::KeyLocation;
@@ -33,10 +33,10 @@ const INIT_NAME_BYTES: usize = 4 << 20;
 
 pub struct Dist {
     kind: String,
-    job: Arc<Job>,
+    pub(super) job: Arc<Job>,
     current: Arc<CurrentJob>,
-    id: StoreId,
-    tables: Arc<Tables>,
+    pub(super) id: StoreId,
+    pub(super) tables: Arc<Tables>,
     /// Held through a barrier, since the protocol has one at a time for each worker.
     barrier: Exclusive<()>,
     /// Held through a save or a load, of which a server keeps one for each worker.
@@ -63,7 +63,7 @@ impl Dist {
             checkpoint: Exclusive::default(),
             barrier_before_exit: AtomicBool::new(true),
         };
-        if !is_async && store.job.rank == 0 {
+        if !is_async && store.job.sends_settings() {
             store.job.call_all(id, &Command::Synchronous).inspect_err(|_| drop(store.close()))?;
         }
         Ok(store)
@@ -79,7 +79,10 @@ impl Dist {
     /// Stores rank 0's values of these keys on the servers, and tells the other workers where.
     fn send_values(&self, indices: Range<usize>, values: Entries) -> Result<()> {
         let node = &self.job.node;
-        node.act(|worker, out| worker.send_values(self.id, indices.clone(), values, out))?;
+        match self.job.is_resilient() {
+            true => self.job.find_or_store(self.id, indices.clone(), values)?,
+            false => node.act(|worker, out| worker.send_values(self.id, indices.clone(), values, out))?,
+        }
         let mut unfinished = indices.clone().peekable();
         node.wait(|worker| {
             let keys = &worker.operations.store(self.id)?.keys;
@@ -95,7 +98,7 @@ impl Dist {
     }
 
     /// Where the key with this text lies.
-    fn locate(&self, text: &str) -> Result<KeyLocation> {
+    pub(super) fn locate(&self, text: &str) -> Result<KeyLocation> {
         self.job.node.inspect(|worker| {
             let directory = worker.operations.store(self.id)?;
             let index = directory.keys.index(directory.keys.parse(text));
@@ -153,9 +156,9 @@ impl Dist {
     }
 
     /// Waits for this worker's operations, and lets `work` copy the stored values out or in.
-    fn with_client<T>(&self, work: impl FnOnce(CheckpointClient) -> Result<T>) -> Result<T> {
+    fn with_client<T>(&self, work: impl Fn(CheckpointClient) -> Result<T>) -> Result<T> {
         self.job.require_our_servers("save or load its values")?;
-        let done = self.checkpoint.with(|()| {
+        let attempt = || {
             self.job.node.drain(self.id)?;
             let keys = self.job.node.inspect(|worker| {
                 let directory = worker.operations.store(self.id)?;
@@ -172,8 +175,8 @@ impl Dist {
                 servers: self.job.settings.servers,
                 ask: &mut |server, message| self.ask(server, message),
             })
-        });
-        done.unwrap_or_else(|| {
+        };
+        self.checkpoint.with(|()| self.job.with_steady_owners(attempt)).unwrap_or_else(|| {
             bail!("a signal handler cannot save or load a store while its thread is doing so already")
         })
     }
@@ -189,10 +192,16 @@ impl Dist {
         if is_last && let Err(error) = self.job.lead_servers(false) {
             log::debug!("cannot stop the servers' profilers: {error}");
         }
+        let leave = Command::Store(StoreCommand::Leave);
+        let drained = drained
+            .and_then(|()| if self.job.is_resilient() { self.job.call_all(self.id, &leave) } else { Ok(()) });
         drained.and(node.act(|worker, out| {
             *unreported = worker.operations.store_mut(self.id)?.report_failure();
             worker.leave_store(self.id, out)
         }))?;
+        if self.job.is_resilient() {
+            return self.job.await_settling();
+        }
         // Workers may free their stores in different orders, so only the last waits for the others.
         let waits = is_last && self.barrier_before_exit.load(Ordering::Relaxed);
         let met = if waits { self.meet(BarrierKind::Exit) } else { Ok(()) };
@@ -227,6 +236,10 @@ impl Store for Dist {
 
     fn workers(&self) -> u32 {
         self.job.settings.workers
+    }
+
+    fn is_capable(&self, capability: &str) -> bool {
+        capability == "optimizer" || (capability == "elastic" && self.job.settings.is_elastic())
     }
 
     fn close(&self) -> Result<()> {
@@ -275,6 +288,10 @@ impl Store for Dist {
         Ok(self)
     }
 
+    fn teamwork(&self, _: &str) -> Result<&dyn Teamwork> {
+        Ok(self)
+    }
+
     fn profilers(&self, _: &str) -> Result<&dyn Profilers> {
         Ok(&*self.job)
     }
@@ -286,7 +303,7 @@ impl Transfers for Dist {
         check_not_awaited(values.iter().map(|&(_, array)| (array, false)))?;
         let indices = self.job.node.act(|worker, _| worker.declare(self.id, values))?;
         let mut stored = Ok(());
-        let mut done = if self.job.rank == 0 { 0 } else { values.len() };
+        let mut done = if self.job.sends_settings() { 0 } else { values.len() };
         while done < values.len() {
             let batch = done..done + batch_len(&values[done..]);
             stored =
@@ -295,6 +312,9 @@ impl Transfers for Dist {
                     &values[batch.clone()],
                 ));
             done = batch.end;
+        }
+        if self.job.is_resilient() {
+            return stored;
         }
         // Even a failed call enters the barrier, or the other workers would wait in theirs.
         let stored = stored.and_then(|()| self.check_initialised(indices.clone()));
@@ -308,7 +328,7 @@ impl Transfers for Dist {
 
     fn set_compression(&self, compression: TwoBit) -> Result<()> {
         self.job.node.act(|worker, _| worker.operations.store_mut(self.id)?.set_compression(compression))?;
-        if self.job.rank == 0 {
+        if self.job.sends_settings() {
             self.job.call_all(self.id, &Command::Compression(compression.body()))
         } else {
             Ok(())
@@ -328,6 +348,9 @@ fn batch_len(values: Entries) -> usize {
 
 impl Optimizers for Dist {
     fn change_optimizer(&self, keys: Option<&[&str]>, call: OptimizerCall) -> Result<()> {
+        if self.job.is_late() {
+            return call.read(keys.is_some()).map(drop);
+        }
         self.tables.change_optimizer(keys, call, |keys| self.change_optimizer_of_keys(keys, call))
     }
 }
@@ -389,6 +412,9 @@ impl Checkpoints for Dist {
     }
 
     fn load(&self, path: &str, names: Option<&[&str]>, is_partial: bool) -> Result<Differences> {
+        if self.job.is_late() {
+            return Ok(Differences::default());
+        }
         self.with_client(|client| client.load(path.as_ref(), names, is_partial))
     }
 
@@ -422,6 +448,7 @@ impl Coordination for Dist {
             Command::Stop => {
                 bail!("command 2 would stop the servers under the other workers; free the store instead")
             }
+            _ if self.job.is_late() && head == 0 => Ok(()),
             _ => {
                 if head == 0 {
                     self.job.node.drain(self.id)?;

@@ -7,6 +7,7 @@ use super::checkpoint::Differences;
 use super::tables::Tables;
 use super::transfer_list::{Entries, TransferList};
 use crate::base::{Error, Result, bail, error};
+use crate::cluster::Step;
 use crate::node::Controller;
 use crate::optimizer::Spec;
 use crate::protocol::compression::TwoBit;
@@ -68,6 +69,10 @@ pub trait Store: Send + Sync {
     }
 
     fn coordination(&self, ability: &str) -> Result<&dyn Coordination> {
+        Err(self.lacks(ability))
+    }
+
+    fn teamwork(&self, ability: &str) -> Result<&dyn Teamwork> {
         Err(self.lacks(ability))
     }
 
@@ -171,6 +176,24 @@ pub trait Coordination {
     fn dead_nodes(&self, _among: Group) -> u32 {
         0
     }
+}
+
+/// Training with workers that may come and go.
+pub trait Teamwork {
+    /// Begins a step. Newcomers are let in only here.
+    fn next_step(&self) -> Result<Step>;
+
+    /// The ranks of the workers that take part in rounds.
+    fn members(&self) -> Vec<u32>;
+
+    /// Whether this worker has joined a running job, and has yet to begin a step.
+    fn is_late(&self) -> bool;
+
+    /// How many workers the last round of a key or a table had.
+    fn contributors(&self, key: &str) -> Result<u32>;
+
+    /// Has each sum of these keys, or of all, divided by the number of its contributors.
+    fn average(&self, keys: Option<&[&str]>) -> Result<()>;
 }
 
 /// The profilers of a job's other nodes.

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -31,6 +31,8 @@ pub struct Job {
     pub ours: Vec<NodeId>,
     pub stock: Vec<NodeId>,
     pub open_stores: AtomicUsize,
+    /// How many steps this worker has begun, unless the job survives losses and so counts them together.
+    pub steps: AtomicU64,
     /// A stock server aborts if it is told to dump a profiler that never ran.
     has_started_stock_profilers: AtomicBool,
     /// How many captures this worker has led the servers through, and whether the last is running.
@@ -58,9 +60,25 @@ impl Job {
             ours,
             stock,
             open_stores: AtomicUsize::new(0),
+            steps: AtomicU64::new(0),
             has_started_stock_profilers: AtomicBool::new(false),
             led: Exclusive::default(),
         })
+    }
+
+    /// Whether it survives losses.
+    pub fn is_resilient(&self) -> bool {
+        self.settings.resilience.is_some()
+    }
+
+    /// Whether this worker has joined a running job, whose set-up it must not repeat.
+    pub fn is_late(&self) -> bool {
+        self.is_resilient() && self.node.inspect(|worker| worker.member.is_late())
+    }
+
+    /// Whether this worker tells the servers a store's settings. Rank 0 does, unless it might be lost first.
+    pub fn sends_settings(&self) -> bool {
+        self.rank == 0 || self.is_resilient()
     }
 
     /// How this worker's part in it has ended, if it has.
@@ -71,7 +89,7 @@ impl Job {
     /// Adds a store. Every worker must, and all but the first store wait for that.
     fn open_store(&self, is_async: bool) -> Result<StoreId> {
         let store = self.node.act(|worker, out| worker.open_store(is_async, out))?;
-        if store > 0 {
+        if store > 0 && !self.is_resilient() {
             let met =
                 self.meet(store, if is_async { BarrierKind::CreateAsync } else { BarrierKind::CreateSync });
             met.inspect_err(|_| drop(self.node.act(|worker, out| worker.leave_store(store, out))))?;

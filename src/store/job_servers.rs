@@ -23,6 +23,10 @@ impl Servers for JobServers {
         self.store
     }
 
+    fn is_late(&self) -> bool {
+        self.job.is_late()
+    }
+
     /// Rank 0 says this too, but no barrier keeps another worker's first step from coming sooner.
     fn prepare(&self) -> Result<()> {
         if self.is_async { Ok(()) } else { self.job.call_all(self.store, &Command::Synchronous) }

@@ -1,16 +1,20 @@
 //! A store inside one process. Its operations run on the caller's thread.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::{CheckpointClient, Differences};
-use super::interface::{Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Transfers};
+use super::interface::{
+    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Teamwork, Transfers,
+};
 use super::tables::{OwnServer, Tables};
 use super::transfer_list::{Entries, TransferList};
 use crate::base::limits::ensure_memory;
-use crate::base::{Buffer, Context, Exclusive, Pool, Result, bail, error};
+use crate::base::{Buffer, Context, Exclusive, Pool, Result, bail, ensure, error};
+use crate::cluster::Step;
 use crate::engine::{Array, Engine};
 use crate::node::Controller;
 use crate::protocol::compression::{TwoBit, compressed_len};
@@ -41,6 +45,7 @@ struct Policy {
 }
 
 pub struct Local {
+    steps: AtomicU64,
     kind: String,
     engine: Arc<Engine>,
     keys: RwLock<KeyTable<Arc<Entry>>>,
@@ -51,7 +56,14 @@ pub struct Local {
 impl Local {
     pub fn new(kind: String, engine: Arc<Engine>) -> Self {
         let tables = Tables::new(OwnServer::default(), 1, engine.clone());
-        Self { kind, engine, keys: RwLock::default(), policy: Mutex::default(), tables }
+        Self {
+            steps: AtomicU64::new(0),
+            kind,
+            engine,
+            keys: RwLock::default(),
+            policy: Mutex::default(),
+            tables,
+        }
     }
 
     fn entry(&self, key: Key) -> Result<Arc<Entry>> {
@@ -224,6 +236,10 @@ impl Store for Local {
         Ok(self)
     }
 
+    fn teamwork(&self, _: &str) -> Result<&dyn Teamwork> {
+        Ok(self)
+    }
+
     fn coordination(&self, _: &str) -> Result<&dyn Coordination> {
         Ok(self)
     }
@@ -321,3 +337,27 @@ impl Checkpoints for Local {
 }
 
 impl Coordination for Local {}
+
+/// It is its own one worker.
+impl Teamwork for Local {
+    fn next_step(&self) -> Result<Step> {
+        Ok(Step::of_fixed_job(self.steps.fetch_add(1, Relaxed), 1, 0))
+    }
+
+    fn members(&self) -> Vec<u32> {
+        vec![0]
+    }
+
+    fn is_late(&self) -> bool {
+        false
+    }
+
+    fn contributors(&self, key: &str) -> Result<u32> {
+        ensure!(self.has_key(key) || self.tables.has(key), "key {key:?} has not been initialised");
+        Ok(1)
+    }
+
+    fn average(&self, keys: Option<&[&str]>) -> Result<()> {
+        keys.unwrap_or_default().iter().try_for_each(|key| self.contributors(key).map(drop))
+    }
+}

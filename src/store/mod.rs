@@ -13,9 +13,11 @@ mod interface;
 mod job;
 mod job_servers;
 mod local;
+mod resilient;
 mod runtime;
 mod serving;
 mod tables;
+mod teamwork;
 mod transfer_list;
 
 use std::sync::Arc;

@@ -14,6 +14,8 @@ pub struct Candidates {
     generation: usize,
     /// The ids whose counts have changed since the last save, with repeats, unless those are too many.
     changed: Option<Vec<u64>>,
+    /// The same for the shard's other copies, since they were last told.
+    pub journal: Option<Vec<u64>>,
 }
 
 fn take(generation: &mut HashTable<Candidate>, id: u64) -> Option<u32> {
@@ -28,6 +30,7 @@ impl Candidates {
             older: HashTable::new(),
             generation: (most as usize / 2).max(1),
             changed: None,
+            journal: None,
         }
     }
 
@@ -38,6 +41,7 @@ impl Candidates {
     }
 
     fn note_change(&mut self, id: u64) {
+        self.journal.iter_mut().filter(|ids| ids.last() != Some(&id)).for_each(|ids| ids.push(id));
         self.changed.take_if(|ids| ids.len() >= self.generation || ids.try_reserve(1).is_err());
         self.changed.iter_mut().filter(|ids| ids.last() != Some(&id)).for_each(|ids| ids.push(id));
     }
@@ -49,12 +53,13 @@ impl Candidates {
 
     /// The counts that have changed since then, with 0 for an id that it no longer holds. None if it has lost track.
     pub fn changes(&self) -> Option<impl ExactSizeIterator<Item = Candidate>> {
-        let find = |id| {
-            [&self.newer, &self.older]
-                .into_iter()
-                .find_map(|held| held.find(mix(id), |&(other, _)| other == id))
-        };
-        Some(self.changed.as_ref()?.iter().map(move |&id| find(id).copied().unwrap_or((id, 0))))
+        Some(self.changed.as_ref()?.iter().map(|&id| self.get(id)))
+    }
+
+    /// An id with its sightings, which are 0 if it is not held.
+    pub fn get(&self, id: u64) -> Candidate {
+        let mut generations = [&self.newer, &self.older].into_iter();
+        generations.find_map(|held| held.find(mix(id), |&(other, _)| other == id)).copied().unwrap_or((id, 0))
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(u64) -> bool) {

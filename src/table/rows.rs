@@ -24,10 +24,20 @@ pub struct Changes {
     pub removed: Vec<u64>,
 }
 
+/// What the shard's other copies have yet to be told. A slot may be listed twice, or may have been given up since.
+#[derive(Default)]
+pub struct Journal {
+    pub removed: Vec<u64>,
+    /// The slots that have had a row put in.
+    pub filled: Vec<u32>,
+    pub touched: Vec<u32>,
+}
+
 pub struct Rows {
     slab: Slab,
     index: Index,
     changes: Option<Changes>,
+    pub journal: Option<Journal>,
     /// The ids and the slots of lookups whose rows have been touched, and have not moved since.
     lookups: Vec<(Vec<u64>, Vec<Option<u32>>)>,
     remembered_ids: usize,
@@ -39,6 +49,7 @@ impl Rows {
             slab: Slab::new(record_words),
             index: Index::new(hasher),
             changes: None,
+            journal: None,
             lookups: Vec::new(),
             remembered_ids: 0,
         }
@@ -123,6 +134,9 @@ impl Rows {
         if let Some(changes) = &mut self.changes {
             changes.changed.insert(slot as usize);
         }
+        if let Some(journal) = &mut self.journal {
+            journal.touched.push(slot);
+        }
     }
 
     /// The record of a row that has been inserted or touched since the last save.
@@ -143,6 +157,7 @@ impl Rows {
         };
         self.slab.set_header(slot, id, usage);
         self.index.insert(id, slot);
+        self.journal.iter_mut().for_each(|journal| journal.filled.push(slot));
         self.touch(slot, usage);
         Ok(slot)
     }
@@ -167,6 +182,7 @@ impl Rows {
         self.forget_lookups();
         let id = self.slab.id(slot);
         self.index.relocate(id, slot, None);
+        self.journal.iter_mut().for_each(|journal| journal.removed.push(id));
         let Some(changes) = self.changes.as_mut().filter(|changes| changes.saved[slot as usize]) else {
             return;
         };
@@ -183,6 +199,7 @@ impl Rows {
         let last = self.len() - 1;
         self.index.relocate(self.slab.id(last), last, Some(slot));
         self.slab.swap_remove(slot);
+        self.journal.iter_mut().for_each(|journal| journal.filled.push(slot));
         if let Some(Changes { changed, saved, .. }) = &mut self.changes {
             for bits in [changed, saved] {
                 bits.copy_bit(last as usize, slot as usize);

@@ -28,6 +28,8 @@ pub struct TableSettings {
     pub max_bytes: Option<u64>,
     /// Whether a full table makes room for a new id, and does not refuse it.
     pub evicts: bool,
+    /// All of them as they were given.
+    pub given: Vec<(String, String)>,
 }
 
 /// The settings that a caller has given, and which have been asked for.
@@ -94,6 +96,7 @@ impl TableSettings {
         let (max_rows, max_bytes) = (given.count("max_rows", u64::MAX)?, given.count("max_bytes", u64::MAX)?);
         let has_cap = max_rows.or(max_bytes).is_some();
         let table = Self {
+            given: settings.to_vec(),
             name: name.to_owned(),
             width: width as usize,
             dtype: match given.choice("dtype", &["float32", "float16", "bfloat16"])?.as_deref() {

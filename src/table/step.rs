@@ -124,7 +124,8 @@ fn scatter(block: &mut RowBlock, slots: &[u64], rows: &mut Rows, layout: RecordL
 
 impl TablePart {
     /// Makes one update with the sum of the contributions, whose ids have been checked.
-    pub fn update(&mut self, contributions: &[Contribution]) -> Result<()> {
+    /// The sum is multiplied by `factor`.
+    pub fn update(&mut self, contributions: &[Contribution], factor: f32) -> Result<()> {
         let layout = self.layout;
         let mut block = RowBlock::new(self.optimizer()?, (BLOCK_FLOATS / layout.width).max(1))?;
         ensure_memory(contributions.iter().map(|each| 40 * each.ids.len()).sum())?;
@@ -138,6 +139,9 @@ impl TablePart {
         for start in (0..merged.slots.len()).step_by(block.capacity()) {
             let places = start..merged.slots.len().min(start + block.capacity());
             merged.gather(places.clone(), rows.slab(), layout, &mut block);
+            for row in (0..places.len()).filter(|_| factor != 1.0) {
+                block.gradient(row).iter_mut().for_each(|element| *element *= factor);
+            }
             optimizer.apply(&settings.name, &mut block, places.len())?;
             scatter(
                 &mut block,

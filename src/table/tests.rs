@@ -35,7 +35,7 @@ impl Whole {
         self.each_part(ids, |part, ids| {
             let mut values = vec![0.0; ids.len() * part.layout.width];
             part.look_up(ids, Some(&vec![1; ids.len()]), &mut values).unwrap();
-            part.update(&[Contribution { ids, rows: vec![values.into()] }]).unwrap();
+            part.update(&[Contribution { ids, rows: vec![values.into()] }], 1.0).unwrap();
             part.end_step();
         });
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::base::{Result, error};
 
 /// The type of an array's elements. Its number is the C API's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the names say it all")]
 pub enum DType {

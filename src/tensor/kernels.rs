@@ -29,6 +29,25 @@ fn combine<T: Pod>(sum: &mut [u8], part: &[u8], add: impl Fn(T, T) -> T) {
     );
 }
 
+/// Divides floats by a count. Other types stay as they are.
+pub fn divide(dtype: DType, values: &mut [u8], count: u32) {
+    fn map<T: Pod>(values: &mut [u8], change: impl Fn(T) -> T) {
+        vectorized(
+            #[inline(always)]
+            || cast_slice_mut::<_, T>(values).iter_mut().for_each(|value| *value = change(*value)),
+        );
+    }
+    let divisor = count as f32;
+    match dtype {
+        _ if count <= 1 || values.is_empty() => {}
+        DType::F32 => map(values, |value: f32| value / divisor),
+        DType::F64 => map(values, |value: f64| value / f64::from(count)),
+        DType::F16 => map(values, |value: f16| f16::from_f32(value.to_f32() / divisor)),
+        DType::BF16 => map(values, |value: bf16| bf16::from_f32(value.to_f32() / divisor)),
+        _ => {}
+    }
+}
+
 /// Adds `part` to `sum`, element by element. Integers wrap, and booleans are or-ed.
 pub fn add(dtype: DType, sum: &mut [u8], part: &[u8]) {
     debug_assert_eq!(sum.len(), part.len());

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use super::DType;
@@ -14,6 +15,18 @@ const MAX_ELEMENTS: usize = isize::MAX as usize / 16;
 /// The extent of an array along each axis.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Shape(SmallVec<[usize; 4]>);
+
+impl Serialize for Shape {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.extents().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(&Vec::<u64>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
 
 /// Every claim clones one, and `SmallVec` would do so an element at a time.
 impl Clone for Shape {
@@ -66,7 +79,7 @@ impl fmt::Display for Shape {
 }
 
 /// How an array holds its elements, numbered as in MXNet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum StorageType {
     /// Every element.
     Dense = 0,
@@ -75,7 +88,7 @@ pub enum StorageType {
 }
 
 /// Everything about an array but its values.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Layout {
     pub shape: Shape,
     pub dtype: DType,

@@ -50,6 +50,10 @@ impl Sum {
         }
     }
 
+    pub fn divide(&mut self, count: u32) {
+        kernels::divide(self.dtype, self.values_mut(), count);
+    }
+
     /// Converts between a 16-bit float type and `f32`, if the sum is not in `dtype` already.
     pub fn convert(&mut self, dtype: DType, pool: &Pool) -> Result<()> {
         let from = self.dtype;

@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use crate::base::{Buffer, Bytes, Result, ensure};
-use crate::shm::PeerRange;
+use crate::base::{Buffer, Bytes, Pool, Result, ensure};
+use crate::shm::{PeerRange, revoked};
 
 /// A large value goes in messages of this size, so that others can come between. It is part of the protocol.
 pub const CHUNK_BYTES: usize = 256 << 10;
@@ -42,11 +42,15 @@ impl Deref for Source {
 }
 
 impl Source {
+    /// The bytes in a buffer, which are copied unless they are in one already.
+    pub fn into_buffer(self, pool: &Pool) -> Result<Buffer> {
+        if let Source::Owned(buffer) = self { Ok(buffer) } else { pool.copy_of(&self) }
+    }
+
     /// Fails if the bytes may have changed while they were being read.
     pub fn check_intact(&self) -> Result<()> {
         let is_revoked = matches!(self, Source::Shared(range) if range.is_revoked());
-        ensure!(!is_revoked, "it has left the job, and taken its memory back");
-        Ok(())
+        if is_revoked { Err(revoked()) } else { Ok(()) }
     }
 }
 
@@ -61,6 +65,16 @@ pub struct Chunk {
 impl Chunk {
     pub fn whole(bytes: Source) -> Self {
         Self { offset: 0, total: bytes.len(), bytes }
+    }
+
+    /// The same bytes again, which are not copied unless they are owned.
+    pub fn share(&self) -> Self {
+        let bytes = match &self.bytes {
+            Source::Borrowed(bytes) => Source::Borrowed(bytes.clone()),
+            own if own.is_empty() => Source::default(),
+            own => Source::Borrowed(own.to_vec().into()),
+        };
+        Self { bytes, ..*self }
     }
 
     /// The end of a value whose bytes are all in their sink already.

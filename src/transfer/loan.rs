@@ -80,7 +80,14 @@ pub struct Loan {
 impl Loan {
     /// Takes `source`, and lends it and `sink`. Small values are not worth it, and the arena may be full.
     /// A source that `is_filling` cannot be copied yet, and so must lie in the arena.
-    pub fn new(arena: &Arena, source: &mut Source, sink: &Sink, is_filling: bool) -> Option<Self> {
+    /// If it `stages_sink`, the server writes only a copy.
+    pub fn new(
+        arena: &Arena,
+        source: &mut Source,
+        sink: &Sink,
+        is_filling: bool,
+        stages_sink: bool,
+    ) -> Option<Self> {
         let sink: &[u8] = if let Sink::Memory(memory) = sink { memory } else { &[] };
         let [len, sink_len] = [[source.len(), sink.len()], [sink.len(), source.len()]]
             .map(|[own, other]| if own > 0 { own } else { other });
@@ -89,11 +96,12 @@ impl Loan {
         }
         let [source_at, sink_at] =
             [&**source, sink].map(|bytes| if bytes.is_empty() { Some(0) } else { arena.offset_of(bytes) });
+        let sink_at = sink_at.filter(|_| !stages_sink || sink.is_empty());
         // One staging buffer stands for both, and so can have only one length.
-        if (is_filling && source_at.is_none()) || (len != sink_len && source_at.and(sink_at).is_none()) {
+        if source_at.is_none() && (is_filling || len != sink_len) {
             return None;
         }
-        let staging = source_at.and(sink_at).is_none().then(|| arena.stage(len)).transpose();
+        let staging = source_at.and(sink_at).is_none().then(|| arena.stage(sink_len)).transpose();
         let mut staging = staging.inspect_err(|cause| log::debug!("cannot stage a value: {cause}")).ok()?;
         let staged_at = staging.as_ref().map_or(0, Staging::offset);
         let mut source = Some(std::mem::take(source));

@@ -45,6 +45,11 @@ impl Reassembler {
         self.received
     }
 
+    /// Whether it lies in a worker's arena.
+    pub fn is_lent(&self) -> bool {
+        self.shared_at.is_some()
+    }
+
     pub fn is_complete(&self) -> bool {
         self.received == self.total
     }

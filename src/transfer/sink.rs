@@ -53,6 +53,13 @@ impl Sink {
         }
     }
 
+    /// A worker's sink for one attempt at a request. This one must be left alone, and have only one at a time.
+    pub fn stand_in(&self) -> Self {
+        let Sink::Memory(memory) = self else { return Sink::Inline };
+        // SAFETY: only the stand-in is written, and the link of one attempt is closed before the next is made.
+        Sink::Memory(unsafe { memory.alias(0..memory.len()) })
+    }
+
     /// A range of a worker's own memory that has been written, and will not be again.
     pub fn written(&self, range: Range<usize>) -> Option<Bytes> {
         let Sink::Memory(memory) = self else { return None };

@@ -3,6 +3,7 @@
 use prost::Message as _;
 
 use super::header::{Extension, Header, KeyList, Purpose, SettingEntry};
+use crate::base::json::{json, read_json};
 use crate::base::{Context, Result};
 use crate::protocol::checkpoint::CheckpointMessage;
 use crate::protocol::{CallTag, Command, Message, NameValues, OptimizerChange, ProfilerCommand, Refused};
@@ -57,6 +58,7 @@ pub fn write(tag: CallTag, command: Command) -> Header {
         Command::Probe => (0, Vec::new(), only(Purpose::Probe)),
         Command::Checkpoint(message) => (0, message.encode_to_vec(), only(Purpose::Checkpoint)),
         Command::Tables(body) => (0, body, only(Purpose::Tables)),
+        Command::Store(command) => (0, json(&command), only(Purpose::Store)),
         Command::MultiPrecision => (1, Vec::new(), None),
         Command::Stop => (2, Vec::new(), None),
         Command::Synchronous => (3, Vec::new(), None),
@@ -90,6 +92,7 @@ fn parse(Header { head, body, extension, .. }: Header) -> Result<Command> {
         Purpose::InheritOptimizer => OptimizerChange::Inherit,
         Purpose::Probe => return Ok(Command::Probe),
         Purpose::Tables => return Ok(Command::Tables(body)),
+        Purpose::Store => return read_json(&body).map(Command::Store).context(|| "malformed command"),
         Purpose::Checkpoint => {
             return CheckpointMessage::decode(&*body)
                 .map(Command::Checkpoint)

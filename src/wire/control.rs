@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::header::{self, ControlKind, EMPTY, Extension, Header, KeyEntry, NodeEntry, Purpose};
-use crate::base::settings::Role;
-use crate::base::{Error, Result, bail, error};
+use crate::base::json::{json, read_json};
+use crate::base::settings::{MAX_GROUP_SIZE, Role};
+use crate::base::{Context, Error, Result, bail, error};
 use crate::protocol::{
     Address, Answer, Applicant, BarrierKind, Control, Expectation, Failure, Features, Group, Home, Inquiry,
     KeyInfo, NodeId,
@@ -25,12 +26,14 @@ fn listing(kind: ControlKind, nodes: impl IntoIterator<Item = (NodeId, Address)>
     Header::control(kind, header::Control { nodes, ..header::Control::default() })
 }
 
-fn offering(Features { uneven_shards, host_sums, batches, pieces, tables }: Features) -> Extension {
-    Extension { uneven_shards, host_sums, batches, pieces, tables, ..Extension::default() }
+fn offering(Features { uneven_shards, host_sums, batches, pieces, tables, averages }: Features) -> Extension {
+    Extension { uneven_shards, host_sums, batches, pieces, tables, averages, ..Extension::default() }
 }
 
-fn features_of(&Extension { uneven_shards, host_sums, batches, pieces, tables, .. }: &Extension) -> Features {
-    Features { uneven_shards, host_sums, batches, pieces, tables }
+fn features_of(
+    &Extension { uneven_shards, host_sums, batches, pieces, tables, averages, .. }: &Extension,
+) -> Features {
+    Features { uneven_shards, host_sums, batches, pieces, tables, averages }
 }
 
 pub fn write(control: Control) -> Header {
@@ -93,6 +96,7 @@ pub fn write(control: Control) -> Header {
                 Inquiry::StopCapture => (2, 0),
                 Inquiry::Attach => (3, 0),
                 Inquiry::Read(offset) => (4, offset),
+                Inquiry::Drain(rank) => (6, rank.into()),
                 Inquiry::StartCapture(CaptureFormat::Binary) => (5, 0),
             };
             Header { head, request: true, ..Header::extended(Purpose::Inquiry, Extension { offset, ..none }) }
@@ -102,6 +106,9 @@ pub fn write(control: Control) -> Header {
         }
         Control::Answer(Err(error)) => {
             Header::extended(Purpose::Inquiry, Extension { error: Some(error.to_string()), ..none })
+        }
+        Control::Recovery(recovery) => {
+            Header { body: json(&recovery), ..Header::extended(Purpose::Recovery, none) }
         }
         Control::Register(Err(_)) | Control::Inquiry(Err(_)) | Control::Unknown => {
             Header::control(ControlKind::Empty, header::Control::default())
@@ -123,6 +130,9 @@ pub fn read(header: Header) -> Result<Control> {
         )),
         (Purpose::Open, _) => Control::Open(store),
         (Purpose::Leave, _) => Control::Leave(store),
+        (Purpose::Recovery, _) => {
+            Control::Recovery(read_json(&body).context(|| "malformed recovery message")?)
+        }
         (Purpose::End, _) => Control::End,
         (Purpose::Publish, _) => {
             let keys = extension.keys.into_iter().map(KeyInfo::try_from).collect::<Result<_>>()?;
@@ -199,6 +209,7 @@ fn inquiry(head: i32, offset: u64) -> Result<Inquiry> {
         3 => Inquiry::Attach,
         4 => Inquiry::Read(offset),
         5 => Inquiry::StartCapture(CaptureFormat::Binary),
+        6 => Inquiry::Drain(offset.min(MAX_GROUP_SIZE.into()) as u32),
         other => bail!("this node does not know inquiry {other}; it may be older than the tool that asks"),
     })
 }

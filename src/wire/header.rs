@@ -178,6 +178,8 @@ pub struct Extension {
     pub pieces: bool,
     #[prost(bool, tag = "23")]
     pub tables: bool,
+    #[prost(bool, tag = "24")]
+    pub averages: bool,
 }
 
 /// The numbers of some keys.
@@ -232,6 +234,10 @@ pub enum Purpose {
     InheritOptimizer = 14,
     /// A command for growing tables.
     Tables = 15,
+    /// A message of a job that survives losses; the body is a `Recovery` in JSON.
+    Recovery = 16,
+    /// A command whose body is a `StoreCommand` in JSON.
+    Store = 17,
 }
 
 /// A key: its name, its layout and where it lives.

@@ -252,6 +252,7 @@ fn so_do_control_messages() {
             nodes: nodes.into(),
             native: true,
             features: Features {
+                averages: true,
                 uneven_shards: false,
                 host_sums: true,
                 batches: true,

@@ -95,6 +95,6 @@ fn kill() -> Header {
 impl Purpose {
     fn is_control(self) -> bool {
         use Purpose::*;
-        matches!(self, Abort | Open | Leave | End | Publish | Ping | Inquiry | Stuck)
+        matches!(self, Abort | Open | Leave | End | Publish | Ping | Inquiry | Stuck | Recovery)
     }
 }

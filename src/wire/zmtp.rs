@@ -14,6 +14,7 @@ const EXTENSION_PROPERTY: &str = "X-Kvscope";
 const PROOF: &[u8] = b"\x05PROOF";
 pub(super) const BATCH: &[u8] = b"\x01B";
 const RECEIPT: &[u8] = b"\x01R";
+const LANE_PROPERTY: &str = "X-Kvscope-Lane";
 const NONCE_PROPERTY: &str = "X-Kvscope-Nonce";
 /// The extension's version (2 bytes) and its capability bits (8 bytes), both big-endian.
 const EXTENSION_VALUE: [u8; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -36,6 +37,8 @@ pub enum SocketType {
 pub struct Hello {
     /// The node id of a dialler that has one.
     pub identity: Option<u32>,
+    /// In a job that survives losses: that node's incarnation, and the link's lane.
+    pub lane: Option<[u32; 2]>,
     /// Whether it speaks the kvscope extension.
     pub extended: bool,
     /// Whether it knows of several stores, and of keys with optimizers of their own.
@@ -77,6 +80,7 @@ impl Hello {
     pub const fn new(identity: Option<u32>, extended: bool, nonce: Option<[u8; 16]>) -> Self {
         Self {
             identity,
+            lane: None,
             extended,
             has_stores: extended,
             has_any_chunks: extended,
@@ -107,6 +111,9 @@ impl Hello {
             value[9] |= u8::from(self.has_any_chunks) * ANY_CHUNKS + u8::from(self.sends_receipts) * RECEIPTS;
             property(EXTENSION_PROPERTY, &value);
         }
+        if let Some(lane) = self.lane {
+            property(LANE_PROPERTY, lane.map(u32::to_be_bytes).as_flattened());
+        }
         if let Some(nonce) = &self.nonce {
             property(NONCE_PROPERTY, nonce);
         }
@@ -131,6 +138,8 @@ impl Hello {
                 hello.has_stores = has(STORES);
                 hello.has_any_chunks = has(ANY_CHUNKS);
                 hello.sends_receipts = has(RECEIPTS);
+            } else if name.eq_ignore_ascii_case(LANE_PROPERTY.as_bytes()) && value.len() == 8 {
+                hello.lane = Some([0, 4].map(|at| BigEndian::read_u32(&value[at..])));
             } else if name.eq_ignore_ascii_case(NONCE_PROPERTY.as_bytes()) {
                 hello.nonce = value.try_into().ok();
             }

@@ -50,8 +50,12 @@ impl DeadlockWatch {
             .deadlock_timeout
             .filter(|_| member.is_native() && member.outcome().is_none())?;
         let has_own_call = calls.len() > usize::from(self.probe.is_some());
-        let is_waiting = member.open_barrier().is_some() || operations.unfinished() > 0;
-        let movement = operations.finished() + member.barriers_passed() + self.wakings;
+        let is_at_boundary = member.follower.as_ref().is_some_and(|follower| follower.is_at_boundary());
+        let is_waiting = member.open_barrier().is_some() || operations.unfinished() > 0 || is_at_boundary;
+        let movement = operations.finished()
+            + member.barriers_passed()
+            + self.wakings
+            + member.view().map_or(0, |view| view.epoch);
         let is_moving = has_own_call || operations.engine.gpus.are_busy();
         let movement = (self.is_blocked && is_waiting && !is_moving).then_some(movement);
         if self.since.map(|(_, seen)| seen) != movement {
@@ -68,6 +72,7 @@ impl DeadlockWatch {
             let waiting_for = match member.open_barrier() {
                 Some((_, kind)) if kind.is_creation() => "is creating a store".to_owned(),
                 Some((store, _)) => format!("is in a barrier{}", of_store(store)),
+                None if is_at_boundary => "waits at a step's boundary".to_owned(),
                 None => operations.describe_wait(),
             };
             out.send(NodeId::SCHEDULER, Control::Stuck { question, waiting_for: Some(waiting_for) });

@@ -14,7 +14,7 @@ use crate::cluster::Member;
 use crate::engine::{Array, Fault};
 use crate::protocol::compression::TwoBit;
 use crate::protocol::{
-    Balancer, Home, Key, KeyInfo, KeyTable, KeyTraits, MAX_MESSAGE_BYTES, NodeId, Placement,
+    Balancer, FoundKeys, Home, Key, KeyInfo, KeyTable, KeyTraits, MAX_MESSAGE_BYTES, NodeId, Placement,
 };
 use crate::tensor::{DType, Layout};
 use crate::trace::Name;
@@ -151,6 +151,7 @@ impl Directory {
             let mut entry = self.entry_for(value.layout());
             entry.route = match stock_route(key, index, &entry.layout, member) {
                 route if !member.is_native() => Some(Ok(route)),
+                _ if member.follower.is_some() => None,
                 route if member.rank() == 0 => Some(Ok(self.place(route.number, &entry, member))),
                 _ => {
                     let published =
@@ -164,6 +165,51 @@ impl Directory {
             self.published = FxHashMap::default();
         }
         Ok(first..self.keys.len())
+    }
+
+    /// In a job that survives losses, takes each shard's answer about the keys with these indices. Those that some shard
+    /// still lacks are returned, and have no route unless this worker `leads` and so is to store them.
+    pub fn take_found(
+        &mut self,
+        indices: &[usize],
+        found: &[FoundKeys],
+        leads: bool,
+        member: &Member,
+    ) -> Vec<usize> {
+        let mut next_number = found.iter().map(|shard| shard.next_number).max().unwrap_or(0);
+        let mut missing = Vec::new();
+        for (at, &index) in indices.iter().enumerate() {
+            let held = |shard: usize| found.get(shard)?.keys.get(at)?.as_ref();
+            let (key, entry) = self.keys.get(index);
+            let known = (0..found.len()).find_map(held).map(|info| {
+                ensure!(
+                    info.home.suits(&info.layout, info.is_compressed, member.settings().servers),
+                    "a server has misplaced {key}"
+                );
+                follow(key, info, entry)
+            });
+            let is_whole = |route: &Route| {
+                entry
+                    .placement(&route.home, member)
+                    .0
+                    .iter()
+                    .all(|shard| held(shard.server as usize).is_some())
+            };
+            let is_missing =
+                known.as_ref().is_none_or(|route| route.as_ref().is_ok_and(|route| !is_whole(route)));
+            missing.extend(is_missing.then_some(index));
+            let route = match (known, key) {
+                _ if is_missing && !leads => continue,
+                (Some(route), _) => route,
+                (None, key) => {
+                    let number = if let Key::Number(number) = key { number as u32 } else { next_number };
+                    next_number = next_number.saturating_add(1);
+                    Ok(self.place(number, &self.entry_for(&entry.layout), member))
+                }
+            };
+            self.keys.get_mut(index).1.route = Some(route);
+        }
+        missing
     }
 
     /// Rank 0's choice of a key's route in a native job.

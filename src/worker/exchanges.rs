@@ -26,6 +26,9 @@ impl Operations {
     ) -> Result<Outcome> {
         member.check_running()?;
         self.store(store)?;
+        if !exchange.kind.is_lookup() {
+            member.check_admitted()?;
+        }
         let Exchange { server, kind, tables, label, round, request, reply } = exchange;
         let outcome = Outcome::default();
         let open = OpenExchange {

@@ -17,6 +17,7 @@ use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::{MAX_OPEN_STORES, Member};
 use crate::engine::{Array, Engine};
+use crate::protocol::view::View;
 use crate::protocol::{
     Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
 };
@@ -82,9 +83,9 @@ impl Worker {
                 self.operations.stores().len() < MAX_OPEN_STORES,
                 "a process can have at most {MAX_OPEN_STORES} distributed stores at once"
             );
-            self.member.announce(Control::Open(store), out);
             self.operations.add_store(store, Directory::default());
         }
+        self.member.open_store(store, is_async, out);
         self.next_store += 1;
         self.operations.store_mut(store)?.is_async = is_async;
         Ok(store)
@@ -93,7 +94,7 @@ impl Worker {
     /// Tells the job that a store whose operations have finished will ask for nothing more, and forgets it.
     pub fn leave_store(&mut self, store: StoreId, out: &mut Outbox) -> Result<()> {
         self.operations.remove_store(store);
-        self.member.check_running().map(|()| self.member.announce(Control::Leave(store), out))
+        self.member.check_running().map(|()| self.member.leave_store(store, out))
     }
 
     /// Adds keys to a store, and returns their indices. Rank 0 must then [`send_values`](Self::send_values).
@@ -118,7 +119,7 @@ impl Worker {
     /// Tells the other workers of a native job where rank 0 has put these keys.
     pub fn publish(&self, store: StoreId, indices: Range<usize>, out: &mut Outbox) -> Result<()> {
         let keys = self.operations.store(store)?.publication(indices);
-        if self.member.is_native() {
+        if self.member.is_native() && self.member.follower.is_none() {
             out.send(NodeId::SCHEDULER, Control::Publish { store, keys, closed: None });
         }
         Ok(())
@@ -141,6 +142,9 @@ impl Worker {
         let indices = transfers.clone().map(find).collect::<Result<SmallVec<[usize; 2]>>>()?;
         self.operations.make_room(2 * indices.len())?;
         self.member.check_running()?;
+        if transfers.clone().any(|transfer| !transfer.sources.is_empty()) {
+            self.member.check_admitted()?;
+        }
         let submitted = indices.into_iter().zip(transfers).try_for_each(|(index, transfer)| {
             self.operations.submit((store, index), transfer, priority, &self.member, out)
         });
@@ -245,6 +249,10 @@ impl Machine for Worker {
             self.operations.engine.gpus.cancel(&error);
         }
         self.operations.abandon(&error, &self.member);
+    }
+
+    fn view(&self) -> Option<&View> {
+        self.member.view().map(|view| &**view)
     }
 
     fn status(&self) -> Status {

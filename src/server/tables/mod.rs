@@ -4,6 +4,7 @@
 //! with the event loop and hands that thread its work. `rounds` waits for every worker's step, and answers. The `set`
 //! holds the tables and carries out lookups, updates and commands; a local store uses it directly.
 
+mod copy;
 mod queue;
 mod request;
 mod rounds;

@@ -30,6 +30,8 @@ pub struct TableQueue {
     /// The requests of which more chunks are to come.
     arriving: FxHashMap<(NodeId, i32), KeyRequest>,
     ready: VecDeque<(TableWork, Option<Box<Reservation>>)>,
+    /// Whether its work is to wait, so that the tables can be copied.
+    pub is_paused: bool,
     pub stats: Vec<TableStats>,
     pub open_rounds: Vec<OpenRound>,
 }
@@ -40,6 +42,7 @@ impl TableQueue {
             rounds: Some(Box::new(TableRounds::new(store, set))),
             arriving: FxHashMap::default(),
             ready: VecDeque::new(),
+            is_paused: false,
             stats: Vec::new(),
             open_rounds: Vec::new(),
         }
@@ -85,17 +88,35 @@ impl TableQueue {
         self.rounds.is_none() || !self.ready.is_empty()
     }
 
+    /// The tables, unless a task has them.
+    pub fn at_home(&mut self) -> Option<&mut TableRounds> {
+        self.rounds.as_deref_mut()
+    }
+
+    /// Drops the requests that it has not answered. Returns false while a task has the tables.
+    pub fn forget_requests(&mut self) -> bool {
+        self.arriving.clear();
+        self.ready.clear();
+        self.open_rounds.clear();
+        self.at_home().map(TableRounds::forget_requests).is_some()
+    }
+
+    /// Drops the unfinished requests of workers that are gone.
+    pub fn forget_arrivals(&mut self, is_gone: impl Fn(NodeId) -> bool) {
+        self.arriving.retain(|&(from, _), _| !is_gone(from));
+    }
+
     /// The next task, unless one is under way. Each has one piece of work, so that its replies leave at once.
     pub fn next_task(&mut self) -> Option<TableTask> {
-        let rounds = self.rounds.take_if(|_| !self.ready.is_empty())?;
+        let rounds = self.rounds.take_if(|_| !self.ready.is_empty() && !self.is_paused)?;
         Some(TableTask { rounds, work: self.ready.pop_front().map(|(work, _)| work) })
     }
 
     /// Gives the request that the task took in, if any, for the flight recorder.
-    pub fn take_back(&mut self, TableTask { mut rounds, .. }: TableTask, workers: u32) -> Option<Entry> {
+    pub fn take_back(&mut self, TableTask { mut rounds, .. }: TableTask, policy: &Policy) -> Option<Entry> {
         let taken = rounds.taken.take();
         self.stats = rounds.stats();
-        self.open_rounds = rounds.open_rounds(workers);
+        self.open_rounds = rounds.open_rounds(policy);
         self.rounds = Some(rounds);
         taken
     }

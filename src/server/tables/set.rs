@@ -25,6 +25,8 @@ pub struct TableUpdate<'a> {
     pub gradients: Result<Vec<Contribution<'a>>>,
     /// Whether the table counts a step, even if the update fails.
     pub ends_step: bool,
+    /// What their sum is multiplied by.
+    pub factor: f32,
 }
 
 pub struct TableSet {
@@ -32,7 +34,7 @@ pub struct TableSet {
     rank: u32,
     shards: Shards,
     tables: BTreeMap<String, TablePart>,
-    optimizer_changes: CommandDedup,
+    pub(super) optimizer_changes: CommandDedup,
     /// The tables that each worker is loading.
     staged: BTreeMap<u32, BTreeMap<String, TablePart>>,
 }
@@ -54,8 +56,48 @@ impl TableSet {
         self.tables.values().map(TablePart::stats).collect()
     }
 
+    pub(super) fn names(&self) -> Vec<String> {
+        self.tables.keys().cloned().collect()
+    }
+
+    pub(super) fn get(&mut self, name: &str) -> Option<&mut TablePart> {
+        self.tables.get_mut(name)
+    }
+
+    /// The tables that the worker of this rank is loading.
+    pub(super) fn staged_names(&self, worker: u32) -> Vec<String> {
+        self.staged.get(&worker).into_iter().flat_map(BTreeMap::keys).cloned().collect()
+    }
+
+    pub(super) fn forget_staged(&mut self) {
+        self.staged.clear();
+    }
+
+    pub(super) fn keep_journals(&mut self, are_kept: bool) {
+        self.tables.values_mut().for_each(|table| table.keep_journal(are_kept));
+    }
+
+    /// Makes a table without rows, in place of any of that name.
+    pub(super) fn replace(
+        &mut self,
+        name: &str,
+        width: u32,
+        settings: &[(String, String)],
+        pickle: Option<&str>,
+    ) -> Result<()> {
+        let mut table = TablePart::new(TableSettings::parse(name, width, settings)?, self.shards.clone())?;
+        let read = |text: &str| RowOptimizer::new(Spec::from_pickle(text.as_bytes())?, width as usize);
+        table.set_optimizer(pickle.map(read).transpose()?)?;
+        self.tables.insert(name.to_owned(), table);
+        Ok(())
+    }
+
     /// Lets `work` use a table. An error names it.
-    fn with<T>(&mut self, name: &str, work: impl FnOnce(&mut TablePart) -> Result<T>) -> Result<T> {
+    pub(super) fn with<T>(
+        &mut self,
+        name: &str,
+        work: impl FnOnce(&mut TablePart) -> Result<T>,
+    ) -> Result<T> {
         let table = self.tables.get_mut(name).ok_or_else(|| error!("there is no table {name:?}"))?;
         work(table).context(|| format!("the table {name:?}"))
     }
@@ -124,8 +166,9 @@ impl TableSet {
     pub fn update(&mut self, updates: Vec<(&str, TableUpdate)>) -> Vec<Result<()>> {
         let gradients = updates.iter().flat_map(|(_, update)| update.gradients.iter().flatten());
         let ids = gradients.map(|gradient| gradient.ids.len()).sum();
-        self.run(updates, ids, |table, TableUpdate { gradients, ends_step }| {
-            let updated = gradients.and_then(|all| if all.is_empty() { Ok(()) } else { table.update(&all) });
+        self.run(updates, ids, |table, TableUpdate { gradients, ends_step, factor }| {
+            let updated =
+                gradients.and_then(|all| if all.is_empty() { Ok(()) } else { table.update(&all, factor) });
             if ends_step {
                 table.end_step();
             }
@@ -141,7 +184,7 @@ impl TableSet {
                 self.with(&segment.table, |table| table.optimizer().map(drop))?;
             }
             let gradients = request.contribution(at).into_iter().collect();
-            updates.push((&*segment.table, TableUpdate { gradients, ends_step: true }));
+            updates.push((&*segment.table, TableUpdate { gradients, ends_step: true, factor: 1.0 }));
         }
         self.update(updates).into_iter().collect()
     }

@@ -1,5 +1,6 @@
 //! A stored value, and how a sum of pushes changes it.
 
+mod copy;
 mod ranged;
 mod rule;
 mod stored;

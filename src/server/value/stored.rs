@@ -21,7 +21,7 @@ pub struct Value {
     pub(super) shard: u32,
     pub(super) layout: Layout,
     /// Elements per row. A server learns it for a dense key from the first row-sparse push.
-    width: Option<usize>,
+    pub(super) width: Option<usize>,
     /// Replies share this until they are written, so a change may have to copy it first.
     pub(super) data: Arc<Buffer>,
     /// For 16-bit floats under an update rule: the value in `f32`.
@@ -33,6 +33,8 @@ pub struct Value {
     /// What it goes by in place of its store's rule.
     pub(super) own_rule: Option<Arc<Rule>>,
     pub(super) state: State,
+    /// Whether each sum is divided by the number of its contributors, whatever the store says.
+    pub is_averaged: bool,
 }
 
 impl Value {
@@ -49,6 +51,7 @@ impl Value {
             rounds: 0,
             own_rule: None,
             state: State::default(),
+            is_averaged: false,
         }
     }
 
@@ -103,9 +106,9 @@ impl Value {
         Rows::gather(&self.data, ids, self.layout.row_bytes(), pool)
     }
 
-    /// Checks that `rows` fit this value.
-    pub fn accept_rows(&mut self, rows: &Rows) -> Result<()> {
-        let (elements, size) = (self.layout.shape.elements(), self.layout.dtype.size());
+    /// Checks that `rows` of this type fit this value.
+    pub fn accept_rows(&mut self, rows: &Rows, dtype: DType) -> Result<()> {
+        let (elements, size) = (self.layout.shape.elements(), dtype.size());
         if rows.ids.is_empty() && rows.values.is_empty() {
             return Ok(());
         }
@@ -127,8 +130,9 @@ impl Value {
         optimizer.spec().check_layout(&self.layout).context(|| format!("cannot push {}", self.key()))
     }
 
-    /// Applies a sum of pushes by its rule, given its store's.
-    pub fn apply(&mut self, mut sum: Sum, default: &Rule, pool: &Pool) -> Result<()> {
+    /// Applies a sum of pushes by its rule, given its store's. Returns the sum, unless it has become the value or been
+    /// handed to a callback.
+    pub fn apply(&mut self, mut sum: Sum, default: &Rule, pool: &Pool) -> Result<Option<Sum>> {
         self.check(default)?;
         let own_rule = self.own_rule.clone();
         let &Rule { ref update, multi_precision } = own_rule.as_deref().unwrap_or(default);
@@ -144,8 +148,8 @@ impl Value {
             let master = self.master.insert(Buffer::zeroed(2 * self.data.len())?.into());
             kernels::widen(dtype, cast_slice_mut(master), &self.data);
         }
-        let changed_rows = match update {
-            Update::Replace => return self.replace(sum.elements, pool),
+        let spent = match update {
+            Update::Replace => return self.replace(sum, pool),
             Update::Callback(updater) => self.call(&**updater, sum, pool).map(|()| None)?,
             Update::Optimizer(optimizer) => {
                 let weights = match &mut self.master {
@@ -158,22 +162,23 @@ impl Value {
                 let target =
                     Target { number: self.number, name, shard: self.shard, dtype: sum.dtype, width, weights };
                 optimizer.update(target, sum.view(), &mut self.state, pool)?;
-                match sum.elements {
-                    Elements::Rows(rows) if optimizer.is_lazy() => Some(rows.ids),
-                    _ => None,
-                }
+                Some((sum, optimizer.is_lazy()))
             }
         };
         self.filled_rows = None;
-        self.narrow_master(changed_rows, multi_precision, pool)
+        let changed_rows = match &spent {
+            Some((Sum { elements: Elements::Rows(rows), .. }, true)) => Some(&rows.ids[..]),
+            _ => None,
+        };
+        self.narrow_master(changed_rows, multi_precision, pool).map(|()| spent.map(|(sum, _)| sum))
     }
 
     /// Rounds the master's changed rows, or all of it, into the value.
-    fn narrow_master(&mut self, rows: Option<Vec<i64>>, keep_digits: bool, pool: &Pool) -> Result<()> {
+    fn narrow_master(&mut self, rows: Option<&[i64]>, keep_digits: bool, pool: &Pool) -> Result<()> {
         let Some(master) = &mut self.master else { return Ok(()) };
         let (master, data): (&mut [f32], _) = (cast_slice_mut(master), exclusive(&mut self.data, pool)?);
-        let (rows, width) = rows.map_or((vec![0], master.len()), |rows| (rows, self.width.unwrap_or(1)));
-        for start in rows.into_iter().map(|row| row as usize * width) {
+        let (rows, width) = rows.map_or((&[0][..], master.len()), |rows| (rows, self.width.unwrap_or(1)));
+        for start in rows.iter().map(|&row| row as usize * width) {
             let (wide, halves) = (&mut master[start..][..width], &mut data[2 * start..][..2 * width]);
             kernels::narrow(self.layout.dtype, halves, wide);
             if !keep_digits {
@@ -183,8 +188,8 @@ impl Value {
         Ok(())
     }
 
-    fn replace(&mut self, elements: Elements, pool: &Pool) -> Result<()> {
-        match elements {
+    fn replace(&mut self, sum: Sum, pool: &Pool) -> Result<Option<Sum>> {
+        match sum.elements {
             Elements::Dense(buffer) => {
                 match Arc::get_mut(&mut self.data) {
                     Some(data) if data.len() <= COPIED_BYTES => data.copy_from_slice(&buffer),
@@ -192,8 +197,9 @@ impl Value {
                     None => self.data = Arc::new(buffer),
                 }
                 self.filled_rows = None;
+                Ok(None)
             }
-            Elements::Rows(rows) => {
+            Elements::Rows(ref rows) => {
                 let table = exclusive(&mut self.data, pool)?;
                 let row_bytes = self.width.unwrap_or(1) * self.layout.dtype.size();
                 match &self.filled_rows {
@@ -203,10 +209,10 @@ impl Value {
                     None => table.fill(0),
                 }
                 rows.scatter(table);
-                self.filled_rows = Some(rows.ids.into());
+                self.filled_rows = Some(rows.ids[..].into());
+                Ok(Some(sum))
             }
         }
-        Ok(())
     }
 
     /// Lends the value to the callback as an array, without a copy.

@@ -117,6 +117,13 @@ impl Tables {
         self.settle([&self.get(name)?]).and_then(|()| self.describe(name))
     }
 
+    /// How many workers the table's last round had, in a job that survives losses.
+    pub fn contributors(&self, name: &str) -> Result<u32> {
+        self.settle([&self.get(name)?])?;
+        let parts = self.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
+        Ok(parts.iter().map(|part| part.contributors).min().unwrap_or(0))
+    }
+
     fn describe(&self, name: &str) -> Result<TableStats> {
         let parts = self.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
         Ok(parts.iter().fold(TableStats::default(), |all, part| all.merged(&part.stats)))

@@ -94,6 +94,9 @@ impl Tables {
         ids: &[u64],
         command: impl Fn(&[usize], &[u64]) -> Result<Vec<u8>>,
     ) -> Result<()> {
+        if self.servers.is_late() {
+            return Ok(());
+        }
         self.settle([table])?;
         table.note_edit();
         for (number, block) in ids.chunks(table.block_rows()).enumerate() {

@@ -12,6 +12,11 @@ pub trait Servers: Send + Sync {
         0
     }
 
+    /// Whether this worker has joined a running job, and so is to leave the rows alone while it sets itself up.
+    fn is_late(&self) -> bool {
+        false
+    }
+
     /// Comes before a table is created.
     fn prepare(&self) -> Result<()> {
         Ok(())
