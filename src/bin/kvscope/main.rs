@@ -7,6 +7,7 @@
 mod console;
 mod diff;
 mod diff_text;
+mod drain;
 mod gate;
 mod launch;
 mod limits;
@@ -14,6 +15,7 @@ mod observe;
 mod record;
 mod report;
 mod report_text;
+mod resilience_text;
 mod text;
 mod traces;
 
@@ -47,6 +49,10 @@ enum Cli {
     Profile(observe::ProfileOptions),
     /// Show a running job's nodes, their load, and who each open round is waiting for.
     Status(observe::StatusOptions),
+    /// Move a server's shards to the others while the job runs, and wait until it has left.
+    ///
+    /// The job must have KVSCOPE_REPLICAS or KVSCOPE_MIN_WORKERS.
+    Drain(drain::Options),
     /// Merge traces from kvscope, MXNet or PyTorch into one timeline, with their clocks aligned.
     Merge(traces::MergeOptions),
     /// Say where a step's time goes, and which worker, link, server or key makes it slow.
@@ -69,6 +75,7 @@ fn main() -> ExitCode {
         Cli::Agent => launch::run_agent(),
         Cli::Profile(options) => observe::profile(&options),
         Cli::Status(options) => observe::status(&options),
+        Cli::Drain(options) => drain::run(&options),
         Cli::Merge(options) => traces::merge(options),
         Cli::Report(options) => return report::run(&options).unwrap_or_else(fail),
         Cli::Diff(options) => return diff::run(&options).unwrap_or_else(fail),

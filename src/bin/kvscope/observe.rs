@@ -15,13 +15,14 @@ use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::console::{print_error, try_print, warn};
+use crate::resilience_text::resilience_text;
 use crate::text::{table, wrap};
 use crate::traces::finish_capture;
 
 const SHOWN_ROUNDS: usize = 10;
 
 #[derive(Args)]
-struct JobAddress {
+pub struct JobAddress {
     /// The job's scheduler [default: DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, or else that of
     /// your only job on this host].
     #[arg(long, value_name = "HOST:PORT")]
@@ -56,7 +57,7 @@ pub struct StatusOptions {
 }
 
 /// A bare number is seconds.
-fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration =
         seconds.or_else(|| humantime::parse_duration(text).ok()).filter(|duration| !duration.is_zero());
@@ -64,7 +65,7 @@ fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 impl JobAddress {
-    fn connect(&self) -> Result<Observer> {
+    pub fn connect(&self) -> Result<Observer> {
         let inherited = || {
             Some(format!(
                 "{}:{}",
@@ -126,7 +127,10 @@ pub fn status(options: &StatusOptions) -> Result<()> {
     Ok(())
 }
 
-fn node_row(NodeStatus { node, address, stock, error, activity }: &NodeStatus) -> Vec<String> {
+fn node_row(
+    NodeStatus { node, address, stock, state, error, activity }: &NodeStatus,
+    has_states: bool,
+) -> Vec<String> {
     let figures = activity.as_ref().filter(|_| node != "scheduler").map(|activity| {
         let bytes = activity.bytes as f64 + activity.table_bytes as f64;
         let holds = if node.starts_with("server") { human_bytes(bytes) } else { String::new() };
@@ -141,12 +145,22 @@ fn node_row(NodeStatus { node, address, stock, error, activity }: &NodeStatus) -
     } else {
         "kvscope"
     };
-    [node, address, kind].map(str::to_owned).into_iter().chain(figures.into_iter().flatten()).collect()
+    let state = has_states.then(|| state.unwrap_or_default());
+    [node, address, kind]
+        .into_iter()
+        .chain(state)
+        .map(str::to_owned)
+        .chain(figures.into_iter().flatten())
+        .collect()
 }
 
 fn status_text(status: &JobStatus) -> String {
-    let header = ["node", "address", "kind", "keys", "holds", "requests/s", "in", "out"];
-    let mut text = table(&Table::new(TableKind::Other, "Nodes", &header, status.nodes.iter().map(node_row)));
+    let has_states = status.resilience.is_some();
+    let mut header = vec!["node", "address", "kind", "state", "keys", "holds", "requests/s", "in", "out"];
+    header.retain(|&column| has_states || column != "state");
+    let rows = status.nodes.iter().map(|node| node_row(node, has_states));
+    let mut text = table(&Table::new(TableKind::Other, "Nodes", &header, rows));
+    text.extend(status.resilience.as_ref().map(resilience_text));
     if !status.tables.is_empty() {
         let cells = |table: &TableSummary| {
             table.cells([table.created, table.evicted, table.expired].map(|ids| ids.to_string()))

@@ -11,7 +11,9 @@ use crate::transfer::ReadTarget;
 use crate::wire::{Destination, Hello, Placer, Signature, SocketType};
 
 /// How long a node may take over one answer.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// The same in a job that survives losses, where a frozen node is to be expected and must not hold up the rest.
+pub const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Inbox {
@@ -49,11 +51,12 @@ pub struct NodeClient {
     inbox: Inbox,
     /// Why the link ended. The last answer may have come in the same read.
     ending: Option<Error>,
+    patience: Duration,
 }
 
 impl NodeClient {
     /// Connects. A stock node answers no inquiries, so there is no client for one.
-    pub fn open(address: &Address, transport: &Transport) -> Result<Option<Self>> {
+    pub fn open(address: &Address, transport: &Transport, patience: Duration) -> Result<Option<Self>> {
         let (mut reactor, poller, _) = Reactor::new(transport.clone())?;
         let mut links = Links::new(LinkOptions {
             token: transport.token.clone(),
@@ -62,7 +65,8 @@ impl NodeClient {
             probe: &Unrecorded,
         });
         let link = links.add(SocketType::Dealer, None, |link| reactor.dial(link, address))?;
-        let mut client = Self { reactor, poller, links, link, inbox: Inbox::default(), ending: None };
+        let mut client =
+            Self { reactor, poller, links, link, inbox: Inbox::default(), ending: None, patience };
         Ok(client.wait(|inbox| inbox.hello)?.extended.then_some(client))
     }
 
@@ -81,13 +85,13 @@ impl NodeClient {
     }
 
     fn wait<T>(&mut self, ready: impl Fn(&mut Inbox) -> Option<T>) -> Result<T> {
-        let (deadline, mut readable) = (Instant::now() + PATIENCE, Vec::new());
+        let (deadline, mut readable) = (Instant::now() + self.patience, Vec::new());
         loop {
             self.ending.clone().map_or(Ok(()), Err)?;
             self.links.flush();
             let left = deadline
                 .checked_duration_since(Instant::now())
-                .ok_or_else(|| error!("no answer in {PATIENCE:?}"))?;
+                .ok_or_else(|| error!("no answer in {:?}", self.patience))?;
             self.poller.wait(Some(self.reactor.timeout(&self.links).unwrap_or(left)));
             self.reactor.notice(&mut self.poller, &mut self.links);
             self.links.take_readable(&mut readable);

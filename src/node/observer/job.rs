@@ -1,16 +1,24 @@
 //! Finds a job's nodes through its scheduler. `status` and `traces` then ask each of them.
 
-use super::client::NodeClient;
+use std::time::{Duration, Instant};
+
+use super::client::{NodeClient, PATIENCE, SHORT_PATIENCE};
 use crate::base::settings::Environment;
 use crate::base::{Context, Result, ensure, error};
 use crate::net::Transport;
 use crate::protocol::{Address, Registration, Status};
+
+/// How long a scheduler that has gone is given to come back, in a job that survives that.
+const RESTART_TIME: Duration = Duration::from_secs(5);
+const REDIAL_PERIOD: Duration = Duration::from_millis(50);
 
 /// A connection to a job's scheduler.
 pub struct Observer {
     pub(super) scheduler: NodeClient,
     pub(super) address: Address,
     pub(super) transport: Transport,
+    /// The job's number, once it is known to survive losses.
+    job: Option<u64>,
 }
 
 impl Observer {
@@ -23,17 +31,17 @@ impl Observer {
         let env = Environment::default();
         let transport =
             Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
-        let client = NodeClient::open(&address, &transport)
+        let client = NodeClient::open(&address, &transport, PATIENCE)
             .context(|| format!("cannot reach a scheduler at {address}"))?;
         let scheduler = client.ok_or_else(|| {
             error!("the node at {address} is stock MXNet's; this needs kvscope's scheduler")
         })?;
-        Ok(Self { scheduler, address, transport })
+        Ok(Self { scheduler, address, transport, job: None })
     }
 
     /// The scheduler's status, and every node of the job, the scheduler first.
     pub(super) fn survey(&mut self) -> Result<(Status, Vec<Registration>)> {
-        let status = self.scheduler.status().context(|| format!("the scheduler at {}", self.address))?;
+        let status = self.scheduler_status().context(|| format!("the scheduler at {}", self.address))?;
         ensure!(
             status.unregistered > 0 || !status.members.is_empty(),
             "the node at {} is not a scheduler",
@@ -42,6 +50,28 @@ impl Observer {
         let own = Registration { node: "scheduler".to_owned(), address: self.address.clone(), stock: false };
         let nodes = [own].into_iter().chain(status.members.iter().cloned()).collect();
         Ok((status, nodes))
+    }
+
+    /// In a job that survives losses, this outlasts a restart of the scheduler.
+    fn scheduler_status(&mut self) -> Result<Status> {
+        let mut status = self.scheduler.status();
+        let deadline = Instant::now() + RESTART_TIME;
+        while status.is_err() && self.job.is_some() && Instant::now() < deadline {
+            std::thread::sleep(REDIAL_PERIOD);
+            if let Ok(Some(scheduler)) = NodeClient::open(&self.address, &self.transport, PATIENCE) {
+                self.scheduler = scheduler;
+                status = self.scheduler.status();
+            }
+        }
+        if let Ok(Status { view: Some(view), .. }) = &status {
+            ensure!(*self.job.get_or_insert(view.job) == view.job, "it runs another job now");
+        }
+        status
+    }
+
+    /// How long a member may take to say how it is.
+    pub(super) fn patience(&self) -> Duration {
+        if self.job.is_some() { SHORT_PATIENCE } else { PATIENCE }
     }
 }
 

@@ -1,13 +1,16 @@
-//! Looks at a running job from outside: its status, and its nodes' traces.
+//! Looks at a running job from outside: its status, and its nodes' traces. It can also drain a server.
 
 mod client;
+mod drain;
 mod hang;
 mod job;
 mod local;
+mod resilience;
 mod status;
 mod traces;
 
 pub use self::job::Observer;
 pub use self::local::local_schedulers;
+pub use self::resilience::{EventStatus, ResilienceStatus};
 pub use self::status::{JobStatus, NodeStatus};
 pub use self::traces::{Gathered, collect};

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
+use super::resilience::{ResilienceStatus, state_of};
 use crate::analysis::{TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
@@ -23,6 +24,9 @@ pub struct JobStatus {
     pub barrier_waits_for: Vec<String>,
     /// The growing tables over the servers that answered, the largest first.
     pub tables: Vec<TableSummary>,
+    /// Only in a job that survives losses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resilience: Option<ResilienceStatus>,
 }
 
 /// One node. Nothing is known of a stock node, or of one that does not answer, but where it is.
@@ -34,6 +38,9 @@ pub struct NodeStatus {
     pub address: String,
     /// Whether it is stock MXNet's.
     pub stock: bool,
+    /// A server's or a worker's part in a job that survives losses, such as `active`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<&'static str>,
     /// Why it could not be asked.
     pub error: Option<String>,
     /// What it said.
@@ -60,17 +67,20 @@ pub struct Activity {
 impl Observer {
     /// Asks every node twice, `interval` apart.
     pub fn status(&mut self, interval: Duration) -> Result<JobStatus> {
-        let (Status { unregistered, barrier_waits_for, .. }, nodes) = self.survey()?;
+        let (Status { unregistered, barrier_waits_for, view, .. }, nodes) = self.survey()?;
         let transport = &self.transport;
+        let patience = self.patience();
         let nodes = at_once(nodes, |Registration { node, address, stock }| {
             let asked = (!stock).then(|| {
                 measure(
-                    NodeClient::open(&address, transport)?.ok_or_else(|| error!("it is a stock node"))?,
+                    NodeClient::open(&address, transport, patience)?
+                        .ok_or_else(|| error!("it is a stock node"))?,
                     interval,
                 )
             });
             let error = asked.as_ref().and_then(|asked| asked.as_ref().err()).map(ToString::to_string);
             NodeStatus {
+                state: view.as_ref().and_then(|view| state_of(view, &node)),
                 node,
                 address: address.to_string(),
                 stock,
@@ -78,7 +88,8 @@ impl Observer {
                 activity: asked.and_then(Result::ok),
             }
         });
-        Ok(JobStatus { tables: summarize_tables(&nodes), nodes, unregistered, barrier_waits_for })
+        let resilience = view.as_ref().map(ResilienceStatus::of);
+        Ok(JobStatus { tables: summarize_tables(&nodes), nodes, unregistered, barrier_waits_for, resilience })
     }
 }
 

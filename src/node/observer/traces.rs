@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::client::NodeClient;
+use super::client::{NodeClient, PATIENCE};
 use super::hang::{self, NodeWatch};
 use super::job::{Observer, at_once};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
@@ -98,7 +98,7 @@ fn gather(
         let download = |client| {
             work(name, &mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 })
         };
-        NodeClient::open(address, transport)
+        NodeClient::open(address, transport, PATIENCE)
             .and_then(|client| client.map_or(Ok(()), download))
             .context(|| format!("{name} at {address}"))
     });
