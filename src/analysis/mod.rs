@@ -2,7 +2,7 @@
 //!
 //! `readers` build one model of the `run`, whatever recorded it, and `replay` runs that again with a cause removed.
 //! `summary` and `findings` fill in the `report`, with what `store` reads from requests and `failure` from a job that
-//! broke. `growing` adds the growing tables. `text` and `html` present it, and `diff` compares two.
+//! broke. `growing` adds the growing tables, and `losses` what a job survived. `text` and `html` present it, and `diff` compares two.
 
 mod diagnosis;
 mod diff;
@@ -10,6 +10,7 @@ mod failure;
 mod findings;
 mod growing;
 mod html;
+mod losses;
 mod notable;
 mod own_time;
 mod readers;
@@ -29,7 +30,7 @@ use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;
-use crate::timeline::Recording;
+use crate::timeline::{JobHistory, ProcessTrace, Recording};
 
 /// With fewer steps than this, a run of bad luck can look like a habit.
 const FEW_STEPS: usize = 10;
@@ -38,7 +39,9 @@ impl Recording {
     /// Analyses the job that the files record.
     pub fn report(&self) -> Result<Report> {
         let faults = failure::explain(self);
-        let mut report = match self.measure() {
+        let measured =
+            self.resilient_member().map_or_else(|| self.measure(), |member| self.measure_resilient(member));
+        let mut report = match measured {
             Err(_) if !faults.is_empty() => Report { version: VERSION, ..Report::default() },
             measured => measured?,
         };
@@ -46,6 +49,26 @@ impl Recording {
         report.notes.splice(..0, self.warnings.iter().cloned());
         if !report.findings.is_empty() {
             report.verdict = Verdict::Findings;
+        }
+        Ok(report)
+    }
+
+    /// Measures the steadiest part of `member`'s job, and adds what happened in the rest.
+    fn measure_resilient(&self, member: &ProcessTrace) -> Result<Report> {
+        let history = JobHistory::of(&self.processes, member);
+        let Some(training) = self.training_time() else { return self.measure() };
+        let mut report = Report { version: VERSION, ..Report::default() };
+        if let Some((stretch, steady)) = self.steady_stretch(&history) {
+            report = steady.measure()?;
+            report.notes.extend(losses::note_on_stretch(stretch, training, self.origin));
+            report.notes.extend(losses::note_on_owners(&steady));
+        }
+        report.tables = growing::tabulate(self);
+        report.remarks = growing::remark_on(&report.tables);
+        report.events = losses::tabulate(&history, self.origin);
+        if let Some(finding) = losses::explain(&history, training, &report) {
+            let place = report.findings.partition_point(|other| other.ms_per_step > finding.ms_per_step);
+            report.findings.insert(place, finding);
         }
         Ok(report)
     }

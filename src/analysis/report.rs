@@ -42,6 +42,8 @@ pub struct Report {
     pub tables: Vec<TableRow>,
     /// What stands out in those. It has no part in the verdict.
     pub remarks: Vec<Remark>,
+    /// The losses and recoveries of a job that survives them, in order.
+    pub events: Vec<EventRow>,
     /// The run from start to end, in at most a few hundred ranges of steps.
     pub history: Vec<StepRange>,
     /// What limits the verdict.
@@ -82,7 +84,7 @@ pub struct Finding {
 }
 
 /// The kinds of finding.
-pub const KINDS: [&str; 12] = [
+pub const KINDS: [&str; 13] = [
     "slow_worker",
     "pauses",
     "imbalance",
@@ -92,6 +94,7 @@ pub const KINDS: [&str; 12] = [
     "hot_server",
     "slow_update",
     "small_keys",
+    "losses",
     "failure",
     "hang",
     "non_finite",
@@ -247,6 +250,23 @@ pub struct KeyRow {
     /// Whether it stands for some growing tables.
     #[serde(skip)]
     pub is_tables: bool,
+}
+
+/// Something that happened to a job that survives losses.
+#[derive(Serialize)]
+pub struct EventRow {
+    pub number: u64,
+    /// Such as `lost` or `took_over`.
+    pub kind: String,
+    pub node: String,
+    /// Such as the cause of a loss, or the shard. It may be empty.
+    pub detail: String,
+    /// On the timeline's clock.
+    pub at_ms: f64,
+    /// The longest that it held a worker up.
+    pub pause_ms: Option<f64>,
+    /// How long a copy took to build.
+    pub rebuild_ms: Option<f64>,
 }
 
 /// Some steps in a row.

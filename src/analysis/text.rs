@@ -3,12 +3,14 @@
 use std::fmt::Display;
 
 use super::report::{
-    KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, TableRow, TableSummary, Verdict, WorkerRow,
+    EventRow, KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, TableRow, TableSummary, Verdict,
+    WorkerRow,
 };
 
 /// How many items a [`short_list`] of steps, or of the nodes in a fault, spells out.
 pub const SHOWN_STEPS: usize = 6;
 pub const SHOWN_NODES: usize = 4;
+const SHOWN_EVENTS: usize = 40;
 
 /// A table of text.
 pub struct Table {
@@ -48,7 +50,7 @@ pub enum TableKind {
     Keys,
     /// Each growing table's size and turnover.
     GrowingTables,
-    /// Anything that is not in a report.
+    /// Anything else.
     Other,
 }
 
@@ -57,6 +59,7 @@ impl Report {
     pub fn headline(&self) -> String {
         if self.workers.is_empty() {
             let headline = match self.findings.last().map(|finding| finding.kind) {
+                Some("losses") => "A job that made no step between its losses",
                 Some("hang") => "A job that hangs",
                 Some("non_finite") => "A job whose values stopped being finite",
                 _ => "The flight recorders of a job that failed",
@@ -106,6 +109,7 @@ impl Report {
         let has_lookups = self.servers.iter().any(|row| row.lookup_ms > 0.0);
         servers.extend(has_lookups.then_some("lookup"));
         let tables = [
+            self.events_table(),
             self.workers_table(),
             Table::new(
                 TableKind::Phases,
@@ -135,6 +139,15 @@ impl Report {
         tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
     }
 
+    fn events_table(&self) -> Table {
+        let title = match self.events.len() {
+            ..=SHOWN_EVENTS => "Losses and recoveries (ms)".to_owned(),
+            all => format!("The first {SHOWN_EVENTS} of {all} losses and recoveries (ms)"),
+        };
+        let rows = self.events.iter().take(SHOWN_EVENTS).map(event_cells);
+        Table::new(TableKind::Other, title, &["event", "at", "pause", "rebuild"], rows)
+    }
+
     fn workers_table(&self) -> Table {
         let has_store = !self.servers.is_empty();
         let cells = |row: &WorkerRow| {
@@ -148,6 +161,16 @@ impl Report {
         header.extend(if has_store { &["server work", "late by", "round trip"][..] } else { &["late by"] });
         Table::new(TableKind::Workers, "Workers (ms per step)", &header, self.workers.iter().map(cells))
     }
+}
+
+fn event_cells(EventRow { kind, node, detail, at_ms, pause_ms, rebuild_ms, .. }: &EventRow) -> Vec<String> {
+    let event = match &**kind {
+        "took_over" | "copied" => format!("{node} {} {detail}", kind.replace('_', " ")),
+        "admitted" => format!("{node} admitted at {detail}"),
+        _ => format!("{node} {kind}"),
+    };
+    let times = [Some(*at_ms), *pause_ms, *rebuild_ms].map(|ms| ms.map(human_ms).unwrap_or_default());
+    [event].into_iter().chain(times).collect()
 }
 
 fn phase_cells(row: &WorkerRow) -> Vec<String> {

@@ -9,8 +9,9 @@ use super::clock_sync::ClockSync;
 use super::listen::listen;
 use super::non_finite::NonFiniteLog;
 use super::profiler_thread::ProfilerThread;
+use super::recovery::{RecoveryRecorder, name_owners};
 use super::stalls::Stalls;
-use crate::base::settings::Settings;
+use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::net::{LinkOptions, Network, Poller, Reactor, Transport};
 use crate::profiler::Profiler;
@@ -23,6 +24,11 @@ use crate::trace::flight::Failure;
 const ACCEPT_TIME: Duration = Duration::from_secs(3);
 const CLOSING_PAUSE: Duration = Duration::from_micros(500);
 
+/// The time since 1970.
+pub fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 pub struct EventLoop {
     pub router: Router<Reactor>,
     pub profiler_thread: ProfilerThread,
@@ -33,6 +39,7 @@ pub struct EventLoop {
     /// When either of those two next has something to do.
     deadline: Option<Duration>,
     non_finite: Option<NonFiniteLog>,
+    recovery: Option<RecoveryRecorder>,
     is_closed: bool,
 }
 
@@ -53,7 +60,9 @@ impl EventLoop {
             probe: &Recorded,
         };
         let waker = Arc::new(waker);
+        profiler.set_incarnation(settings.resilience.map(|resilience| resilience.incarnation));
         let event_loop = Self {
+            recovery: settings.resilience.map(|_| RecoveryRecorder::new(reactor.started_ns)),
             router: Router::new(settings, reactor, options),
             profiler_thread: ProfilerThread::new(profiler.clone(), waker.clone()),
             waker,
@@ -86,7 +95,8 @@ impl EventLoop {
     fn answer(&mut self, Query { from, control, read_at }: Query, machine: &mut impl Machine) {
         let answer = match control {
             Control::Inquiry(Ok(Inquiry::Status)) => {
-                let status = Status { traffic: self.router.traffic(), ..machine.status() };
+                let unix_ms = unix_time().as_millis() as u64;
+                let status = Status { traffic: self.router.traffic(), unix_ms, ..machine.status() };
                 serde_json::to_vec(&status).map(|body| Answer { body, ending: None }).map_err(Error::new)
             }
             Control::Inquiry(Ok(Inquiry::Drain(rank))) => machine.drain(rank).map(|()| Answer::default()),
@@ -115,6 +125,11 @@ impl EventLoop {
         }
         let deadlines = [self.clock_sync.advance(now, &mut self.router), self.stalls.advance(now, machine)];
         self.router.advance(now, machine);
+        if let Some(recovery) = &mut self.recovery
+            && let Some(own) = self.router.table().id
+        {
+            recovery.advance(now, own, machine, &self.profiler);
+        }
         if let Some(log) = &mut self.non_finite {
             for found in machine.take_non_finite() {
                 if let Some(reason) = log.report(found, &self.profiler) {
@@ -134,10 +149,15 @@ impl EventLoop {
         let Status { lost, unregistered, .. } = machine.status();
         // A job that never began has nothing to show.
         let error = outcome.err().filter(|_| self.router.table().id.is_some() && unregistered == 0);
-        let (flight, open_rounds) = error.as_ref().and_then(|_| machine.flight()).unzip();
+        let (flight, mut open_rounds) = error.as_ref().and_then(|_| machine.flight()).unzip();
+        if let Some((rounds, view)) = open_rounds.as_mut().zip(machine.view())
+            && self.router.table().id.is_some_and(|id| id.role() == Role::Worker)
+        {
+            name_owners(rounds, view);
+        }
         let failure = error.map(|error| Failure {
             error: error.to_string(),
-            unix_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64),
+            unix_ms: unix_time().as_millis() as u64,
             lost,
             last_pushes: flight.as_ref().map(|flight| flight.last_pushes()).unwrap_or_default(),
             open_rounds: open_rounds.unwrap_or_default(),

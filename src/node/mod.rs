@@ -13,6 +13,7 @@ mod listen;
 mod non_finite;
 pub mod observer;
 mod profiler_thread;
+mod recovery;
 mod serve;
 mod stalls;
 mod sync;

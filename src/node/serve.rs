@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::compute::ComputeThreads;
-use super::event_loop::EventLoop;
+use super::event_loop::{EventLoop, unix_time};
 use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{HelperThreads, Result, bail};
 use crate::cluster::{ResilientScheduler, Scheduler};
-use crate::net::Poller;
+use crate::net::{Network, Poller};
 use crate::profiler::{Profiler, TableCounters};
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
@@ -38,7 +38,10 @@ fn run_scheduler(settings: &Settings, profiler: &Arc<Profiler>) -> Result<()> {
     let job = fastrand::u64(1..);
     identify(profiler, settings, NodeId::SCHEDULER, job, Vec::new());
     match settings.resilience {
-        Some(_) => schedule(event_loop, poller, ResilientScheduler::new(settings, job)),
+        Some(_) => {
+            let started = unix_time().saturating_sub(event_loop.router.network.now());
+            schedule(event_loop, poller, ResilientScheduler::new(settings, job).started_at(started))
+        }
         None => schedule(event_loop, poller, Scheduler::new(settings, address, job)),
     }
 }

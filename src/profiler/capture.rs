@@ -96,10 +96,16 @@ impl Capture {
         self.has_news = true;
     }
 
-    /// Renames the file and its process.
-    pub fn move_to(&mut self, path: &Path, identity: &Identity) -> Result<()> {
+    /// Describes the process anew.
+    pub fn describe(&mut self, identity: &Identity) {
         let origin = &mut self.output.description.origin;
         *origin = Origin { dropped: origin.dropped, ..identity.origin() };
+        self.has_news = true;
+    }
+
+    /// Renames the file and its process.
+    pub fn move_to(&mut self, path: &Path, identity: &Identity) -> Result<()> {
+        self.describe(identity);
         let Writer::Json(chrome) = &mut self.writer else { return self.output.file.move_to(path) };
         chrome.name_process(&identity.name());
         self.output.file.move_to(path)?;

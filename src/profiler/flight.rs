@@ -16,6 +16,8 @@ impl Profiler {
             let state = self.state.lock();
             (state.identity.origin(), state.default_directory.clone())
         };
+        // Its job may well go on without it.
+        let what = if origin.incarnation.is_some() { "this node has stopped" } else { "the job has failed" };
         let (now, pid) = (recorder::anchor(), std::process::id());
         let marker = |name: String, ns: u64, arguments| json!({"ph": "i", "s": "t", "cat": "flight", "name": name, "pid": pid, "tid": 1, "ts": ns / 1000, "args": arguments});
         let requests = flight.into_iter().flat_map(Flight::recent).map(|(entry, at)| {
@@ -29,7 +31,8 @@ impl Profiler {
                 .into_iter()
                 .chain(requests)
                 .chain([marker(
-                    "the job failed".to_owned(),
+                    (if origin.incarnation.is_some() { "the node stopped" } else { "the job failed" })
+                        .to_owned(),
                     now.monotonic_ns,
                     json!({"error": failure.error}),
                 )])
@@ -46,7 +49,7 @@ impl Profiler {
         let opening = format!("{{\"traceEvents\":[\n{}", events.join(",\n"));
         write_unused(&directory, &stem, "json", |path| {
             TraceFile::create(Some(path), opening.as_bytes(), &description.ending())?;
-            log::warn!("the job has failed; `kvscope report` can read {}", path.display());
+            log::warn!("{what}; `kvscope report` can read {}", path.display());
             Ok(())
         })
     }

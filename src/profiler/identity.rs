@@ -26,6 +26,8 @@ pub struct Identity {
     /// As in [`Origin`].
     pub shares: Vec<f64>,
     pub non_finite: Vec<NonFinite>,
+    pub incarnation: Option<u32>,
+    pub scheduler_started_ms: Option<u64>,
 }
 
 impl Identity {
@@ -52,6 +54,8 @@ impl Identity {
             servers: self.assignment.map(|assignment| assignment.servers),
             shares: self.shares.clone(),
             host: host_name(),
+            incarnation: self.incarnation,
+            scheduler_started_ms: self.scheduler_started_ms,
             non_finite: self.non_finite.clone(),
             ..Origin::default()
         }

@@ -34,7 +34,7 @@ pub use self::stats::{StatsFormat, combine_stats};
 pub use self::table_counters::TableCounters;
 use self::window::StepWindow;
 use crate::base::Result;
-use crate::base::settings::Environment;
+use crate::base::settings::{Environment, Role};
 use crate::protocol::ProfilerCommand;
 use crate::trace::binary::CaptureFormat;
 use crate::trace::{NonFinite, RoundTrip, RoundTrips};
@@ -82,14 +82,43 @@ impl Profiler {
     pub fn joined(&self, assignment: Assignment, shares: Vec<f64>) {
         let state = &mut *self.state.lock();
         state.identity.role = Some(assignment.role);
-        state.identity.assignment = Some(assignment);
+        let is_first_job = state.identity.assignment.replace(assignment).is_none();
         state.identity.shares = shares;
         state.identity.non_finite.clear();
+        // An observer may have reached a newcomer first.
+        state
+            .external
+            .iter_mut()
+            .filter(|_| is_first_job)
+            .for_each(|each| each.capture.describe(&state.identity));
         let path = state.path();
         if let Some(Err(error)) =
             state.capture.as_mut().map(|capture| capture.move_to(&path, &state.identity))
         {
             log::warn!("{error}");
+        }
+    }
+
+    /// Notes that this process is about to join a job. It has an incarnation if that survives losses.
+    pub fn set_incarnation(&self, incarnation: Option<u32>) {
+        let identity = &mut self.state.lock().identity;
+        identity.incarnation = incarnation;
+        identity.scheduler_started_ms = None;
+    }
+
+    /// Notes the scheduler of such a job. One that was restarted learns only then which job it has.
+    pub fn note_scheduler(&self, job: u64, started_ms: u64) {
+        let State { identity, capture, external, .. } = &mut *self.state.lock();
+        identity.scheduler_started_ms = Some(started_ms);
+        identity
+            .assignment
+            .iter_mut()
+            .filter(|own| own.role == Role::Scheduler)
+            .for_each(|own| own.job = job);
+        // A worker's captures may still be those of its last job.
+        if identity.assignment.is_some_and(|own| own.job == job) {
+            let external = external.iter_mut().map(|each| &mut each.capture);
+            capture.iter_mut().chain(external).for_each(|capture| capture.describe(identity));
         }
     }
 

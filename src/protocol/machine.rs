@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::message::Message;
 use super::node_id::NodeId;
 use super::outbox::{LinkId, Outbox};
+use super::recovery::Pause;
 use super::status::Status;
 use super::view::View;
 use crate::base::{Error, Pool, Result, bail};
@@ -67,6 +68,11 @@ pub trait Machine {
     /// Its latest view, in a job that survives losses.
     fn view(&self) -> Option<&View> {
         None
+    }
+
+    /// The latest pauses that a worker has measured in such a job, oldest first.
+    fn pauses(&self) -> &[Pause] {
+        &[]
     }
 
     /// Has the server of this rank leave the job once its shards are elsewhere.

@@ -85,6 +85,8 @@ pub struct Standing {
     pub is_at_boundary: bool,
     /// Whether it has joined a running job, and has yet to begin a step.
     pub is_late: bool,
+    /// The latest that it has measured, oldest first, until a view has them.
+    pub pauses: Vec<Pause>,
     /// A server's: the ids of the copies that it has built, and the lanes of the shards that it is ready to hand over.
     pub built: BTreeSet<u32>,
     pub flushed: BTreeSet<u32>,
@@ -106,6 +108,23 @@ pub struct StoreStanding {
     /// How many barriers the worker has entered since the last admission, and whether it waits in the last.
     pub barriers: u64,
     pub is_in_barrier: bool,
+}
+
+/// The time for which an event held a worker up.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Pause {
+    /// The event's number.
+    pub event: u64,
+    /// As a time since the worker started.
+    pub start: Duration,
+    pub length: Duration,
+}
+
+impl Pause {
+    /// Whether a view has its event, but no pause that is as long.
+    pub fn is_missing_from(&self, view: &View) -> bool {
+        view.history.iter().any(|event| event.number == self.event && event.times.pause < Some(self.length))
+    }
 }
 
 /// A lane that has ended although the member's view still has it.

@@ -38,6 +38,8 @@ pub struct Answer {
 #[serde(default)]
 pub struct Status {
     pub traffic: Traffic,
+    /// By the node's wall clock.
+    pub unix_ms: u64,
     /// The scheduler's: the servers and workers that have registered.
     pub members: Vec<Registration>,
     /// The scheduler's: how many servers and workers have yet to register.

@@ -4,12 +4,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::node_id::{Address, NodeId};
 use crate::base::settings::{MAX_GROUP_SIZE, Role, Settings};
 use crate::base::{Error, Result, ensure, error};
+use crate::trace::recovery::EventName;
 
 /// How many of the latest events a view holds.
 const HISTORY_LEN: usize = 64;
@@ -68,6 +70,8 @@ pub struct View {
     pub finished: BTreeSet<u32>,
     /// The latest events, oldest first.
     pub history: Vec<JobEvent>,
+    /// When the scheduler that made it started, as time since 1970. That tells it from the job's other schedulers.
+    pub scheduler_started_ms: u64,
 }
 
 /// A server or a worker.
@@ -124,6 +128,18 @@ pub struct JobEvent {
     pub node: NodeId,
     /// The cause of a loss, or the shard that was copied or handed over.
     pub detail: String,
+    pub times: EventTimes,
+}
+
+/// When an event happened, and what it is known to have cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct EventTimes {
+    /// By the scheduler's wall clock.
+    pub unix_ms: u64,
+    /// The longest that it held any worker up.
+    pub pause: Option<Duration>,
+    /// How long a copy took to build.
+    pub build: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -141,6 +157,38 @@ pub enum EventKind {
     TookOver,
     /// The scheduler has rebuilt its state from the members.
     Recovered,
+}
+
+impl JobEvent {
+    /// The shard that was copied or taken over.
+    pub fn shard(&self) -> Option<u32> {
+        self.detail.strip_prefix("shard ")?.parse().ok()
+    }
+
+    /// Whether workers may have to wait because of it.
+    pub fn may_pause(&self) -> bool {
+        match self.kind {
+            EventKind::Lost | EventKind::Admitted | EventKind::TookOver | EventKind::Recovered => true,
+            EventKind::Joined => self.node.role() == Role::Server,
+            EventKind::Finished | EventKind::Drained | EventKind::Copied => false,
+        }
+    }
+
+    /// What traces and `status` call it.
+    pub fn name(&self) -> EventName {
+        let kind = match self.kind {
+            EventKind::Lost => "lost",
+            EventKind::Joined => "joined",
+            EventKind::Admitted => "admitted",
+            EventKind::Finished => "finished",
+            EventKind::Drained => "drained",
+            EventKind::Copied => "copied",
+            EventKind::TookOver => "took_over",
+            EventKind::Recovered => "restarted",
+        };
+        let Self { number, node, detail, .. } = self;
+        EventName { number: *number, node: node.to_string(), kind: kind.to_owned(), detail: detail.clone() }
+    }
 }
 
 impl fmt::Display for JobEvent {
@@ -224,6 +272,16 @@ impl View {
         &self.shards[shard as usize].copies[0]
     }
 
+    pub fn shards_owned_by(&self, server: NodeId) -> usize {
+        self.shards.iter().filter(|shard| shard.copies[0].server == server).count()
+    }
+
+    /// The copies that are being built: each one's server and shard.
+    pub fn builds(&self) -> impl Iterator<Item = (NodeId, u32)> {
+        let copies = (0..).zip(&self.shards).filter_map(|(shard, chain)| Some((chain.copies.last()?, shard)));
+        copies.filter(|(copy, _)| !copy.is_built).map(|(copy, shard)| (copy.server, shard))
+    }
+
     /// The shard, and the place in its chain, of the copy that is fed on this lane.
     pub fn fed_on(&self, lane: u32) -> Option<(usize, usize)> {
         let place = |shard: &ShardCopies| shard.copies.iter().position(|copy| copy.lane == lane);
@@ -238,7 +296,14 @@ impl View {
     /// Notes an event, for the view that comes after this one.
     pub fn record(&mut self, kind: EventKind, node: NodeId, detail: impl fmt::Display) {
         let number = self.history.last().map_or(1, |last| last.number.saturating_add(1));
-        let event = JobEvent { number, epoch: self.epoch + 1, kind, node, detail: detail.to_string() };
+        let event = JobEvent {
+            number,
+            epoch: self.epoch + 1,
+            kind,
+            node,
+            detail: detail.to_string(),
+            times: EventTimes::default(),
+        };
         let level = if kind == EventKind::Lost { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "{event}");
         self.history.drain(..self.history.len().saturating_sub(HISTORY_LEN - 1));

@@ -182,6 +182,11 @@ impl Key {
                 error!("a request for {key} is in {dtype}, but it was initialised as {}", layout.dtype);
             return reply.refuse(error, out);
         }
+        if policy.is_resilient && policy.is_synchronous {
+            // Workers come and go, so traces take the key's count and not the sender's.
+            let round = self.rounds + u64::from(reply.envelope.operation.pushes());
+            reply.note(|record| record.round = round);
+        }
         // Its round cannot be followed by another without its sender, so the value is still the one to answer with.
         if self.history.as_ref().is_some_and(|history| history.applied.contains(reply.request_id())) {
             return reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out);

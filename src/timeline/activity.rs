@@ -39,6 +39,10 @@ impl Span {
         self.end.saturating_sub(self.start)
     }
 
+    pub fn contains(&self, other: Span) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
     pub fn convert(&mut self, convert: impl Fn(i64) -> i64) {
         self.start = convert(self.start);
         self.end = convert(self.end).max(self.start);
@@ -155,6 +159,35 @@ impl Activity {
         other.annotations.iter().for_each(|(name, &annotation)| self.annotate(name, annotation));
         self.busy_fetches += other.busy_fetches;
         self.has_unseen_collectives |= other.has_unseen_collectives;
+    }
+
+    /// A copy with only the spans that lie inside `stretch`. What is known only in total is taken to be spread evenly.
+    pub fn within(&self, stretch: Span) -> Self {
+        let inside = |spans: &[Span]| spans.iter().filter(|&&span| stretch.contains(span)).copied().collect();
+        let phases: Vec<Span> = inside(&self.phases);
+        let whole = self.extent();
+        let kept = Span::unnamed(whole.start.max(stretch.start), whole.end.min(stretch.end));
+        let share = (kept.length() as f64 / whole.length().max(1) as f64).clamp(0.0, 1.0);
+        let scaled = |(name, all): (&Box<str>, &Annotation)| {
+            let count = (all.count as f64 * share).ceil() as u64;
+            (name.clone(), Annotation { count, total_ns: all.total_ns * share, ..*all })
+        };
+        Self {
+            busy_fetches: self.busy_fetches * phases.len() / self.phases.len().max(1),
+            phases,
+            marked_steps: inside(&self.marked_steps),
+            optimizer_steps: inside(&self.optimizer_steps),
+            blocked: inside(&self.blocked),
+            gpu_waits: inside(&self.gpu_waits),
+            collectives: self
+                .collectives
+                .iter()
+                .filter(|each| stretch.contains(each.span))
+                .copied()
+                .collect(),
+            annotations: self.annotations.iter().map(scaled).collect(),
+            has_unseen_collectives: self.has_unseen_collectives,
+        }
     }
 
     /// Moves it to another clock.

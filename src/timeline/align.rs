@@ -50,7 +50,10 @@ pub fn timebases(files: &[&FileScan]) -> Vec<Timebase> {
     };
     let shares_clock =
         |a: &Description, b: &Description| match (on_schedulers_clock(a), on_schedulers_clock(b)) {
-            (true, true) => a.origin.job == b.origin.job,
+            (true, true) => {
+                (&a.origin.job, a.origin.scheduler_started_ms)
+                    == (&b.origin.job, b.origin.scheduler_started_ms)
+            }
             // Under a stock scheduler there are no round trips, but one host has one monotonic clock.
             (false, false) => {
                 let shifts = own_timebase(a).zip(own_timebase(b));

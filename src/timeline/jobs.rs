@@ -4,6 +4,7 @@
 //! The steps that are measured are those of the latest job that got going. A fault may be that of a later attempt,
 //! which broke before it got so far.
 
+use super::history::JobHistory;
 use super::process::ProcessTrace;
 use crate::trace::Origin;
 
@@ -84,9 +85,17 @@ fn with_current_fault(processes: &[ProcessTrace], has_fault: fn(&Origin) -> bool
 fn latest_failures(processes: &[ProcessTrace]) -> Vec<usize> {
     let last_start = processes.iter().filter_map(|process| process.earliest).max();
     let last_start_ms = last_start.unwrap_or(0) as u64 / 1_000_000;
+    // A job that survives losses has not failed with a node that it went on without.
+    let was_outlived = |process: &&ProcessTrace| {
+        process.origin.incarnation.is_some() && JobHistory::of(processes, process).has_outlived(process)
+    };
+    let with_failure = processes.iter().filter(|process| process.origin.failure.is_some());
+    let outlived: Vec<_> =
+        with_failure.filter(was_outlived).map(|process| process.origin.incarnation).collect();
     // That of a recorded command, which has no role, is over once a later run has begun.
     let failed_at = |origin: &Origin| {
-        Some(origin.failure.as_ref()?.unix_ms).filter(|&ms| origin.role.is_some() || ms >= last_start_ms)
+        let failure = origin.failure.as_ref().filter(|_| !outlived.contains(&origin.incarnation))?;
+        Some(failure.unix_ms).filter(|&ms| origin.role.is_some() || ms >= last_start_ms)
     };
     let failed =
         || processes.iter().map(|process| &process.origin).filter(|origin| failed_at(origin).is_some());

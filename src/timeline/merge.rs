@@ -17,6 +17,7 @@ use super::overlaps::{SpanMover, SpanSurvey};
 use super::perfetto::{PerfettoWriter, is_pftrace};
 use super::process::ProcessTrace;
 use super::recording::{Recording, TraceFile};
+use super::request::RequestRecord;
 use super::writer::{TimelineEvent, TimelineWriter, TrackId};
 use super::{derived, json};
 use crate::base::{Context, Error, Result, ensure};
@@ -96,8 +97,8 @@ impl Recording {
     }
 
     fn write_names(&self, out: &mut dyn TimelineWriter) -> io::Result<()> {
-        for (process, ProcessTrace { origin, .. }) in self.processes.iter().enumerate() {
-            out.name_process(process, &origin.node)?;
+        for (process, name) in self.nodes().iter().enumerate() {
+            out.name_process(process, name)?;
         }
         for file in &self.files {
             for track in file.tracks.all.iter().filter(|track| track.is_used) {
@@ -113,7 +114,7 @@ impl Recording {
         for (at, process) in self.processes.iter_mut().enumerate() {
             process.requests.sort_unstable_by_key(|request| request.start);
             let written = derived::write_counters(at, process, out);
-            process.requests.sort_unstable_by_key(|request| (request.peer, request.id));
+            process.requests.sort_unstable_by_key(RequestRecord::order);
             written?;
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::activity::Activity;
 use super::correction::Correction;
+use super::recoveries::Recoveries;
 use super::request::RequestRecord;
 use super::table_history::TableHistories;
 use crate::trace::Origin;
@@ -22,6 +23,7 @@ pub struct ProcessTrace {
     pub round_trips: BTreeMap<u32, f64>,
     /// Its parts of growing tables.
     pub tables: TableHistories,
+    pub recoveries: Recoveries,
     /// What was added to its times to make them agree with the other processes'.
     pub corrections: Vec<Correction>,
 }
@@ -36,10 +38,16 @@ impl ProcessTrace {
         self.rank_as("worker").or(self.rank_as("server")).is_some()
     }
 
+    /// The rank of the worker that made one of its requests.
+    pub fn worker_of(&self, request: &RequestRecord) -> u32 {
+        self.rank_as("worker").unwrap_or(request.peer.into())
+    }
+
     /// Moves all its times.
     pub fn correct(&mut self, correction: Correction) {
         self.requests.iter_mut().for_each(|request| request.convert(|time| correction.apply(time)));
         self.activity.convert(|time| correction.apply(time));
+        self.recoveries.convert(|time| correction.apply(time));
         self.corrections.push(correction);
     }
 }

@@ -1,6 +1,8 @@
 //! A set of trace files on one clock, built from what `scan` found in each. `merge` writes it out as a
 //! timeline, and `analysis` reports on it.
 
+use std::collections::BTreeMap;
+
 use super::activity::append;
 use super::align::{self, Timebase};
 use super::causal;
@@ -10,6 +12,7 @@ use super::jobs::{CurrentJob, latest_workers};
 use super::names::Names;
 use super::process::ProcessTrace;
 use super::pytorch::ProfilerEvents;
+use super::request::RequestRecord;
 use super::scan::{self, FileScan};
 use crate::base::{Result, ensure};
 use crate::trace::{Description, Origin};
@@ -38,7 +41,7 @@ pub struct Recording {
     /// The names of phases and collectives.
     pub(crate) span_names: Vec<String>,
     /// The time of the first event, in nanoseconds since 1970.
-    pub(super) origin: i64,
+    pub(crate) origin: i64,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -133,9 +136,15 @@ impl Recording {
         &self.warnings
     }
 
-    /// The names of the timeline's processes.
-    pub fn nodes(&self) -> impl Iterator<Item = &str> {
-        self.processes.iter().map(|process| &*process.origin.node)
+    /// The names of the timeline's processes. One that has replaced another is told from it, as `worker1 (2)`.
+    pub fn nodes(&self) -> Vec<String> {
+        let mut counts = BTreeMap::<_, u32>::new();
+        let name = |ProcessTrace { origin, .. }: &ProcessTrace| {
+            let count = counts.entry((origin.job.clone(), origin.node.clone())).or_default();
+            *count += u32::from(origin.incarnation.is_some());
+            if *count > 1 { format!("{} ({count})", origin.node) } else { origin.node.clone() }
+        };
+        self.processes.iter().map(name).collect()
     }
 
     /// The processes in one of the current job's lists.
@@ -172,7 +181,9 @@ impl Recording {
             }
             source.activity.convert(convert);
             source.profiled.convert(convert);
+            source.recoveries.convert(convert);
             let process = &mut self.processes[at];
+            process.recoveries.absorb(source.recoveries);
             process.earliest = process.earliest.into_iter().chain(source.earliest.map(convert)).min();
             append(&mut process.requests, source.requests);
             process.activity.absorb(source.activity);
@@ -237,10 +248,13 @@ impl Recording {
         }
     }
 
-    /// Several captures of one node share its process.
+    /// Several captures of one node share its process. One that has replaced it has another.
     fn process_for(&mut self, origin: Origin) -> usize {
         let same = |process: &ProcessTrace| {
-            origin.job.is_some() && (&process.origin.job, &process.origin.node) == (&origin.job, &origin.node)
+            let known = &process.origin;
+            origin.job.is_some()
+                && (&known.job, &known.node, known.incarnation)
+                    == (&origin.job, &origin.node, origin.incarnation)
         };
         let Some(at) = self.processes.iter().position(same) else {
             self.processes.push(ProcessTrace { origin, ..ProcessTrace::default() });
@@ -255,11 +269,17 @@ impl Recording {
 
     fn put_in_order(&mut self) {
         let mut numbered: Vec<_> = self.processes.drain(..).enumerate().collect();
-        numbered.sort_by_cached_key(|(_, ProcessTrace { origin, .. })| {
+        numbered.sort_by_cached_key(|(_, ProcessTrace { origin, earliest, .. })| {
             let role = ["scheduler", "server", "worker"]
                 .iter()
                 .position(|&role| origin.role.as_deref() == Some(role));
-            (role.unwrap_or(usize::MAX), origin.rank, origin.node.len(), origin.node.clone())
+            (
+                role.unwrap_or(usize::MAX),
+                origin.rank,
+                origin.node.len(),
+                origin.node.clone(),
+                origin.incarnation.and(*earliest),
+            )
         });
         let mut places = vec![0; numbered.len()];
         numbered.iter().enumerate().for_each(|(place, &(old, _))| places[old] = place);
@@ -269,7 +289,7 @@ impl Recording {
             .for_each(|process| *process = places[*process]);
         self.processes.extend(numbered.into_iter().map(|(_, process)| process));
         for process in &mut self.processes {
-            process.requests.sort_unstable_by_key(|request| (request.peer, request.id));
+            process.requests.sort_unstable_by_key(RequestRecord::order);
             process.activity.put_in_order();
         }
     }

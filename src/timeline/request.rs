@@ -104,6 +104,11 @@ impl RequestRecord {
         self.start = start;
     }
 
+    /// What a process's requests are sorted by. A server with two shards of a key answers one id twice.
+    pub fn order(&self) -> (u16, u32, i64) {
+        (self.peer, self.id, self.at(self.reply))
+    }
+
     /// The time of one of its moments.
     pub fn at(&self, moment: f32) -> i64 {
         self.start.saturating_add(moment as i64)

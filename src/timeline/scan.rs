@@ -11,10 +11,12 @@ use super::input::{Input, OnProgress};
 use super::json;
 use super::names::Names;
 use super::pytorch::ProfilerEvents;
+use super::recoveries::Recoveries;
 use super::repair::Repairs;
 use super::request::RequestRecord;
 use super::table_history::TableHistories;
 use crate::base::{Context, Error, Result, ensure};
+use crate::trace::recovery::EVENT_CATEGORY;
 use crate::trace::{Description, Origin, ROUND_TRIP_GAUGE, TABLE_CATEGORY};
 
 /// The most threads, and the most processes, that one file may have.
@@ -35,6 +37,7 @@ pub struct FileProcess {
     pub profiled: ProfilerEvents,
     pub round_trips: BTreeMap<u32, f64>,
     pub tables: TableHistories,
+    pub recoveries: Recoveries,
 }
 
 /// One of a file's threads.
@@ -305,8 +308,18 @@ impl FileScan {
             }
             (b'X', _) => {
                 let span = Span::unnamed(start, start + duration);
-                if !source.profiled.take(event, span, &mut names.spans) {
+                if !source.recoveries.take_span(event.cat, event.name, span)
+                    && !source.profiled.take(event, span, &mut names.spans)
+                {
                     source.activity.take(event, span, &mut names.spans);
+                }
+            }
+            (b'i', category) if unquote(category) == EVENT_CATEGORY => {
+                source.recoveries.take_event(&unquote(event.name), start);
+            }
+            (b'C', "\"node\"") if Recoveries::is_gauge(event.name) => {
+                if let Some(GaugeArguments { value }) = event.arguments() {
+                    source.recoveries.take_count(start, value as u32);
                 }
             }
             (b'C', "\"node\"") => {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::trace::TableSample;
 
 /// One node's part of a table, over the recorded time.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TableHistory {
     /// The last whole sample, and its time by the node's own clock.
     pub latest: Option<(i64, TableSample)>,
@@ -16,7 +16,7 @@ pub struct TableHistory {
 }
 
 /// By name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TableHistories(pub BTreeMap<String, TableHistory>);
 
 impl TableHistories {

@@ -12,6 +12,8 @@ const MAX_ROUND_TRIPS: usize = 512;
 const UNMEASURED_DRIFT: f64 = 500e-6;
 /// How far from a capture a round trip may lie and still be used for it.
 const REACH_NS: u64 = 3_000_000_000;
+/// An offset that changes by this much more than drift explains is that of another scheduler's clock.
+const JUMP_NS: u64 = 100_000_000;
 
 /// One question and its answer, in monotonic nanoseconds.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,11 @@ impl RoundTrip {
 
     fn offset(&self) -> i64 {
         self.answered.wrapping_sub(self.at()) as i64
+    }
+
+    fn is_on_clock_of(&self, earlier: &Self) -> bool {
+        let drift = 2.0 * UNMEASURED_DRIFT * self.at().saturating_sub(earlier.at()) as f64;
+        self.offset().abs_diff(earlier.offset()) <= self.error() + earlier.error() + drift as u64 + JUMP_NS
     }
 
     fn better(self, other: Self) -> Self {
@@ -57,6 +64,9 @@ pub struct Alignment {
 
 impl RoundTrips {
     pub fn add(&mut self, trip: RoundTrip) {
+        if self.0.last().is_some_and(|last| !trip.is_on_clock_of(last)) {
+            self.0.clear();
+        }
         match self.0.last_mut() {
             Some(last) if trip.sent < last.received + BURST_NS => *last = last.better(trip),
             _ => self.0.push(trip),

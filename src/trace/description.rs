@@ -48,6 +48,12 @@ pub struct Origin {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<f64>,
     pub host: String,
+    /// In a job that survives losses: what tells this process from others that have had its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<u32>,
+    /// In such a job: when the last scheduler that it knew had started. Another may have another clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduler_started_ms: Option<u64>,
     /// In a merged file: the process's own pid, by which a later merge knows another trace of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,

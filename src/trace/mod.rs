@@ -16,6 +16,7 @@ mod names;
 mod non_finite;
 pub mod phases;
 pub mod recorder;
+pub mod recovery;
 mod table_sample;
 pub mod text;
 

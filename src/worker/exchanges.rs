@@ -115,7 +115,7 @@ impl Operations {
             let record = trace::Request {
                 id: id as u32,
                 is_async: self.stores[&open.store].is_async,
-                peer: open.server,
+                peer: self.labels.owner(open.server),
                 round: open.round,
                 bytes: open.lengths[0].max(open.lengths[1]) as u64,
                 ready: sent,

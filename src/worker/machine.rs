@@ -11,12 +11,14 @@ use super::deadlock::DeadlockWatch;
 use super::directory::Directory;
 use super::finite::FiniteCheck;
 use super::operations::Operations;
+use super::pauses::PauseWatch;
 use super::shard_request::Answer;
 use super::transfer::Transfer;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::{MAX_OPEN_STORES, Member};
 use crate::engine::{Array, Engine};
+use crate::protocol::recovery::Pause;
 use crate::protocol::view::View;
 use crate::protocol::{
     Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
@@ -30,6 +32,7 @@ pub struct Worker {
     pub operations: Operations,
     pub calls: Calls,
     pub deadlock: DeadlockWatch,
+    pub(super) pauses: PauseWatch,
     next_store: StoreId,
     /// Why a server may still write this worker's arrays, although the job is over.
     pub hazard: Option<Error>,
@@ -53,6 +56,7 @@ impl Worker {
             operations,
             calls: Calls::default(),
             deadlock: DeadlockWatch::default(),
+            pauses: PauseWatch::default(),
             next_store: 0,
             hazard: None,
         }
@@ -224,6 +228,9 @@ impl Machine for Worker {
         let held = self.operations.review_held(now, &self.member, out);
         self.operations.advance(&self.member, out);
         self.operations.stamp(now);
+        if self.member.follower.is_some() {
+            self.measure_pauses(now, out);
+        }
         next.into_iter()
             .chain(held)
             .chain(self.deadlock.advance(now, &self.member, &mut self.operations, &mut self.calls, out))
@@ -253,6 +260,10 @@ impl Machine for Worker {
 
     fn view(&self) -> Option<&View> {
         self.member.view().map(|view| &**view)
+    }
+
+    fn pauses(&self) -> &[Pause] {
+        self.member.follower.as_ref().map_or(&[], |follower| follower.pauses())
     }
 
     fn status(&self) -> Status {

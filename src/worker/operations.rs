@@ -13,6 +13,7 @@ use super::exchange::Exchanges;
 use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
 use super::ids::Ids;
+use super::labels::RequestLabels;
 use super::operation::{Launch, Op, Position};
 use super::shard_request::Answer;
 use super::transfer::Transfer;
@@ -31,6 +32,7 @@ pub struct Watermark(SmallVec<[(StoreId, u64); 2]>);
 pub struct Operations {
     pub engine: Arc<Engine>,
     pub(super) probe: &'static dyn Probe,
+    pub(super) labels: RequestLabels,
     pub(super) stores: BTreeMap<StoreId, Directory>,
     pub(super) slots: Slab<Op>,
     /// The slots of those whose requests are out, by request id.
@@ -65,6 +67,7 @@ impl Operations {
         Self {
             engine,
             probe,
+            labels: RequestLabels::new(probe),
             stores: BTreeMap::new(),
             slots: Slab::new(),
             in_flight: FxHashMap::default(),
@@ -357,7 +360,7 @@ impl Operations {
             ready: op.launched,
             ..trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued)
         });
-        let is_last = op.answer(key, (from, id), answer, record.as_ref(), self.probe)?;
+        let is_last = op.answer(key, (from, id), answer, record.as_ref(), &self.labels)?;
         if id != op.id {
             self.in_flight.remove(&id);
         }

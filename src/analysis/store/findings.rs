@@ -174,6 +174,7 @@ impl Examination<'_> {
         let workers = self.report.workers.len() as f64;
         // Growing tables are spread evenly, whatever the servers' shares of keys.
         let of_tables = rows.iter().map(|row| row.table_bytes as f64).sum::<f64>() / total.max(1.0);
+        let of_tables = if self.job.survives_losses { 0.0 } else { of_tables };
         let fair_share =
             |server| (1.0 - of_tables) * self.job.fair_share(server) + of_tables / rows.len() as f64;
         let fair_shares: Vec<f64> = (0..rows.len()).map(fair_share).collect();
@@ -182,6 +183,9 @@ impl Examination<'_> {
             let others =
                 (0..rows.len()).filter(|&other| other != server).map(|other| busy[other]).fold(0.0, f64::max);
             let lag = busy[server] - others;
+            // One that has taken over a shard is expected to take that much longer.
+            let least_share = fair_shares.iter().copied().fold(1.0, f64::min);
+            let load = if self.job.survives_losses { fair_shares[server] / least_share } else { 1.0 };
             let delay = round_trip(server).map_or(0.0, |ms| ms - nearest);
             let share = row.bytes as f64 / total;
             if delay >= LEAST_DELAY_MS && lag > 0.0 && self.steps.trips * delay >= lag / 2.0 {
@@ -198,7 +202,7 @@ impl Examination<'_> {
                 self.blame_placement(server, share, busy[server], usual);
             } else if !slow_updates
                 && others > 0.0
-                && is_throttled(workers * row.bytes as f64, busy[server], 1.5 * others)
+                && is_throttled(workers * row.bytes as f64, busy[server], 1.5 * load * others)
             {
                 let reason = format!(
                     "it moves {}/s, and finishes long after the other servers",

@@ -24,6 +24,8 @@ pub struct RecordedJob<'a> {
     pub workers: Vec<u32>,
     pub servers: Vec<u32>,
     pub is_async: bool,
+    /// Whether a server's share is the number of shards that it owns, of keys and of tables alike.
+    pub survives_losses: bool,
     /// The shortest round trip between a worker and a server, in milliseconds.
     pub round_trips: BTreeMap<(usize, usize), f64>,
     pub notes: Vec<String>,
@@ -65,6 +67,7 @@ impl<'a> RecordedJob<'a> {
             workers: ranks("worker", "server"),
             servers: ranks("server", "worker"),
             is_async: busiest.requests.iter().any(|request| request.is_async && request.is_push()),
+            survives_losses: busiest.origin.incarnation.is_some(),
             round_trips: BTreeMap::new(),
             notes: Vec::new(),
             shares: &busiest.origin.shares,

@@ -1,6 +1,6 @@
 //! The part of `kvscope status` that only a job that survives losses has.
 
-use kvscope::internal::{ResilienceStatus, Table, TableKind};
+use kvscope::internal::{EventStatus, ResilienceStatus, Table, TableKind, human_ms};
 
 use crate::text::{printable, table, wrap};
 
@@ -29,8 +29,20 @@ fn history(job: &ResilienceStatus) -> String {
         }
         Some(_) => "\nHistory\n".to_owned(),
     };
-    text.extend(shown.iter().map(|event| wrap(&format!("  {:>3}  ", event.number), &printable(&event.text))));
+    text.extend(shown.iter().map(event_line));
     text
+}
+
+fn event_line(event: &EventStatus) -> String {
+    let ago = match event.seconds_ago {
+        seconds @ ..120.0 => format!("{seconds:.1} s"),
+        seconds @ ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    };
+    let mut text = printable(&event.text);
+    text.extend(event.rebuild_ms.map(|ms| format!(" in {} ms", human_ms(ms))));
+    text.extend(event.pause_ms.map(|ms| format!("; training paused for {} ms", human_ms(ms))));
+    wrap(&format!("  {ago:>7} ago  "), &text)
 }
 
 /// Says which shards have fewer copies than they should, if any do.

@@ -55,7 +55,7 @@ fn write_timeline(inputs: &[Input], output: &Path) -> Result<Recording> {
 
 fn announce_timeline(recording: &Recording, output: &Path) -> Result<()> {
     recording.warnings().iter().for_each(warn);
-    let nodes: Vec<&str> = recording.nodes().collect();
+    let nodes = recording.nodes();
     let nodes =
         if nodes.len() > 8 { format!("{} processes", nodes.len()) } else { printable(&nodes.join(", ")) };
     print(&format!("Wrote {} ({nodes}). Open it at https://ui.perfetto.dev\n", output.display()))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail};
-use crate::protocol::recovery::{BrokenLink, Join, Past, Recovery, Standing, StoreStanding};
+use crate::protocol::recovery::{BrokenLink, Join, Past, Pause, Recovery, Standing, StoreStanding};
 use crate::protocol::view::{JobShape, NodeState, View};
 use crate::protocol::{Action, Address, NodeId, Outbox, StoreId};
 
@@ -140,6 +140,7 @@ impl Follower {
         self.standing
             .broken_links
             .retain(|link| view.node(link.peer).is_some() && view.fed_on(link.lane).is_some());
+        self.standing.pauses.retain(|pause| pause.is_missing_from(&view));
         if id.role() == Role::Worker {
             reach_owners(before.as_deref(), &view, out);
         }
@@ -167,6 +168,15 @@ impl Follower {
             self.standing.flushed = flushed;
             self.report(out);
         }
+    }
+
+    pub fn pauses(&self) -> &[Pause] {
+        &self.standing.pauses
+    }
+
+    pub fn add_pause(&mut self, pause: Pause, out: &mut Outbox) {
+        self.standing.pauses.push(pause);
+        self.report(out);
     }
 
     pub fn open_store(&mut self, store: StoreId, is_async: bool, out: &mut Outbox) {

@@ -5,6 +5,7 @@
 
 mod boundary;
 mod contacts;
+mod costs;
 mod follower;
 mod placement;
 mod roster;

@@ -41,6 +41,7 @@ pub fn first_view(shape: JobShape, job: u64, contacts: &Contacts) -> View {
         steps: 0,
         finished: BTreeSet::new(),
         history: Vec::new(),
+        scheduler_started_ms: 0,
     };
     let mut joins: Vec<&Join> = contacts.applicants().map(|(_, join)| join).collect();
     joins.sort_by_key(|join| (join.rank.is_none(), &join.address));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::super::deadlock::Deadlock;
 use super::contacts::Contacts;
+use super::costs::{self, Costs};
 use super::suspicion::Suspicion;
 use super::{boundary, placement, roster};
 use crate::base::settings::{MAX_GROUP_SIZE, Role, Settings};
@@ -45,6 +46,7 @@ pub struct ResilientScheduler {
     short_since: Option<Duration>,
     idle_since: Option<Duration>,
     deadlock: Deadlock,
+    costs: Costs,
     outcome: Option<Result<(), Failure>>,
 }
 
@@ -64,8 +66,15 @@ impl ResilientScheduler {
             short_since: None,
             idle_since: None,
             deadlock: Deadlock::default(),
+            costs: Costs::default(),
             outcome: None,
         }
+    }
+
+    /// Tells it when it started, as time since 1970, so that it can date events.
+    pub fn started_at(mut self, time: Duration) -> Self {
+        self.costs.started = time;
+        self
     }
 
     fn check(&self, join: &Join) -> Result<()> {
@@ -243,6 +252,7 @@ impl ResilientScheduler {
         if *view != **sent {
             view.epoch += 1;
             view.steps = view.steps.max(self.steps);
+            self.costs.stamp(now, view, contacts);
             *sent = Arc::new(view.clone());
             self.deadlock = Deadlock::default();
         }
@@ -367,8 +377,10 @@ impl Machine for ResilientScheduler {
             };
         };
         let nodes = view.with_role(Role::Server).chain(view.with_role(Role::Worker));
+        let mut shown = self.view().cloned();
+        shown.iter_mut().for_each(|view| costs::add_pauses(view, &self.contacts));
         Status {
-            view: self.view().cloned(),
+            view: shown,
             members: nodes.map(|node| registration(node.id.to_string(), node.address.clone())).collect(),
             barrier_waits_for: boundary::awaited_in_barriers(view, &self.contacts)
                 .iter()

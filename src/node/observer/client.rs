@@ -1,8 +1,10 @@
 //! An observer's connection to one node. Its calls block.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::base::{Context, Error, Result, bail, error};
+use crate::base::{Context, Error, Result, bail, ensure, error};
 use crate::net::{Connection, LinkOptions, Links, Network, Poller, Reactor, Receiver, Transport};
 use crate::protocol::{Address, Answer, Control, Inquiry, LinkId, Message, Status};
 use crate::shm::SharedMemory;
@@ -14,6 +16,8 @@ use crate::wire::{Destination, Hello, Placer, Signature, SocketType};
 pub const PATIENCE: Duration = Duration::from_secs(20);
 /// The same in a job that survives losses, where a frozen node is to be expected and must not hold up the rest.
 pub const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+/// How often a wait looks whether the node is still in its job.
+const LOOK_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Inbox {
@@ -52,11 +56,22 @@ pub struct NodeClient {
     /// Why the link ended. The last answer may have come in the same read.
     ending: Option<Error>,
     patience: Duration,
+    is_gone: Arc<AtomicBool>,
 }
 
 impl NodeClient {
     /// Connects. A stock node answers no inquiries, so there is no client for one.
     pub fn open(address: &Address, transport: &Transport, patience: Duration) -> Result<Option<Self>> {
+        Self::open_until(address, transport, patience, Arc::default())
+    }
+
+    /// The same, but no call waits on once `is_gone` is set.
+    pub fn open_until(
+        address: &Address,
+        transport: &Transport,
+        patience: Duration,
+        is_gone: Arc<AtomicBool>,
+    ) -> Result<Option<Self>> {
         let (mut reactor, poller, _) = Reactor::new(transport.clone())?;
         let mut links = Links::new(LinkOptions {
             token: transport.token.clone(),
@@ -66,7 +81,7 @@ impl NodeClient {
         });
         let link = links.add(SocketType::Dealer, None, |link| reactor.dial(link, address))?;
         let mut client =
-            Self { reactor, poller, links, link, inbox: Inbox::default(), ending: None, patience };
+            Self { reactor, poller, links, link, inbox: Inbox::default(), ending: None, patience, is_gone };
         Ok(client.wait(|inbox| inbox.hello)?.extended.then_some(client))
     }
 
@@ -88,11 +103,12 @@ impl NodeClient {
         let (deadline, mut readable) = (Instant::now() + self.patience, Vec::new());
         loop {
             self.ending.clone().map_or(Ok(()), Err)?;
+            ensure!(!self.is_gone.load(Ordering::Relaxed), "it has left the job");
             self.links.flush();
             let left = deadline
                 .checked_duration_since(Instant::now())
                 .ok_or_else(|| error!("no answer in {:?}", self.patience))?;
-            self.poller.wait(Some(self.reactor.timeout(&self.links).unwrap_or(left)));
+            self.poller.wait(Some(self.reactor.timeout(&self.links).unwrap_or(left).min(LOOK_PERIOD)));
             self.reactor.notice(&mut self.poller, &mut self.links);
             self.links.take_readable(&mut readable);
             let read = readable.drain(..).try_for_each(|link| self.links.read(link, &mut self.inbox));

@@ -21,7 +21,8 @@ impl Observer {
             // A scheduler that was restarted has no view at first.
             if let Some(view) = status.view {
                 let Some(node) = view.node(server) else {
-                    return check_departure(&view, server).map(|()| ResilienceStatus::of(&view));
+                    return check_departure(&view, server)
+                        .map(|()| ResilienceStatus::of(&view, status.unix_ms));
                 };
                 let can_take_shards =
                     |other: &ViewNode| other.id != server && other.state == NodeState::Active;

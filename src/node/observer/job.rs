@@ -1,11 +1,13 @@
 //! Finds a job's nodes through its scheduler. `status` and `traces` then ask each of them.
 
+use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use super::client::{NodeClient, PATIENCE, SHORT_PATIENCE};
 use crate::base::settings::Environment;
 use crate::base::{Context, Result, ensure, error};
 use crate::net::Transport;
+use crate::protocol::view::View;
 use crate::protocol::{Address, Registration, Status};
 
 /// How long a scheduler that has gone is given to come back, in a job that survives that.
@@ -64,9 +66,21 @@ impl Observer {
             }
         }
         if let Ok(Status { view: Some(view), .. }) = &status {
+            view.check(view.shape)?;
             ensure!(*self.job.get_or_insert(view.job) == view.job, "it runs another job now");
         }
         status
+    }
+
+    /// The scheduler's view, if it answers at once and has one. It is dialled again if it has gone.
+    pub(super) fn glance(&mut self) -> Option<View> {
+        let status = self.scheduler.status().ok();
+        if status.is_none()
+            && let Ok(Some(scheduler)) = NodeClient::open(&self.address, &self.transport, SHORT_PATIENCE)
+        {
+            self.scheduler = scheduler;
+        }
+        status?.view.filter(|view| Some(view.job) == self.job && view.check(view.shape).is_ok())
     }
 
     /// How long a member may take to say how it is.
@@ -82,9 +96,10 @@ pub(super) fn at_once<T: Send, R: Send>(
 ) -> Vec<R> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
+        threads.into_iter().map(join).collect()
     })
+}
+
+pub(super) fn join<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

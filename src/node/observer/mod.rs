@@ -6,6 +6,7 @@ mod hang;
 mod job;
 mod local;
 mod resilience;
+mod roster;
 mod status;
 mod traces;
 

@@ -1,8 +1,11 @@
 //! What `status` shows of a job that survives losses. These types are a public format, which the view is not.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
-use crate::protocol::view::{EventKind, JobEvent, NodeState, ShardCopies, View};
+use crate::protocol::view::{JobEvent, NodeState, ShardCopies, View};
+use crate::trace::recovery::EventName;
 
 /// Where a job's shards are, and what has happened to it.
 #[derive(Serialize)]
@@ -44,15 +47,24 @@ pub struct EventStatus {
     /// The epoch that it began.
     pub epoch: u64,
     /// Such as `lost` or `took_over`.
-    pub kind: &'static str,
+    pub kind: String,
     /// The node that it happened to.
     pub node: String,
+    /// The shard that was copied or taken over.
+    pub shard: Option<u32>,
     /// What happened, in words.
     pub text: String,
+    /// By the scheduler's clock.
+    pub seconds_ago: f64,
+    /// The longest that it held a worker up, once one has gone on.
+    pub pause_ms: Option<f64>,
+    /// How long a copy took to build.
+    pub rebuild_ms: Option<f64>,
 }
 
 impl ResilienceStatus {
-    pub(super) fn of(view: &View) -> Self {
+    /// `now_ms` is the scheduler's wall clock.
+    pub(super) fn of(view: &View, now_ms: u64) -> Self {
         Self {
             epoch: view.epoch,
             replicas: view.shape.replicas,
@@ -60,7 +72,7 @@ impl ResilienceStatus {
             below_minimum: view.is_short(),
             finished_workers: view.finished.iter().map(|rank| format!("worker{rank}")).collect(),
             shards: (0..).zip(&view.shards).map(|(shard, chain)| ShardStatus::of(shard, chain)).collect(),
-            events: view.history.iter().map(EventStatus::of).collect(),
+            events: view.history.iter().map(|event| EventStatus::of(event, now_ms)).collect(),
         }
     }
 
@@ -82,19 +94,20 @@ impl ShardStatus {
 }
 
 impl EventStatus {
-    fn of(event: &JobEvent) -> Self {
-        let kind = match event.kind {
-            EventKind::Lost => "lost",
-            EventKind::Joined => "joined",
-            EventKind::Admitted => "admitted",
-            EventKind::Finished => "finished",
-            EventKind::Drained => "drained",
-            EventKind::Copied => "copied",
-            EventKind::TookOver => "took_over",
-            EventKind::Recovered => "scheduler_restarted",
-        };
-        let JobEvent { number, epoch, node, .. } = *event;
-        Self { number, epoch, kind, node: node.to_string(), text: event.to_string() }
+    fn of(event: &JobEvent, now_ms: u64) -> Self {
+        let EventName { number, node, kind, .. } = event.name();
+        let ms = |time: Duration| time.as_micros() as f64 / 1000.0;
+        Self {
+            number,
+            epoch: event.epoch,
+            kind,
+            node,
+            shard: event.shard(),
+            text: event.to_string(),
+            seconds_ago: now_ms.saturating_sub(event.times.unix_ms) as f64 / 1000.0,
+            pause_ms: event.times.pause.map(ms),
+            rebuild_ms: event.times.build.map(ms),
+        }
     }
 }
 
@@ -108,4 +121,10 @@ pub(super) fn state_of(view: &View, name: &str) -> Option<&'static str> {
         NodeState::Idle => "idle",
         NodeState::Draining => "draining",
     })
+}
+
+/// Whether some server that owns shards has more of them than another.
+pub(super) fn has_uneven_owners(view: &View) -> bool {
+    let owned = |shard| view.shards_owned_by(view.owner(shard).server);
+    (1..view.shape.shards).any(|shard| owned(shard) != owned(0))
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
-use super::resilience::{ResilienceStatus, state_of};
+use super::resilience::{ResilienceStatus, has_uneven_owners, state_of};
 use crate::analysis::{TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
@@ -67,7 +67,7 @@ pub struct Activity {
 impl Observer {
     /// Asks every node twice, `interval` apart.
     pub fn status(&mut self, interval: Duration) -> Result<JobStatus> {
-        let (Status { unregistered, barrier_waits_for, view, .. }, nodes) = self.survey()?;
+        let (Status { unregistered, barrier_waits_for, view, unix_ms, .. }, nodes) = self.survey()?;
         let transport = &self.transport;
         let patience = self.patience();
         let nodes = at_once(nodes, |Registration { node, address, stock }| {
@@ -88,8 +88,13 @@ impl Observer {
                 activity: asked.and_then(Result::ok),
             }
         });
-        let resilience = view.as_ref().map(ResilienceStatus::of);
-        Ok(JobStatus { tables: summarize_tables(&nodes), nodes, unregistered, barrier_waits_for, resilience })
+        let resilience = view.as_ref().map(|view| ResilienceStatus::of(view, unix_ms));
+        let mut tables = summarize_tables(&nodes);
+        // A server that owns more shards than another is meant to have more rows.
+        if view.as_ref().is_some_and(has_uneven_owners) {
+            tables.iter_mut().for_each(|table| table.hot_server = None);
+        }
+        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience })
     }
 }
 

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use super::client::{NodeClient, PATIENCE};
 use super::hang::{self, NodeWatch};
-use super::job::{Observer, at_once};
+use super::job::{Observer, join};
+use super::roster::{Roster, Target};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
 use crate::protocol::{Address, Inquiry, Registration};
@@ -78,9 +79,11 @@ impl Download {
     }
 }
 
-/// Has `work` download from each kvscope node, into a directory beside `output`.
+/// Has `work` download from each kvscope node, into a directory beside `output`. While that goes on, `newcomers` is
+/// asked for more nodes until it returns nothing.
 fn gather(
-    nodes: Vec<(String, Address)>,
+    nodes: Vec<Target>,
+    mut newcomers: impl FnMut() -> Option<Vec<Target>>,
     transport: &Transport,
     output: &Path,
     work: impl Fn(&str, &mut Download) -> Result<()> + Sync,
@@ -94,15 +97,28 @@ fn gather(
     let directory = directory.context(|| format!("cannot write {}", output.display()))?;
     let path =
         |at: usize, format: CaptureFormat| directory.path().join(format!("{at}.{}", format.extension()));
-    let outcomes = at_once(nodes.iter().enumerate(), |(at, (name, address))| {
+    let fetch = |at: usize, Target { name, address, is_gone }: Target| {
         let download = |client| {
-            work(name, &mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 })
+            work(
+                &name,
+                &mut Download { client, path: path(at, CaptureFormat::Json), file: None, body_len: 0 },
+            )
         };
-        NodeClient::open(address, transport, PATIENCE)
+        NodeClient::open_until(&address, transport, PATIENCE, is_gone)
             .and_then(|client| client.map_or(Ok(()), download))
             .context(|| format!("{name} at {address}"))
+    };
+    let outcomes: Vec<Result<()>> = std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        let mut next = Some(nodes);
+        while let Some(nodes) = next {
+            let numbered = (threads.len()..).zip(nodes);
+            threads.extend(numbered.map(|(at, node)| scope.spawn(move || fetch(at, node))));
+            next = threads.iter().any(|thread| !thread.is_finished()).then(&mut newcomers).flatten();
+        }
+        threads.into_iter().map(join).collect()
     });
-    let files = (0..nodes.len())
+    let files = (0..outcomes.len())
         .flat_map(|at| [CaptureFormat::Json, CaptureFormat::Binary].map(|format| path(at, format)))
         .filter(|path| path.exists())
         .collect();
@@ -111,9 +127,13 @@ fn gather(
 
 /// Fetches the captures that these nodes' own programs have made.
 pub fn collect(nodes: Vec<(String, Address)>, transport: &Transport, output: &Path) -> Result<Gathered> {
-    gather(nodes, transport, output, |_, download| {
-        download.client.ask(Inquiry::Attach).and_then(|_| download.fetch())
-    })
+    gather(
+        nodes.into_iter().map(Target::from).collect(),
+        || None,
+        transport,
+        output,
+        |_, download| download.client.ask(Inquiry::Attach).and_then(|_| download.fetch()),
+    )
 }
 
 impl Observer {
@@ -126,14 +146,29 @@ impl Observer {
             "the job has not begun: it is waiting for {} more nodes",
             status.unregistered
         );
-        let ours: Vec<_> = nodes
-            .into_iter()
-            .filter(|node| !node.stock)
-            .map(|Registration { node, address, .. }| (node, address))
-            .collect();
-        let names: Vec<String> = ours.iter().map(|(node, _)| node.clone()).collect();
+        let mut roster = Roster::new(self.address.clone());
+        let ours = nodes.into_iter().filter(|node| !node.stock);
+        let ours: Vec<Target> = match &status.view {
+            Some(view) => roster.follow(view),
+            None => ours.map(|Registration { node, address, .. }| (node, address).into()).collect(),
+        };
+        let names: Vec<String> = ours.iter().map(|node| node.name.clone()).collect();
+        let transport = self.transport.clone();
+        // Each of the first nodes records for the whole duration, and a newcomer for what is left of it.
+        let began = Instant::now();
+        let remaining = Mutex::new(duration);
+        let newcomers = || {
+            status.view.as_ref()?;
+            std::thread::sleep(READ_PERIOD);
+            let mut newcomers = self.glance().map(|view| roster.follow(&view)).unwrap_or_default();
+            let left = duration.saturating_sub(began.elapsed());
+            *remaining.lock() = left;
+            newcomers.retain(|_| !left.is_zero() && !stop.load(Ordering::Relaxed));
+            Some(newcomers)
+        };
         let watches = Mutex::new(Vec::new());
-        let mut gathered = gather(ours, &self.transport, output, |node, download| {
+        let mut gathered = gather(ours, newcomers, &transport, output, |node, download| {
+            let duration = *remaining.lock();
             let watch = NodeWatch::start(node, &mut download.client)?;
             download.start_capture()?;
             let started = Instant::now();
@@ -148,7 +183,7 @@ impl Observer {
             }
             Ok(())
         })?;
-        if let Some(hang) = hang::diagnose(&names, &watches.into_inner()) {
+        if let Some(hang) = hang::diagnose(&names, &watches.into_inner()).filter(|_| !roster.has_changed()) {
             let path = gathered.directory.path().join("observer.json");
             match hang::write_trace(hang, &path) {
                 Ok(()) => gathered.files.push(path),
