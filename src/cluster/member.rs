@@ -221,7 +221,8 @@ impl Member {
     pub fn identify(&self, peer: Peer) -> Result<NodeId> {
         let Settings { workers, servers, role, .. } = self.settings;
         let talks = |node: NodeId| node.role() != role || self.is_partner(node);
-        let has_lane = |node: NodeId| self.follower.is_some() && node.lane() != 0;
+        let has_lane =
+            |node: NodeId| self.follower.is_some() && (node.lane() != 0 || node.is_among(0, servers));
         let node = peer.node.filter(|&node| node.is_among(workers, servers) && talks(node) || has_lane(node));
         node.ok_or_else(|| error!("the sender is not a member of this job"))
     }
@@ -248,7 +249,10 @@ impl Member {
 
     /// Where shares are uneven, gives the link to a server the weight of the shards that cross it.
     fn weigh(&self, node: NodeId, out: &mut Outbox) {
-        let weight = self.membership.map_or(0.0, |membership| self.topology.link_weight(membership.id, node));
+        let weight = self
+            .membership
+            .filter(|_| self.follower.is_none())
+            .map_or(0.0, |membership| self.topology.link_weight(membership.id, node));
         if weight > 0.0 && self.peers.get(&node).is_some_and(|peer| !peer.is_nearby) {
             out.push(Action::Weigh(node, weight));
         }
@@ -298,6 +302,9 @@ impl Member {
                 None => self.quit(),
             }
         } else {
+            if follower.view().is_none_or(|before| view.has_moved_from(before)) {
+                self.topology = Arc::new(view.topology());
+            }
             follower.adopt(view.clone(), out);
             let features = Features::of_resilient_job();
             self.membership =

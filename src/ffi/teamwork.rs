@@ -69,7 +69,7 @@ pub unsafe extern "C" fn KVScopeGetMembers(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeIsLate(handle: KVStoreHandle, out: *mut c_int) -> c_int {
     api!(KVScopeIsLate, || unsafe { pointer::out(out, "out") }?
-        .set(store(handle)?.teamwork(ABILITY)?.is_late().into()))
+        .set(store(handle)?.teamwork(ABILITY).is_ok_and(|teamwork| teamwork.is_late()).into()))
 }
 
 /// Waits for this worker's operations, and stores how many workers pushed in the last round of a key or a table. An

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use super::features::Features;
 use super::key::{KeyInfo, StoreId};
 use super::node_id::{Address, Group, NodeId};
 use super::recovery::Recovery;
 use super::status::{Answer, Inquiry};
-use crate::base::settings::{Role, Settings};
+use crate::base::settings::Role;
 use crate::base::{Error, ErrorKind, Result, error};
 
 /// A message that is neither a request nor a command. Stock nodes know only the first six.
@@ -76,7 +77,9 @@ impl Control {
 
     pub(super) fn is_urgent(&self) -> bool {
         match self {
-            Control::Recovery(recovery) => matches!(**recovery, Recovery::View(_) | Recovery::Confirm { .. }),
+            Control::Recovery(recovery) => {
+                matches!(**recovery, Recovery::View(_) | Recovery::Confirm { .. } | Recovery::Repeated { .. })
+            }
             _ => matches!(self, Control::Abort(_) | Control::Open(_) | Control::Heartbeat),
         }
     }
@@ -105,53 +108,6 @@ pub struct Expectation {
     pub timeout: Option<Duration>,
     /// What it is able and willing to take part in.
     pub features: Features,
-}
-
-/// What a job does only if every one of its nodes takes part.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Features {
-    /// Rank 0 may give some servers more of a key than others.
-    pub uneven_shards: bool,
-    /// A server may sum the pushes of its host's workers for other servers.
-    pub host_sums: bool,
-    /// Small requests go in batches.
-    pub batches: bool,
-    /// Memory may be lent a piece at a time.
-    pub pieces: bool,
-    /// Stores may have growing tables.
-    pub tables: bool,
-    /// Servers can divide a sum by the number of its contributors.
-    pub averages: bool,
-}
-
-impl Features {
-    /// Those of a node with these settings. A sum in the order of the ranks cannot be begun on each host.
-    pub fn of(settings: &Settings) -> Self {
-        Self {
-            uneven_shards: settings.uneven_shards,
-            host_sums: settings.host_sums && !settings.deterministic,
-            batches: true,
-            pieces: true,
-            tables: true,
-            averages: true,
-        }
-    }
-
-    /// Those of a job that survives losses. A request that may be sent again goes whole, by itself and to its owner.
-    pub fn of_resilient_job() -> Self {
-        Self { tables: true, averages: true, ..Self::default() }
-    }
-
-    pub fn shared_with(self, other: Self) -> Self {
-        Self {
-            uneven_shards: self.uneven_shards && other.uneven_shards,
-            host_sums: self.host_sums && other.host_sums,
-            batches: self.batches && other.batches,
-            pieces: self.pieces && other.pieces,
-            tables: self.tables && other.tables,
-            averages: self.averages && other.averages,
-        }
-    }
 }
 
 /// The call that a worker's barrier belongs to.

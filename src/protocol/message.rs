@@ -90,6 +90,16 @@ impl Request {
         }
     }
 
+    /// A worker's request for sending, while this one is kept for the case that it is lost. There may be only one at a time.
+    pub fn attempt(&self) -> Self {
+        Self {
+            encoding: self.encoding.clone(),
+            declaration: self.declaration.clone(),
+            sink: self.sink.stand_in(),
+            ..Self::dense(self.envelope, self.capture, self.values.share())
+        }
+    }
+
     /// Whether it only brings more of an earlier request's values.
     pub fn is_continuation(&self) -> bool {
         self.values.offset > 0

@@ -8,6 +8,7 @@ mod command;
 pub mod compression;
 mod control;
 mod envelope;
+mod features;
 mod key;
 mod machine;
 mod message;
@@ -24,8 +25,9 @@ pub use batch::{Batch, MAX_BATCH_BYTES, MAX_BATCHED_BYTES};
 pub use command::{
     Command, FoundKeys, NameValues, OptimizerChange, ProfilerCommand, StatsQuery, StoreCommand,
 };
-pub use control::{Applicant, BarrierKind, Control, Expectation, Failure, Features};
+pub use control::{Applicant, BarrierKind, Control, Expectation, Failure};
 pub use envelope::Envelope;
+pub use features::Features;
 pub use key::{Key, KeyInfo, KeyTable, OwnedKey, StoreId};
 pub use machine::{Machine, Peer};
 pub use message::{CallTag, Encoding, MAX_MESSAGE_BYTES, Message, Refused, Reply, Request};

@@ -35,6 +35,10 @@ pub enum Recovery {
         admissions: u32,
         count: u64,
     },
+    /// To a worker, ahead of an answer: this push had been applied before it came again.
+    Repeated {
+        id: i32,
+    },
     /// To the next copy of a shard. So many arrays follow, each as a request. A part of a snapshot has no position.
     Change {
         position: Option<u64>,
@@ -56,6 +60,8 @@ pub struct Join {
     pub incarnation: u32,
     pub address: Address,
     pub shape: JobShape,
+    /// Whether it is willing to take part in them.
+    pub host_sums: bool,
     /// How long it will wait for the job to begin, if not for ever.
     pub timeout: Option<Duration>,
     /// Who it has been in which job, if it has been a member before.

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::control::Features;
+use super::features::Features;
 use super::node_id::{Address, NodeId};
 use crate::base::settings::Role;
 
@@ -63,7 +63,7 @@ impl Topology {
         self.relay_on(*self.worker_hosts.get(worker as usize)?, owner)
     }
 
-    fn relays_to(&self, server: u32, owner: u32) -> bool {
+    pub fn relays_to(&self, server: u32, owner: u32) -> bool {
         let host = self.server_hosts.get(server as usize);
         host.is_some_and(|&host| self.relay_on(host, owner) == Some(server))
     }

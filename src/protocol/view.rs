@@ -2,12 +2,14 @@
 //!
 //! A view is all that a restarted scheduler needs, and every member keeps the latest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::features::Features;
 use super::node_id::{Address, NodeId};
+use super::topology::Topology;
 use crate::base::settings::{MAX_GROUP_SIZE, Role, Settings};
 use crate::base::{Error, Result, ensure, error};
 
@@ -53,6 +55,9 @@ pub struct View {
     /// A number that tells this job from others.
     pub job: u64,
     pub shape: JobShape,
+    /// Whether the owners on each host sum its workers' pushes. If so, all owners' lanes change together, since a round
+    /// anywhere may depend on any of them.
+    pub has_host_sums: bool,
     /// In the order of their ids.
     pub nodes: Vec<ViewNode>,
     pub shards: Vec<ShardCopies>,
@@ -222,6 +227,25 @@ impl View {
 
     pub fn owner(&self, shard: u32) -> &ShardCopy {
         &self.shards[shard as usize].copies[0]
+    }
+
+    /// Whether some shard's requests go on another lane than they did in an earlier view.
+    pub fn has_moved_from(&self, earlier: &View) -> bool {
+        let lane = |shard: &ShardCopies| shard.copies.first().map(|owner| owner.lane);
+        !self.shards.iter().map(lane).eq(earlier.shards.iter().map(lane))
+    }
+
+    /// Who sums for whom, with each shard as a server on its owner's host.
+    pub fn topology(&self) -> Topology {
+        let workers =
+            self.with_role(Role::Worker).map(|node| (NodeId::worker(node.id.rank()), node.address.clone()));
+        let owner =
+            |shard| Some((NodeId::server(shard), self.node(self.owner(shard).server)?.address.clone()));
+        let table: BTreeMap<_, _> = workers.chain((0..self.shape.shards).filter_map(owner)).collect();
+        if !self.has_host_sums || table.len() < (self.shape.workers + self.shape.shards) as usize {
+            return Topology::default();
+        }
+        Topology::new(&table, Features { host_sums: true, ..Features::default() })
     }
 
     /// The shard, and the place in its chain, of the copy that is fed on this lane.

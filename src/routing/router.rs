@@ -274,7 +274,7 @@ impl<N: Network> Router<N> {
         self.disconnect(to);
         let identity = self.peers.table.id.map(|id| id.on_lane(lane));
         if identity.is_some_and(|id| id.role() == Role::Worker) {
-            self.peers.unanswered.entry(to).or_default().is_sent = false;
+            self.peers.unanswered.entry(to).or_default().reconnect(to);
         }
         self.open_link(to, address, identity, machine);
     }

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::protocol::{Message, Refused, Request};
+use crate::protocol::{Encoding, Message, NodeId, Refused};
 
 #[derive(Default)]
 pub struct Unanswered {
@@ -13,7 +13,7 @@ pub struct Unanswered {
     messages: FxHashMap<i32, (u64, Message)>,
     count: u64,
     /// Whether the link has shaken hands and been given all of them.
-    pub is_sent: bool,
+    is_sent: bool,
 }
 
 impl Unanswered {
@@ -28,6 +28,17 @@ impl Unanswered {
         self.count += 1;
         self.messages.entry(id).or_insert((self.count, message));
         copy
+    }
+
+    /// Notes that the link is being replaced. The worker asks for the parts of host sums anew, in another way.
+    pub fn reconnect(&mut self, shard: NodeId) {
+        self.is_sent = false;
+        self.messages.retain(|_, (_, message)| match message {
+            Message::Request(request) => {
+                request.envelope.server == shard.rank() && request.encoding != Encoding::OnHost
+            }
+            _ => true,
+        });
     }
 
     /// Lets go of what `answer` answers.
@@ -52,12 +63,7 @@ impl Unanswered {
 
 fn duplicate(message: &Message) -> Option<Message> {
     match message {
-        Message::Request(request) => Some(Message::Request(Request {
-            encoding: request.encoding.clone(),
-            declaration: request.declaration.clone(),
-            sink: request.sink.stand_in(),
-            ..Request::dense(request.envelope, request.capture, request.values.share())
-        })),
+        Message::Request(request) => Some(Message::Request(request.attempt())),
         Message::Command(tag, command) => Some(Message::Command(*tag, command.clone())),
         _ => None,
     }

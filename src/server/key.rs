@@ -12,6 +12,7 @@ use crate::base::limits::trim_heap;
 use crate::base::{Error, Pool, Result, ensure, error};
 use crate::protocol::change::{AppliedRequests, RequestId};
 use crate::protocol::compression::compressed_len;
+use crate::protocol::recovery::Recovery;
 use crate::protocol::{Encoding, KeyInfo, NodeId, Outbox};
 use crate::tensor::{DType, Rows};
 use crate::transfer::{Chunk, Reassembler, Source};
@@ -184,6 +185,7 @@ impl Key {
         }
         // Its round cannot be followed by another without its sender, so the value is still the one to answer with.
         if self.history.as_ref().is_some_and(|history| history.applied.contains(reply.request_id())) {
+            out.send(reply.to, Recovery::Repeated { id: reply.envelope.id });
             return reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out);
         }
         if !reply.envelope.operation.pushes() {

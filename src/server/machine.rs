@@ -314,7 +314,7 @@ impl<H: Host> Machine for Server<H> {
     }
 
     fn can_advance(&self) -> bool {
-        self.shard.relay.can_advance()
+        self.shard.relay.can_advance() || self.replicas.as_ref().is_some_and(Replicas::can_advance)
     }
 
     fn outcome(&self) -> Option<Result<()>> {

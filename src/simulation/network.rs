@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -59,9 +59,41 @@ pub struct World {
     pub fences: BTreeMap<usize, Arc<Rings>>,
     /// The chance that a worker and a server share memory.
     pub nearby: f32,
+    /// The pairs of nodes between which nothing passes from the first to the second.
+    blocked: BTreeSet<(usize, usize)>,
 }
 
 impl World {
+    pub fn new(random: Rng, nearby: f32) -> Self {
+        Self {
+            random,
+            now: 0,
+            events: [].into(),
+            ends: Vec::new(),
+            fences: [].into(),
+            nearby,
+            blocked: [].into(),
+        }
+    }
+
+    pub fn block(&mut self, from: usize, to: usize) {
+        self.blocked.insert((from, to));
+    }
+
+    /// Lets all that was held up go on.
+    pub fn unblock(&mut self, from: usize, to: usize) {
+        self.blocked.remove(&(from, to));
+        for stream in 0..self.ends.len() {
+            if (self.ends[stream].node, self.ends[stream ^ 1].node) == (from, to) {
+                self.schedule(stream);
+            }
+        }
+    }
+
+    pub fn is_blocked(&self, stream: usize) -> bool {
+        self.blocked.contains(&(self.ends[stream].node, self.ends[stream ^ 1].node))
+    }
+
     /// Most delays are short, and a few are stalls.
     pub fn later(&mut self, event: Event) {
         let longest = if self.random.u8(..50) == 0 { 100_000 } else { 200 };
@@ -78,9 +110,12 @@ impl World {
     pub fn deliver(&mut self, stream: usize) -> bool {
         let most = [9, 300, 5_000, 1 << 20][self.random.usize(..4)];
         let count = self.random.usize(1..most);
+        self.ends[stream].is_scheduled = false;
+        if self.is_blocked(stream) {
+            return false;
+        }
         let end = &mut self.ends[stream];
         end.arrived = end.bytes.len().min(end.arrived + count);
-        end.is_scheduled = false;
         if end.arrived < end.bytes.len() {
             self.schedule(stream);
             return false;
@@ -91,7 +126,10 @@ impl World {
 
     /// Loses what a node has written and has not arrived yet.
     pub fn cut(&mut self, node: usize) {
-        self.ends.iter_mut().filter(|end| end.node == node).for_each(|end| end.bytes.truncate(end.arrived));
+        for end in self.ends.iter_mut().filter(|end| end.node == node) {
+            end.bytes.truncate(end.arrived);
+            end.link = None;
+        }
     }
 }
 
@@ -123,7 +161,8 @@ impl Stream for SimulatedStream {
 
     fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         let mut world = self.world.borrow_mut();
-        if world.ends[self.stream ^ 1].is_dropped || world.ends[self.stream].is_closed {
+        let is_reset = world.ends[self.stream ^ 1].is_dropped && !world.is_blocked(self.stream ^ 1);
+        if is_reset || world.ends[self.stream].is_closed {
             return Err(ErrorKind::BrokenPipe.into());
         }
         let bytes = &mut world.ends[self.stream].bytes;
@@ -167,13 +206,15 @@ pub struct SimulatedNetwork {
     pub node: usize,
     /// What a worker lends to the servers that are on its host.
     pub arena: Option<Arena>,
+    /// When its own clock read 0.
+    pub start: u64,
 }
 
 impl Network for SimulatedNetwork {
     type Stream = SimulatedStream;
 
     fn now(&self) -> Duration {
-        Duration::from_micros(self.world.borrow().now)
+        Duration::from_micros(self.world.borrow().now - self.start)
     }
 
     fn dial(&mut self, link: LinkId, address: &Address) -> Result<SimulatedStream> {

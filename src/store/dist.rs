@@ -22,7 +22,7 @@ use crate::node::Controller;
 use crate::optimizer::Spec;
 use crate::protocol::checkpoint::{CheckpointMessage, CheckpointStep};
 use crate::protocol::compression::TwoBit;
-use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreCommand, StoreId};
+use crate::protocol::{BarrierKind, Command, Group, Key, NodeId, OptimizerChange, StoreId};
 use crate::server::{RuleChange, Updater};
 use crate::trace::{marks, recorder};
 use crate::worker::KeyLocation;
@@ -192,15 +192,12 @@ impl Dist {
         if is_last && let Err(error) = self.job.lead_servers(false) {
             log::debug!("cannot stop the servers' profilers: {error}");
         }
-        let leave = Command::Store(StoreCommand::Leave);
-        let drained = drained
-            .and_then(|()| if self.job.is_resilient() { self.job.call_all(self.id, &leave) } else { Ok(()) });
         drained.and(node.act(|worker, out| {
             *unreported = worker.operations.store_mut(self.id)?.report_failure();
             worker.leave_store(self.id, out)
         }))?;
         if self.job.is_resilient() {
-            return self.job.await_settling();
+            return self.job.finish_leaving(self.id);
         }
         // Workers may free their stores in different orders, so only the last waits for the others.
         let waits = is_last && self.barrier_before_exit.load(Ordering::Relaxed);

@@ -91,12 +91,16 @@ impl Job {
         }
     }
 
-    /// Waits until this worker could exit without being taken for lost.
-    pub fn await_settling(&self) -> Result<()> {
-        let settled = self.node.wait(|worker| {
-            Ok(worker.member.follower.as_ref().filter(|follower| follower.has_settled()).map(drop))
-        });
-        self.outcome().unwrap_or(settled)
+    /// Waits until this worker could exit without being taken for lost, and then tells the shards that it has left a store.
+    /// In the other order, it might be replaced by a worker that finds the store freed.
+    pub fn finish_leaving(&self, store: StoreId) -> Result<()> {
+        let has_settled = |worker: &mut Worker| {
+            worker.member.follower.as_ref().is_some_and(|follower| follower.has_settled())
+        };
+        let settled = self.node.wait(|worker| Ok(has_settled(worker).then_some(())));
+        let left = settled.and_then(|()| self.call_all(store, &Command::Store(StoreCommand::Leave)));
+        // The scheduler may have ended the job as soon as every worker had left.
+        self.outcome().unwrap_or(left)
     }
 
     /// Runs `work` until no shard has changed hands meanwhile. What a worker has exported or staged stays behind in that case.

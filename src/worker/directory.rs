@@ -8,6 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::completions::Completions;
+use super::relay_lanes::RelayLanes;
 use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Error, Result, bail, ensure, error};
 use crate::cluster::Member;
@@ -45,6 +46,7 @@ pub struct Entry {
     pub last_operation: Option<u32>,
     /// Whether its last push was followed at once by a pull, so that the next is worth holding back for one.
     pub expects_pull: bool,
+    pub relay_lanes: RelayLanes,
     /// The failure of a push, for the next pull to report.
     pub fault: Option<Fault>,
 }
@@ -239,6 +241,7 @@ impl Directory {
             trace_name: Name::UNKNOWN,
             last_operation: None,
             expects_pull: false,
+            relay_lanes: RelayLanes::default(),
             fault: None,
         }
     }

@@ -17,6 +17,7 @@ use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::{MAX_OPEN_STORES, Member};
 use crate::engine::{Array, Engine};
+use crate::protocol::recovery::Recovery;
 use crate::protocol::view::View;
 use crate::protocol::{
     Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
@@ -172,6 +173,17 @@ impl Worker {
                 Err(freed) => log::debug!("rank 0 has published keys, but {freed}"),
             },
             Control::Stuck { question, .. } => self.deadlock.hear_question(question),
+            Control::Recovery(recovery) => match *recovery {
+                Recovery::Repeated { id } => self.operations.note_repeat(id, from),
+                _ => {
+                    let before = self.member.view().filter(|view| view.has_host_sums).cloned();
+                    self.member.receive(from, Control::Recovery(recovery), out)?;
+                    if before.zip(self.member.view()).is_some_and(|(before, now)| now.has_moved_from(&before))
+                    {
+                        self.operations.bypass_relays(&self.member, out);
+                    }
+                }
+            },
             control => self.member.receive(from, control, out)?,
         }
         Ok(())

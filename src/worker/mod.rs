@@ -20,6 +20,7 @@ mod operation;
 mod operations;
 mod payload;
 mod progress;
+mod relay_lanes;
 mod shard_request;
 mod transfer;
 

@@ -226,7 +226,16 @@ impl Op {
             let is_small = bytes.len() <= MAX_BATCHED_BYTES;
             let mut note = |way, relay, pushed, pulled: Range<usize>| {
                 let pulled = if operation.pulls() { pulled } else { 0..0 };
-                self.requests.push(ShardRequest { server, is_answered: false, relay, way, pushed, pulled });
+                self.requests.push(ShardRequest {
+                    server,
+                    is_answered: false,
+                    relay,
+                    way,
+                    pushed,
+                    pulled,
+                    direct: None,
+                    is_repeated: false,
+                });
             };
             if let Some(values) = payload.plain_part(bytes.clone()).filter(|_| may_batch && is_small)
                 && let Ok(batch) = out.batch(NodeId::server(server), values.len())
@@ -237,8 +246,9 @@ impl Op {
             }
             let (encoding, source, pulled) = payload.cut(shard, layout);
             // A small shard costs a link less than a second request would.
-            let relay =
-                (may_relay && !is_small).then(|| member.topology().relay(member.rank(), server)).flatten();
+            let relay = (may_relay && !is_small && entry.relay_lanes.allow(server, member))
+                .then(|| member.topology().relay(member.rank(), server))
+                .flatten();
             let way = if relay.is_some() && encoding == Encoding::Dense { Way::Relayed } else { Way::Direct };
             note(way, relay, source.len(), pulled.clone());
             let sink = match (&mut indirect, self.targets.first()) {
@@ -251,6 +261,11 @@ impl Op {
             let pieces = pieces.clone().map(|pieces| Box::new(Pieces { start: bytes.start, ..pieces }));
             let mut request = Request { encoding, declaration, sink, pieces, ..request };
             if let Some(relay) = relay {
+                if let Some(noted) =
+                    self.requests.last_mut().filter(|_| way == Way::Relayed && member.follower.is_some())
+                {
+                    request = noted.direct.insert(Box::new(request)).attempt();
+                }
                 let relayed = split_for_relay(&mut request, way, id + self.requests.len() as i32);
                 out.send(NodeId::server(relay), Message::Request(relayed));
             }
@@ -264,6 +279,28 @@ impl Op {
     /// The numbers of its requests to relays.
     pub fn relay_ids(&self) -> impl Iterator<Item = i32> {
         (self.id + 1..).zip(&self.requests).filter_map(|(id, request)| request.relay.map(|_| id))
+    }
+
+    /// Whether some values that went to a relay have yet to be answered for.
+    pub fn has_relayed(&self) -> bool {
+        self.requests.iter().any(|request| request.direct.is_some())
+    }
+
+    /// Stops waiting for relays, and asks the owners for what was to come through those.
+    pub fn bypass_relays(&mut self, out: &mut Outbox) {
+        for request in &mut self.requests {
+            request.relay = None;
+            if let Some(direct) = request.direct.take() {
+                request.way = Way::Direct;
+                request.is_answered = false;
+                out.send(NodeId::server(request.server), Message::Request(*direct));
+            }
+        }
+    }
+
+    /// The request to this server.
+    pub fn request_to(&mut self, server: NodeId) -> Option<&mut ShardRequest> {
+        self.requests.iter_mut().find(|request| request.server == server.rank())
     }
 
     /// Tells the relay for a shard that its `owner` has refused the push, so that it waits for nobody.
@@ -320,6 +357,7 @@ impl Op {
         );
         request.is_answered |= !is_from_relay;
         request.relay.take_if(|_| is_from_relay);
+        request.direct.take_if(|_| request.is_answered && request.relay.is_none());
         let expected = if (request.way == Way::Relayed) == is_from_relay { request.pulled.len() } else { 0 };
         let answer = answer.map(|(answer, began)| match (answer, self.targets.first()) {
             (Answer::Delivered(sent), _) => (sent, began),

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::directory::{Directory, Entry};
+use super::directory::{Directory, Entry, Route};
 use super::exchange::Exchanges;
 use super::finite::{FiniteCheck, KeyRound};
 use super::held::HeldPushes;
@@ -357,7 +357,16 @@ impl Operations {
             ready: op.launched,
             ..trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued)
         });
+        let may_be_summed = id == op.id
+            && matches!(op.operation, Operation::Push | Operation::PushPull)
+            && matches!(entry.route, Some(Ok(Route { is_host_summed: true, .. })));
+        let ends_round = may_be_summed
+            && answer.is_ok()
+            && op.request_to(from).is_some_and(|request| !request.is_repeated);
         let is_last = op.answer(key, (from, id), answer, record.as_ref(), self.probe)?;
+        if ends_round {
+            entry_of(&mut self.stores, op.position).1.relay_lanes.note_round(from.rank(), member);
+        }
         if id != op.id {
             self.in_flight.remove(&id);
         }
@@ -366,6 +375,28 @@ impl Operations {
             self.complete(slot, member).into_iter().for_each(|next| self.start(next, member, out));
         }
         Ok(())
+    }
+
+    /// Notes that a server has had a request before.
+    pub fn note_repeat(&mut self, id: i32, from: NodeId) {
+        let request = self.in_flight.get(&id).and_then(|&slot| self.slots[slot].request_to(from));
+        request.into_iter().for_each(|request| request.is_repeated = true);
+    }
+
+    /// Has what was on its way through hosts' sums go to the owners, now that those sums have been dropped.
+    pub fn bypass_relays(&mut self, member: &Member, out: &mut Outbox) {
+        let mut slots: Vec<usize> = self.launched().map(|(slot, _)| slot).collect();
+        slots.sort_unstable();
+        for slot in slots {
+            let op = &mut self.slots[slot];
+            if op.relay_ids().filter_map(|id| self.in_flight.remove(&id)).count() > 0 || op.has_relayed() {
+                op.bypass_relays(out);
+                if op.awaited_servers().next().is_none() {
+                    self.in_flight.remove(&op.id);
+                    self.complete(slot, member).into_iter().for_each(|next| self.start(next, member, out));
+                }
+            }
+        }
     }
 
     /// Notes that a caller has let go of an array.

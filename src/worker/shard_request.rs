@@ -15,6 +15,10 @@ pub struct ShardRequest {
     pub pushed: usize,
     /// Which bytes of all that is pulled come from it.
     pub pulled: Range<usize>,
+    /// In a job that survives losses: a relayed request as it would have gone straight to its server.
+    pub direct: Option<Box<Request>>,
+    /// Whether its server has had it before.
+    pub is_repeated: bool,
 }
 
 /// How a shard's values go to its server, and come back.

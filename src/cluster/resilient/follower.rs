@@ -7,7 +7,7 @@ use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail};
 use crate::protocol::recovery::{BrokenLink, Join, Past, Recovery, Standing, StoreStanding};
 use crate::protocol::view::{JobShape, NodeState, View};
-use crate::protocol::{Action, Address, NodeId, Outbox, StoreId};
+use crate::protocol::{Action, Address, Features, NodeId, Outbox, StoreId};
 
 /// A step that a worker has begun.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +48,7 @@ impl Follower {
             incarnation: settings.resilience?.incarnation,
             address,
             shape: JobShape::of(settings),
+            host_sums: Features::of(settings).host_sums,
             timeout: settings.connect_timeout,
             past: None,
         };
@@ -149,9 +150,10 @@ impl Follower {
     /// Notes that the link to a peer has ended. The scheduler decides what follows.
     pub fn lose(&mut self, peer: NodeId, cause: &Error, out: &mut Outbox) {
         let Some(view) = self.view() else { return };
-        let (peer, lane) = match self.join.role {
-            Role::Worker => (view.owner(peer.rank()).server, view.owner(peer.rank()).lane),
-            _ => (peer.without_lane(), peer.lane()),
+        // Whoever asks an owner knows it by its shard alone.
+        let (peer, lane) = match peer.lane() {
+            0 => (view.owner(peer.rank()).server, view.owner(peer.rank()).lane),
+            lane => (peer.without_lane(), lane),
         };
         let is_known = self.standing.broken_links.iter().any(|link| (link.peer, link.lane) == (peer, lane));
         if view.node(peer).is_some() && view.fed_on(lane).is_some() && !is_known {

@@ -82,6 +82,16 @@ pub fn place_all(view: &mut View) {
             append(view, shard, server, true);
         }
     }
+    view.has_host_sums = view.topology().has_host_sums();
+}
+
+/// Gives every owner a new lane if one has had one since the view that was `sent`, and they depend on each other.
+pub fn renew_lanes_together(view: &mut View, sent: &View) {
+    if view.has_host_sums && view.has_moved_from(sent) {
+        for shard in 0..view.shards.len() {
+            view.shards[shard].copies[0].lane = view.next_serial();
+        }
+    }
 }
 
 /// Gives the copy at this place a new lane, since what feeds it has changed.

@@ -33,6 +33,7 @@ pub fn first_view(shape: JobShape, job: u64, contacts: &Contacts) -> View {
         epoch: 0,
         job,
         shape,
+        has_host_sums: shape.min_workers.is_none() && contacts.applicants().all(|(_, join)| join.host_sums),
         nodes: Vec::new(),
         shards: Vec::new(),
         serial: 0,

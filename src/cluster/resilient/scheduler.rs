@@ -241,6 +241,7 @@ impl ResilientScheduler {
             boundary::admit(view, self.steps, contacts, out);
         }
         if *view != **sent {
+            placement::renew_lanes_together(view, sent);
             view.epoch += 1;
             view.steps = view.steps.max(self.steps);
             *sent = Arc::new(view.clone());

@@ -109,6 +109,11 @@ impl Chain {
         }
     }
 
+    /// Drops the answers that wait. They are for a lane that is no longer used.
+    pub fn forget_answers(&mut self) {
+        self.held.clear();
+    }
+
     /// Sends an answer once all that it may depend on has been confirmed.
     pub fn answer(&mut self, answer: Action, out: &mut Outbox) {
         if self.unconfirmed.is_empty() {

@@ -131,8 +131,10 @@ impl Replica {
         let ShardCopies { copies, is_handing_over } = &view.shards[self.shard.number as usize];
         let lane = copies[place].lane;
         if std::mem::replace(&mut self.lane, lane) != lane {
-            // An owner's lane changes only once it has stopped, so no task has its tables.
+            // An owner becomes a backup only once it has stopped, so no task has a backup's tables.
             self.shard.forget_requests();
+            self.chain.forget_answers();
+            self.shard.change_policy(|policy| policy.topology = node.member.topology().clone());
             self.duty = place
                 .checked_sub(1)
                 .map_or(Duty::Owner, |before| Duty::Backup(copies[before].server.on_lane(lane)));
@@ -215,15 +217,10 @@ impl Replica {
         message: Message,
         out: &mut Outbox,
     ) {
-        let store = match &message {
-            Message::Request(request) => Some(request.envelope.store),
-            Message::Command(tag, command) if **command != Command::Probe => Some(tag.store),
-            _ => None,
-        };
-        let is_new = |id: &StoreId| !self.shard.stores.contains_key(id) && !self.freed.contains(id);
-        if let Some(id) = store.filter(is_new).filter(|_| self.shard.stores.len() < 2 * MAX_OPEN_STORES) {
-            self.shard.open(id);
-            self.review_store(id, view);
+        match &message {
+            Message::Request(request) => self.open_store(request.envelope.store, view),
+            Message::Command(tag, command) if **command != Command::Probe => self.open_store(tag.store, view),
+            _ => {}
         }
         match message {
             Message::Command(tag, command) if !matches!(*command, Command::Probe | Command::Tables(_)) => {
@@ -243,6 +240,32 @@ impl Replica {
             message => self.shard.serve(node, from, message, &mut self.output),
         }
         self.publish(node, out);
+    }
+
+    /// Takes a message about a host's sum from another server. An error ends the link.
+    pub fn hear_partner(
+        &mut self,
+        node: &mut Node<impl Host>,
+        view: &View,
+        from: NodeId,
+        message: Message,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        if let Message::Request(request) = &message {
+            self.open_store(request.envelope.store, view);
+        }
+        let heard = self.shard.hear_partner(node, from, message, &mut self.output);
+        self.publish(node, out);
+        heard
+    }
+
+    /// A store comes to be with the first request for it.
+    fn open_store(&mut self, id: StoreId, view: &View) {
+        let stores = &self.shard.stores;
+        if !stores.contains_key(&id) && !self.freed.contains(&id) && stores.len() < 2 * MAX_OPEN_STORES {
+            self.shard.open(id);
+            self.review_store(id, view);
+        }
     }
 
     fn free_if_unused(&mut self, id: StoreId, view: &View) {
@@ -267,11 +290,9 @@ impl Replica {
     /// Passes on what the shard has logged, and lets its answers wait for that.
     fn publish<H>(&mut self, node: &mut Node<H>, out: &mut Outbox) {
         let mut actions = std::mem::take(&mut self.output.actions);
-        // A worker takes its memory back when it has turned to another owner, or is gone. Nobody else must hear of that.
+        // A worker takes its memory back when it is gone, or when all are to ask again on another lane.
         let is_revoked = |action: &Action| matches!(action, Action::Send(_, Message::Refusal(Refused::Request { .. }, error)) if error.kind() == ErrorKind::JobFailed);
-        if !node.member.settings().is_elastic() && actions.iter().any(is_revoked) {
-            self.is_halted = true;
-        }
+        actions.retain(|action| !is_revoked(action));
         for action in actions.extract_if(.., |action| matches!(action, Action::Log(_) | Action::Diverge(_))) {
             match action {
                 Action::Log(entry) if !self.is_halted => self.chain.append(Entry::from(*entry), out),
@@ -376,7 +397,12 @@ impl Replica {
             Duty::Stopped { is_quiet: false } => {
                 self.duty = Duty::Stopped { is_quiet: self.shard.forget_requests() }
             }
-            Duty::Stopped { is_quiet: true } | Duty::Owner => {}
+            Duty::Stopped { is_quiet: true } => {}
+            Duty::Owner => {
+                let sent = self.shard.relay.advance(&self.shard.policy.pool, &mut self.output);
+                node.review_relay(sent, out);
+                self.publish(node, out);
+            }
         }
         if self.build.is_some() && self.chain.has_room_for_part() && self.pause_tables(true) {
             self.send_snapshot(node, out);

@@ -10,7 +10,7 @@ use super::replica::Replica;
 use crate::base::{Result, bail};
 use crate::protocol::recovery::Recovery;
 use crate::protocol::view::View;
-use crate::protocol::{CopyStatus, Message, NodeId, Outbox};
+use crate::protocol::{Action, CopyStatus, Message, NodeId, Outbox, Topology};
 use crate::server::compute::ComputeTask;
 use crate::server::host::Host;
 use crate::server::node::Node;
@@ -33,8 +33,12 @@ impl Replicas {
     /// Makes, drops and moves copies as the member's view says.
     pub fn follow_view<H>(&mut self, node: &mut Node<H>, out: &mut Outbox) {
         let Some((own, view)) = node.member.membership().zip(node.member.view().cloned()) else { return };
-        if self.view.replace(view.clone()).is_some_and(|followed| followed.epoch == view.epoch) {
+        let before = self.view.replace(view.clone());
+        if before.as_ref().is_some_and(|before| before.epoch == view.epoch) {
             return;
+        }
+        if view.has_host_sums && before.is_none_or(|before| view.has_moved_from(&before)) {
+            reach_owners_for_sums(&view, node.member.topology(), own.id, out);
         }
         for (number, shard) in (0..).zip(&view.shards) {
             let place = shard.copies.iter().position(|copy| copy.server == own.id);
@@ -61,15 +65,22 @@ impl Replicas {
     }
 
     /// Takes a message from a neighbour in some chain. An error ends the link.
-    pub fn hear_server<H>(
+    pub fn hear_server(
         &mut self,
-        node: &mut Node<H>,
+        node: &mut Node<impl Host>,
         from: NodeId,
         message: Message,
         out: &mut Outbox,
     ) -> Result<()> {
         if let Some(replica) = self.copies.values_mut().find(|replica| replica.follows(from)) {
             return replica.hear_predecessor(node, message, out);
+        }
+        let is_partner = |replica: &&mut Replica| match from.lane() {
+            0 => replica.is_owner() && node.member.topology().relays_to(replica.shard.number, from.rank()),
+            lane => replica.serves(lane),
+        };
+        if let Some((replica, view)) = self.copies.values_mut().find(is_partner).zip(self.view.as_ref()) {
+            return replica.hear_partner(node, view, from, message, out);
         }
         let Some(replica) = self.copies.values_mut().find(|replica| replica.successor() == Some(from)) else {
             return Ok(());
@@ -104,11 +115,30 @@ impl Replicas {
         }
     }
 
+    pub fn can_advance(&self) -> bool {
+        self.owned().any(|shard| shard.relay.can_advance())
+    }
+
     pub fn owned(&self) -> impl Iterator<Item = &Shard> {
         self.copies.values().filter(|replica| replica.is_owner()).map(|replica| &replica.shard)
     }
 
     pub fn status(&self) -> impl Iterator<Item = CopyStatus> {
         self.copies.values().map(Replica::status)
+    }
+}
+
+/// Opens a link to each owner that this server is to send its host's sums to, in place of any earlier one.
+fn reach_owners_for_sums(view: &Arc<View>, topology: &Topology, own: NodeId, out: &mut Outbox) {
+    let shards = 0..view.shape.shards;
+    for shard in shards.clone() {
+        let (to, owner) = (NodeId::server(shard), view.owner(shard));
+        out.push(Action::Disconnect(to));
+        let relays =
+            shards.clone().any(|relay| view.owner(relay).server == own && topology.relays_to(relay, shard));
+        if let Some(server) = view.node(owner.server).filter(|_| relays) {
+            out.push(Action::Connect { to, address: server.address.clone(), lane: owner.lane });
+            out.send(to, Recovery::View(view.clone()));
+        }
     }
 }

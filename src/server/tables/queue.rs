@@ -78,7 +78,7 @@ impl TableQueue {
         let reservation = match &work {
             TableWork::Request(request) => policy.queued.reserve(request.from(), request.values.total()),
             TableWork::Command(from, _, body) => policy.queued.reserve(*from, body.len()),
-            TableWork::Review => None,
+            TableWork::Review | TableWork::Forget => None,
         };
         self.ready.push_back((work, reservation));
     }
@@ -98,7 +98,9 @@ impl TableQueue {
         self.arriving.clear();
         self.ready.clear();
         self.open_rounds.clear();
-        self.at_home().map(TableRounds::forget_requests).is_some()
+        let is_at_home = self.at_home().map(TableRounds::forget_requests).is_some();
+        self.ready.extend((!is_at_home).then_some((TableWork::Forget, None)));
+        is_at_home
     }
 
     /// Drops the unfinished requests of workers that are gone.

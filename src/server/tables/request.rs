@@ -8,6 +8,7 @@ use bytemuck::{Pod, cast_slice_mut, try_cast_slice};
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, Result, ensure, error};
 use crate::protocol::tables::{RequestKind, TableRequest, frame_len, unframe};
+use crate::shm::revoked;
 use crate::table::Contribution;
 use crate::transfer::Reassembler;
 
@@ -52,15 +53,24 @@ impl ReadRequest {
     }
 
     /// The gradient of a step's segment that has been checked, if it has one.
-    pub fn contribution(&self, segment: usize) -> Option<Result<Contribution<'_>>> {
+    /// It is an error to have been revoked, if that `is_checked` here.
+    pub fn contribution(&self, segment: usize, is_checked: bool) -> Option<Result<Contribution<'_>>> {
         self.head.segments[segment].ids?;
+        if is_checked && self.is_revoked() {
+            return Some(Err(revoked()));
+        }
         let rows = self.rows(self.gradients[segment].clone(), 4 * self.head.segments[segment].width as usize);
         Some(rows.map(|rows| Contribution { ids: &self.ids[segment], rows }))
     }
 
+    /// Whether its sender has taken back the memory that it lies in.
+    pub fn is_revoked(&self) -> bool {
+        self.bytes.check_intact().is_err()
+    }
+
     /// Runs of whole rows. Only a row that lies in two chunks is copied.
     fn rows(&self, mut rest: Range<usize>, row_bytes: usize) -> Result<Vec<Cow<'_, [f32]>>> {
-        self.failure.clone().map_or_else(|| self.bytes.check_intact(), Err)?;
+        self.failure.clone().map_or(Ok(()), Err)?;
         let mut runs = Vec::new();
         while let Some((_, together)) = self.bytes.slices(rest.clone()).next() {
             let run = match &together[..together.len() / row_bytes * row_bytes] {

@@ -26,6 +26,8 @@ pub enum TableWork {
     Command(NodeId, CallTag, Vec<u8>),
     /// See whether the open rounds can still end.
     Review,
+    /// Drop the requests that have not been answered.
+    Forget,
 }
 
 /// A step or a join that is owed its reply.
@@ -124,6 +126,7 @@ impl TableRounds {
                 answer(from, tag, self.set.execute(from.rank(), &body), out)
             }
             TableWork::Review => self.review(policy, out),
+            TableWork::Forget => self.forget_requests(),
         }
         if let Some(departed) = policy.departed.filter(|_| !self.waiting.is_empty()) {
             self.abandon(departed, policy, out);
@@ -222,6 +225,12 @@ impl TableRounds {
             {
                 continue;
             }
+            // A worker that has taken its memory back will ask again, and so must find nothing done.
+            if policy.is_resilient
+                && round.stepped.values().any(|&(place, _)| self.waiting[place].request.is_revoked())
+            {
+                continue;
+            }
             if round.stepped.is_empty() {
                 self.end_join(&table, policy, out);
                 continue;
@@ -260,7 +269,9 @@ impl TableRounds {
 
     fn apply(&mut self, rounds: &[FullRound], policy: &Policy, out: &mut Outbox) {
         let began = policy.probe.now();
-        let gradient = |&(place, segment): &(usize, usize)| self.waiting[place].request.contribution(segment);
+        let gradient = |&(place, segment): &(usize, usize)| {
+            self.waiting[place].request.contribution(segment, !policy.is_resilient)
+        };
         let updates = rounds.iter().map(|round| {
             let gradients = round.steps.iter().filter_map(gradient).collect();
             (&*round.table, TableUpdate { gradients, ends_step: round.ends_step, factor: round.factor })

@@ -183,7 +183,7 @@ impl TableSet {
             if segment.ids.is_some() {
                 self.with(&segment.table, |table| table.optimizer().map(drop))?;
             }
-            let gradients = request.contribution(at).into_iter().collect();
+            let gradients = request.contribution(at, true).into_iter().collect();
             updates.push((&*segment.table, TableUpdate { gradients, ends_step: true, factor: 1.0 }));
         }
         self.update(updates).into_iter().collect()

@@ -1,6 +1,7 @@
 //! What a simulated worker does.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -11,6 +12,7 @@ use crate::base::{Buffer, Result};
 use crate::engine::{Array, Engine};
 use crate::optimizer::Spec;
 use crate::protocol::{BarrierKind, Command, Key, OptimizerChange, Outbox, StoreId};
+use crate::simulation::cluster::Script;
 use crate::tensor::{DType, Layout, Rows, Shape, StorageType};
 use crate::worker::{CallId, Transfer, Worker};
 
@@ -41,13 +43,14 @@ struct Pull {
 /// A worker's program.
 pub struct Trainer {
     engine: Arc<Engine>,
+    plan: Rc<Plan>,
     steps: VecDeque<Step>,
     pulls: Vec<Pull>,
 }
 
 impl Trainer {
-    pub fn new(engine: Arc<Engine>) -> Self {
-        Self { engine, steps: [Step::Join].into(), pulls: Vec::new() }
+    pub fn new(engine: Arc<Engine>, plan: Rc<Plan>) -> Self {
+        Self { engine, plan, steps: [Step::Join].into(), pulls: Vec::new() }
     }
 
     fn write_program(&mut self, plan: &Plan, rank: u32, random: &mut Rng) {
@@ -116,19 +119,6 @@ impl Trainer {
         let array = Array::zeros(&self.engine, layout)?;
         cast_slice_mut(&mut array.write()?.write()).copy_from_slice(&values);
         Ok(array)
-    }
-
-    /// Takes the program's next step. Returns whether it could.
-    pub fn step(&mut self, worker: &mut Worker, plan: &Plan, random: &mut Rng, out: &mut Outbox) -> bool {
-        let Some(step) = self.steps.pop_front().filter(|_| worker.member.check_running().is_ok()) else {
-            return false;
-        };
-        let taken = self.take(&step, worker, plan, random, out).unwrap();
-        worker.deadlock.set_blocked(!taken);
-        if !taken {
-            self.steps.push_front(step);
-        }
-        taken
     }
 
     fn take(
@@ -200,7 +190,8 @@ impl Trainer {
     }
 
     /// Checks every pull that did not report a failure, and returns how many there were.
-    pub fn check(&self, expected: &[Vec<Vec<f64>>], plan: &Plan, seed: u64) -> usize {
+    pub fn check(&self, expected: &[Vec<Vec<f64>>], seed: u64) -> usize {
+        let plan = &self.plan;
         let mut checked = 0;
         for Pull { key, round, rows, output } in &self.pulls {
             let Ok(output) = output.read() else { continue };
@@ -216,5 +207,19 @@ impl Trainer {
             checked += 1;
         }
         checked
+    }
+}
+
+impl Script for Trainer {
+    fn step(&mut self, worker: &mut Worker, random: &mut Rng, out: &mut Outbox) -> bool {
+        let Some(step) = self.steps.pop_front().filter(|_| worker.member.check_running().is_ok()) else {
+            return false;
+        };
+        let taken = self.take(&step, worker, &self.plan.clone(), random, out).unwrap();
+        worker.deadlock.set_blocked(!taken);
+        if !taken {
+            self.steps.push_front(step);
+        }
+        taken
     }
 }

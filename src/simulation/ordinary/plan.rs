@@ -8,7 +8,7 @@ pub const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 /// The elements in a row of a table.
 pub const WIDTH: usize = 2;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Plan {
     pub workers: u32,
     pub servers: u32,

@@ -1,0 +1,102 @@
+//! Breaks the protocol on purpose, from outside a server, to show that the checker would notice.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::base::{Error, Pool, Result};
+use crate::protocol::change::{AppliedRequests, Change, StoreChange};
+use crate::protocol::recovery::Recovery;
+use crate::protocol::view::View;
+use crate::protocol::{Control, Machine, Message, NodeId, Outbox, Peer, Status};
+use crate::server::{BareHost, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flaw {
+    /// An owner does not wait for the other copies.
+    AnswersAtOnce,
+    /// A copy does not remember whose pushes a key's round had.
+    ForgetsPushes,
+    /// The same for a table's steps.
+    ForgetsSteps,
+}
+
+pub struct Sabotaged {
+    pub server: Server<BareHost>,
+    pub flaw: Option<Flaw>,
+}
+
+fn tamper(flaw: Flaw, message: &mut Message) {
+    let Message::Control(control) = message else { return };
+    let Control::Recovery(recovery) = &mut **control else { return };
+    let Recovery::Change { change, .. } = &mut **recovery else { return };
+    let Change::Store(_, change) = Arc::make_mut(change) else { return };
+    match (flaw, change) {
+        (Flaw::ForgetsPushes, StoreChange::Round { pushes, .. }) => pushes.clear(),
+        (Flaw::ForgetsSteps, StoreChange::Rows(progress)) => progress.applied = AppliedRequests::default(),
+        _ => {}
+    }
+}
+
+impl Sabotaged {
+    /// Tells each owner that its successor has all of the log.
+    fn forge_confirmations(&mut self, out: &mut Outbox) {
+        for copy in self.server.status().copies.into_iter().filter(|copy| copy.is_owner) {
+            let next = self.server.view().and_then(|view| view.shards[copy.shard as usize].copies.get(1));
+            let node = next.map(|next| next.server.on_lane(next.lane));
+            let peer = Peer { link: 0, node, extended: true, has_stores: true, is_nearby: false };
+            self.server
+                .receive(peer, Recovery::Confirm { position: copy.position, parts: 0 }.into(), out)
+                .ok();
+        }
+    }
+}
+
+impl Machine for Sabotaged {
+    fn receive(&mut self, from: Peer, mut message: Message, out: &mut Outbox) -> Result<()> {
+        self.flaw.into_iter().for_each(|flaw| tamper(flaw, &mut message));
+        self.server.receive(from, message, out)
+    }
+
+    fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
+        if self.flaw == Some(Flaw::AnswersAtOnce) {
+            self.forge_confirmations(out);
+        }
+        self.server.advance(now, out)
+    }
+
+    fn linked(&mut self, peer: Peer, out: &mut Outbox) {
+        self.server.linked(peer, out)
+    }
+
+    fn pool(&self) -> Option<&Pool> {
+        self.server.pool()
+    }
+
+    fn is_congested(&self, node: NodeId) -> bool {
+        self.server.is_congested(node)
+    }
+
+    fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
+        self.server.lost(peer, cause, out)
+    }
+
+    fn abort(&mut self, reason: &Error, out: &mut Outbox) {
+        self.server.abort(reason, out)
+    }
+
+    fn can_advance(&self) -> bool {
+        self.server.can_advance()
+    }
+
+    fn outcome(&self) -> Option<Result<()>> {
+        self.server.outcome()
+    }
+
+    fn view(&self) -> Option<&View> {
+        self.server.view()
+    }
+
+    fn status(&self) -> Status {
+        self.server.status()
+    }
+}
