@@ -79,7 +79,7 @@ pub fn note_on_stretch(stretch: Span, training: Span, origin: i64) -> Option<Str
     let seconds = |time: i64| milliseconds(time.clamp(training.start, training.end) - origin) / 1000.0;
     (!stretch.contains(training)).then(|| {
         format!(
-            "the steps are those from {:.2} s to {:.2} s, the most that had no loss, newcomer or rebuild",
+            "the steps are those from {:.2} s to {:.2} s, the longest stretch in which no node came or went and no shard moved",
             seconds(stretch.start),
             seconds(stretch.end)
         )

@@ -158,6 +158,16 @@ mod tests {
     }
 
     #[test]
+    fn a_scheduler_with_another_clock_replaces_the_last() {
+        let mut trips = RoundTrips::default();
+        for (second, offset) in [(1, 7), (2, 7), (3, 500), (4, 500)] {
+            let [sent, offset] = [second, offset].map(|seconds| seconds * 1_000_000_000);
+            trips.add(RoundTrip { sent, answered: sent + offset + 5_000, received: sent + 10_000 });
+        }
+        assert_eq!(trips.fit(0, 4_000_000_000).unwrap().offset(1_000_000_000), 500_000_000_000);
+    }
+
+    #[test]
     fn a_shared_clock_needs_no_offset() {
         let mut trips = RoundTrips::default();
         trips.add(RoundTrip { sent: 1_000, answered: 9_000, received: 11_000 });

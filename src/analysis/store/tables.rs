@@ -19,11 +19,16 @@ struct PushTotals {
 
 pub fn tabulate(RecordedStore { job, steps, .. }: &RecordedStore) -> (Vec<ServerRow>, Vec<KeyRow>) {
     let mut totals = BTreeMap::<(u32, usize), PushTotals>::new();
-    for JobRequest { server, request, .. } in job.at_servers().filter(|record| record.request.is_push()) {
+    let mut last = None;
+    for JobRequest { worker, server, request } in job.at_servers().filter(|record| record.request.is_push()) {
         let total = totals.entry((request.key, server)).or_default();
-        total.pushes += 1.0;
+        // A server that owns several shards of a key has a record of one push for each.
+        let push = (worker, server, request.id);
+        if last.replace(push) != Some(push) || !job.survives_losses {
+            total.pushes += 1.0;
+            total.wait_ns += f64::from(request.wait);
+        }
         total.bytes += f64::from(request.bytes);
-        total.wait_ns += f64::from(request.wait);
         total.update_ns += f64::from(request.update);
     }
     (server_rows(job, steps, &totals), key_rows(job, &totals))
