@@ -35,7 +35,9 @@ pub fn explain(history: &JobHistory, training: Span, report: &Report) -> Option<
     let ms_per_step = report.step_ms * paused_ms / (whole_ms - paused_ms).max(report.step_ms).max(1e-9);
 
     let mut message = match &losses[..] {
-        [only] if only.kind == "lost" => format!("The job lost {} ({}) and went on.", only.node, only.detail),
+        [only] if only.kind == "lost" => {
+            format!("The job went on after it lost {}: {}.", only.node, only.detail)
+        }
         [_] => "The job lost its scheduler, which was restarted.".to_owned(),
         several => {
             let nodes: Vec<&str> = several.iter().map(|event| &*event.node).collect();
@@ -93,6 +95,6 @@ pub fn note_on_owners(steady: &Recording) -> Option<String> {
     });
     let (server, most) = owners.clone().max_by(|a, b| a.1.total_cmp(&b.1))?;
     owners.clone().any(|(_, shards)| shards < most).then(|| {
-        format!("{server} owned {most} shards, so it had more to do than another server; one more would even that out")
+        format!("{server} owned {most} shards, and so had more to do than the others; adding a server would even that out")
     })
 }

@@ -65,6 +65,8 @@ pub struct Status {
     pub copies: Vec<CopyStatus>,
     /// The scheduler's, in such a job.
     pub view: Option<View>,
+    /// Whether that is its predecessor's, and it has yet to hear from some members.
+    pub is_rebuilding: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -168,10 +168,11 @@ impl Activity {
         let whole = self.extent();
         let kept = Span::unnamed(whole.start.max(stretch.start), whole.end.min(stretch.end));
         let share = (kept.length() as f64 / whole.length().max(1) as f64).clamp(0.0, 1.0);
-        let scaled = |(name, all): (&Box<str>, &Annotation)| {
-            let count = (all.count as f64 * share).ceil() as u64;
-            (name.clone(), Annotation { count, total_ns: all.total_ns * share, ..*all })
-        };
+        let mut annotations = self.annotations.clone();
+        for Annotation { count, total_ns, .. } in annotations.values_mut() {
+            *count = (*count as f64 * share).ceil() as u64;
+            *total_ns *= share;
+        }
         Self {
             busy_fetches: self.busy_fetches * phases.len() / self.phases.len().max(1),
             phases,
@@ -185,7 +186,7 @@ impl Activity {
                 .filter(|each| stretch.contains(each.span))
                 .copied()
                 .collect(),
-            annotations: self.annotations.iter().map(scaled).collect(),
+            annotations,
             has_unseen_collectives: self.has_unseen_collectives,
         }
     }

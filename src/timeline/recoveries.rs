@@ -37,11 +37,14 @@ impl Recoveries {
         [SHARDS_GAUGE, WORKERS_GAUGE].contains(&name.trim_matches('"'))
     }
 
-    pub(super) fn take_count(&mut self, time: i64, count: u32) {
+    /// Returns whether the count has changed.
+    pub(super) fn take_count(&mut self, time: i64, count: u32) -> bool {
+        let before = self.counts.last().map(|&(_, count)| count);
         // Two threads may record in turn, so only a sample that comes later repeats the last.
         if self.counts.last().is_none_or(|&(since, last)| last != count || time < since) {
             self.counts.push((time, count));
         }
+        before.is_some_and(|before| before != count)
     }
 
     /// What its gauge showed at some time.

@@ -318,8 +318,10 @@ impl FileScan {
                 source.recoveries.take_event(&unquote(event.name), start);
             }
             (b'C', "\"node\"") if Recoveries::is_gauge(event.name) => {
-                if let Some(GaugeArguments { value }) = event.arguments() {
-                    source.recoveries.take_count(start, value as u32);
+                if let Some(GaugeArguments { value }) = event.arguments()
+                    && source.recoveries.take_count(start, value as u32)
+                {
+                    source.tables.note_move();
                 }
             }
             (b'C', "\"node\"") => {

@@ -13,6 +13,8 @@ pub struct TableHistory {
     pub growth: TableSample,
     /// The sample whose counters are being read.
     partial: Option<TableSample>,
+    /// Whether the server has gained or lost a shard since the last sample.
+    has_moved: bool,
 }
 
 /// By name.
@@ -26,6 +28,11 @@ impl TableHistories {
             Some(history) => history.take(figure, time, value),
             None => self.0.entry(table.to_owned()).or_default().take(figure, time, value),
         }
+    }
+
+    /// Notes that the next samples count other shards, so that the difference is no growth.
+    pub(super) fn note_move(&mut self) {
+        self.0.values_mut().for_each(|history| history.has_moved = true);
     }
 
     /// Adds another capture of the same process.
@@ -48,6 +55,7 @@ impl TableHistory {
         let Some(sample) = self.partial.take_if(|_| figure == last) else { return };
         // A load or a pause in the capture makes the steps jump, and the first step includes the table's setting up.
         if let Some((_, before)) = self.latest.replace((time, sample))
+            && !std::mem::take(&mut self.has_moved)
             && before.steps > 0
             && sample.steps.checked_sub(before.steps).is_some_and(|steps| steps <= 1)
         {

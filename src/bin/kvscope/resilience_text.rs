@@ -17,6 +17,9 @@ pub fn resilience_text(job: &ResilienceStatus) -> String {
     if let Some(least) = job.min_workers.filter(|_| job.below_minimum) {
         text += &format!("The job is waiting for workers: it needs {least} (KVSCOPE_MIN_WORKERS).\n");
     }
+    if job.scheduler_rebuilding {
+        text += "The scheduler was restarted, and is waiting to hear from every member.\n";
+    }
     text + &history(job)
 }
 

@@ -378,10 +378,11 @@ impl Machine for ResilientScheduler {
             };
         };
         let nodes = view.with_role(Role::Server).chain(view.with_role(Role::Worker));
-        let mut shown = self.view().cloned();
-        shown.iter_mut().for_each(|view| costs::add_pauses(view, &self.contacts));
+        let mut shown = View::clone(view);
+        costs::add_pauses(&mut shown, &self.contacts);
         Status {
-            view: shown,
+            view: Some(shown),
+            is_rebuilding: self.view().is_none(),
             members: nodes.map(|node| registration(node.id.to_string(), node.address.clone())).collect(),
             barrier_waits_for: boundary::awaited_in_barriers(view, &self.contacts)
                 .iter()

@@ -19,10 +19,9 @@ impl Observer {
         loop {
             let (status, _) = self.survey().context(|| format!("the job ended before {server} had left"))?;
             // A scheduler that was restarted has no view at first.
-            if let Some(view) = status.view {
+            if let Some((view, job)) = status.view.as_ref().zip(ResilienceStatus::of(&status)) {
                 let Some(node) = view.node(server) else {
-                    return check_departure(&view, server)
-                        .map(|()| ResilienceStatus::of(&view, status.unix_ms));
+                    return check_departure(view, server).map(|()| job);
                 };
                 let can_take_shards =
                     |other: &ViewNode| other.id != server && other.state == NodeState::Active;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::protocol::Status;
 use crate::protocol::view::{JobEvent, NodeState, ShardCopies, View};
 use crate::trace::recovery::EventName;
 
@@ -18,6 +19,8 @@ pub struct ResilienceStatus {
     pub min_workers: Option<u32>,
     /// Whether it waits for more workers.
     pub below_minimum: bool,
+    /// Whether a restarted scheduler still waits for some members, so that the rest may be out of date.
+    pub scheduler_rebuilding: bool,
     /// The workers that have freed their stores and exited.
     pub finished_workers: Vec<String>,
     /// Every shard, in order.
@@ -63,17 +66,19 @@ pub struct EventStatus {
 }
 
 impl ResilienceStatus {
-    /// `now_ms` is the scheduler's wall clock.
-    pub(super) fn of(view: &View, now_ms: u64) -> Self {
-        Self {
+    /// None unless it is the scheduler of such a job.
+    pub(super) fn of(scheduler: &Status) -> Option<Self> {
+        let view = scheduler.view.as_ref()?;
+        Some(Self {
+            scheduler_rebuilding: scheduler.is_rebuilding,
             epoch: view.epoch,
             replicas: view.shape.replicas,
             min_workers: view.shape.min_workers,
             below_minimum: view.is_short(),
             finished_workers: view.finished.iter().map(|rank| format!("worker{rank}")).collect(),
             shards: (0..).zip(&view.shards).map(|(shard, chain)| ShardStatus::of(shard, chain)).collect(),
-            events: view.history.iter().map(|event| EventStatus::of(event, now_ms)).collect(),
-        }
+            events: view.history.iter().map(|event| EventStatus::of(event, scheduler.unix_ms)).collect(),
+        })
     }
 
     /// The shards that have fewer whole copies than they should.

@@ -67,7 +67,9 @@ pub struct Activity {
 impl Observer {
     /// Asks every node twice, `interval` apart.
     pub fn status(&mut self, interval: Duration) -> Result<JobStatus> {
-        let (Status { unregistered, barrier_waits_for, view, unix_ms, .. }, nodes) = self.survey()?;
+        let (scheduler, nodes) = self.survey()?;
+        let resilience = ResilienceStatus::of(&scheduler);
+        let Status { unregistered, barrier_waits_for, view, .. } = scheduler;
         let transport = &self.transport;
         let patience = self.patience();
         let nodes = at_once(nodes, |Registration { node, address, stock }| {
@@ -88,7 +90,6 @@ impl Observer {
                 activity: asked.and_then(Result::ok),
             }
         });
-        let resilience = view.as_ref().map(|view| ResilienceStatus::of(view, unix_ms));
         let mut tables = summarize_tables(&nodes);
         // A server that owns more shards than another is meant to have more rows.
         if view.as_ref().is_some_and(has_uneven_owners) {
