@@ -20,6 +20,8 @@ class StoreOptimizers:
         # Why tables cannot have the store's optimizer.
         self._refusal: str | None = None
         self._pushes: Counter[str] = Counter()
+        # For each optimizer, the steps that the job had made when this worker joined it.
+        self._missed_steps: Counter[Optimizer] = Counter()
         self._has_schedule = False
 
     def set(self, optimizer: Optimizer | None, keys: Keys | None) -> None:
@@ -39,6 +41,7 @@ class StoreOptimizers:
         if optimizer:
             optimizer._stores.add(self)
             optimizer._updates = 0
+            del self._missed_steps[optimizer]
             self._has_schedule |= optimizer._has_schedule()
 
     def reset(self, keys: Keys) -> None:
@@ -85,6 +88,7 @@ class StoreOptimizers:
         self.default = None
         self._own.clear()
         self._tables.clear()
+        self._missed_steps.clear()
 
     def of(self, key: str) -> Optimizer | None:
         return self._own.get(key, self.default)
@@ -99,6 +103,11 @@ class StoreOptimizers:
         if optimizer is self.default:
             self._store_call()("KVScopeUpdateOptimizer", *c_settings(changes))
 
+    def count_missed_steps(self, steps: int) -> None:
+        """Brings a newcomer's schedules to where they are after one push in each of the job's steps."""
+        for optimizer in filter(None, [self.default, *self._own.values()]):
+            self._missed_steps[optimizer] = optimizer._updates = steps
+
     def count_pushes(self, keys: Iterable[int | str]) -> None:
         """Tells the optimizers how far their schedules have come, for `Optimizer.learning_rate`."""
         if not self._has_schedule:
@@ -106,4 +115,5 @@ class StoreOptimizers:
         for key in set(map(str, keys)):
             if optimizer := self.of(key):
                 self._pushes[key] += 1
-                optimizer._updates = max(optimizer._updates, self._pushes[key])
+                updates = self._missed_steps[optimizer] + self._pushes[key]
+                optimizer._updates = max(optimizer._updates, updates)

@@ -5,8 +5,8 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Mapping
-from ctypes import byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
 from typing import Any, Literal, NamedTuple, Self
 
 from .._library import Error, c_settings, c_string, c_strings, call, call_out, checked_int, enum_index
@@ -18,6 +18,7 @@ from ._base import KVStoreBase
 from ._callbacks import call_with_callbacks
 from ._job import abort, join, leave
 from ._optimizers import StoreOptimizers
+from ._step import CStep, Step
 from ._updater import UpdateFunction, Updater
 
 _open: "weakref.WeakValueDictionary[int, KVStore]" = weakref.WeakValueDictionary()
@@ -63,6 +64,10 @@ class KVStore(KVStoreBase):
         self._is_job = _is_distributed(self._type)
         self._optimizers = StoreOptimizers(weakref.WeakMethod(self._call))
         self._updater: Updater | None = None
+        # The keys that `average` has named. With None among them, it is all.
+        self._averaged: set[str | None] = set()
+        self._on_admission: list[weakref.WeakMethod[Callable[[Step], None]]] = []
+        self._was_late = False
         handle = self._join(name) if self._is_job else c_void_p()
         if not self._is_job:
             self._call_library("MXKVStoreCreate", c_string(name), byref(handle))
@@ -107,6 +112,57 @@ class KVStore(KVStoreBase):
 
     def is_capable(self, capability: str) -> bool:
         return bool(call_out(c_int, "KVScopeIsCapable", self._checked_handle(), c_string(capability)))
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether workers may come and go. `num_workers` is then the most that there can be."""
+        return self.is_capable("elastic")
+
+    @property
+    def is_late(self) -> bool:
+        """Whether this worker has joined a running job, and `next_step` has yet to admit it."""
+        return bool(call_out(c_int, "KVScopeIsLate", self._checked_handle()))
+
+    def next_step(self) -> Step:
+        """Every worker calls it at the top of every step. That is where late workers are admitted.
+
+        It waits only if someone is joining, or if the job has fewer workers than its minimum.
+        """
+        given = CStep(sizeof(CStep))
+        self._call("KVScopeNextStep", byref(given))
+        step = given.as_step()
+        if step.is_newcomer:
+            self._was_late = True
+            self._optimizers.count_missed_steps(step.step)
+            for reference in self._on_admission:
+                if method := reference():
+                    method(step)
+        return step
+
+    def _call_on_admission(self, method: Callable[[Step], None]) -> None:
+        if self.is_late:
+            self._on_admission.append(weakref.WeakMethod(method))
+
+    def members(self) -> list[int]:
+        """The ranks of the workers that are now in the job, in ascending order."""
+        ranks = (c_uint32 * self.num_workers)()
+        count = c_size_t()
+        self._call("KVScopeGetMembers", ranks, c_size_t(len(ranks)), byref(count))
+        return ranks[: count.value]
+
+    def contributors(self, key: int | str) -> int:
+        """How many workers took part in the last round of a key or table. It waits, and asks the servers."""
+        return int(call_out(c_uint32, "KVScopeGetContributors", self._checked_handle(), c_string(key)))
+
+    def average(self, keys: Keys | None = None) -> None:
+        """Has each round's sum divided by its number of contributors, for `keys` or else for every key."""
+        names = None if keys is None else key_names(keys)
+        if names != []:
+            self._call("KVScopeAverageKeys", *_c_names(names))
+            self._averaged.update(names or [None])
+
+    def _is_averaged(self, key: str) -> bool:
+        return None in self._averaged or key in self._averaged
 
     def init(self, key: Keys, value: Any) -> None:
         """Gives new keys rank 0's values. Every worker must call it."""

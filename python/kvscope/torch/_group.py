@@ -34,6 +34,11 @@ _REDUCER_CALLERS = {"torch.autograd", "torch.autograd.graph", "torch.nn.parallel
 
 def create_group(options: Any, nccl_options: object) -> Any:
     """A round needs every worker of the job, so a smaller group is only an inner group."""
+    if os.environ.get("KVSCOPE_MIN_WORKERS"):
+        raise Error(
+            "the torch.distributed backend `kvscope` cannot run with KVSCOPE_MIN_WORKERS (--min-workers), "
+            "because a process group has fixed ranks; train with kvscope.torch.ServerOptimizer instead"
+        )
     meeting = Meeting(options.store, options.group_rank, options.group_size, options.timeout)
     if options.global_ranks_in_group and options.group_size < dist.get_world_size():
         return inner_group(meeting, options, nccl_options)

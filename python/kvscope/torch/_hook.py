@@ -27,12 +27,19 @@ class HookState:
     def __init__(self, store: KVStore, name: str = "bucket", process_group: Any = None) -> None:
         if not isinstance(process_group, dist.ProcessGroup | None):
             raise TypeError(f"process_group must be a group that this rank is in, not {process_group!r}")
+        if store.is_late or store._was_late:
+            raise Error(
+                "a worker that joins a running job cannot use allreduce_hook, because the weights and the "
+                "optimizer's state are on the other workers; train with kvscope.torch.ServerOptimizer instead"
+            )
         self._store = store
         self._name = name
         self._workers = store.num_workers
         self._group = process_group
         self._has_sought_group = process_group is not None
-        self._summer = Summer(store)
+        # Only the servers know how many workers a round of an elastic job has had.
+        self._do_servers_divide = store.is_elastic
+        self._summer = Summer(store, averages=store.is_elastic)
         # The model regroups its buckets after the first step, and a key cannot change its shape.
         self._keys: dict[tuple[int, int, torch.dtype], str] = {}
         self._steps = 0
@@ -61,9 +68,9 @@ class HookState:
         collective = Collective("all_reduce", group, lambda: gradients, self._timeout())
         # The model would wait in C++, where Ctrl-C does not reach and an error loses its type.
         waits = bucket.is_last() and gradients.is_cpu
-        future = self._summer.start(
-            collective, [gradients], functools.partial(bucket_parts, key), 1 / self._workers, waits=waits
-        )
+        scale = 1 if self._do_servers_divide or self._store._is_averaged(key) else 1 / self._workers
+        cut = functools.partial(bucket_parts, key)
+        future = self._summer.start(collective, [gradients], cut, scale, waits=waits)
         if bucket.is_last():
             watch_if_capturing(self._steps)
             self._steps += 1

@@ -27,6 +27,18 @@ def watch_if_capturing(step: int) -> None:
         _watch.install(_CAPTURES, step)
 
 
+def skip_to_step(step: int) -> None:
+    """Gives the steps of a worker that has joined late the job's numbers."""
+    if watcher := _watch.current():
+        watcher._step = step
+
+
+def note_update(optimizer: object) -> None:
+    """PyTorch's hooks tell the recorder only of PyTorch's own optimizers."""
+    if watcher := _watch.current():
+        watcher.note_update(id(optimizer))
+
+
 def _collectives() -> Any:
     """The recorder may be that of an older `kvscope record`, which lacks this."""
     return getattr(_watch.current(), "collectives", None)

@@ -40,8 +40,10 @@ class _Lane:
 
 
 class Summer:
-    def __init__(self, store: KVStore) -> None:
+    def __init__(self, store: KVStore, *, averages: bool = False) -> None:
+        """If it `averages`, the servers divide each sum by its number of contributors."""
         self._store = store
+        self._averages = averages
         self._lock = threading.Lock()
         self._lanes: dict[int, _Lane] = {}
         self._watchdog = SerialThread("kvscope-timeouts")
@@ -98,7 +100,7 @@ class Summer:
             if not transfer.is_sent:
                 try:
                     transfer.queued.resume()
-                    transfer.make_keys(self._store, lane.keys)
+                    transfer.make_keys(self._store, lane.keys, averaged=self._averages)
                     transfer.send(self._store)
                 finally:
                     with self._lock:

@@ -77,7 +77,7 @@ class Transfer:
             self._error = error
             end_job(error)
 
-    def make_keys(self, store: KVStore, known: set[str]) -> None:
+    def make_keys(self, store: KVStore, known: set[str], *, averaged: bool) -> None:
         if self._check and self._check.key not in known:
             store.init(self._check.key, self._check.array)
             known.add(self._check.key)
@@ -92,6 +92,8 @@ class Transfer:
             # This is the only way that every store has, and it would overwrite the arrays themselves.
             copies = [array.copy() for array in new.values()]
             store.broadcast(list(new), copies, copies)
+        if averaged:
+            store.average(list(new))
         known.update(new)
 
     def send(self, store: KVStore) -> None:

@@ -50,10 +50,13 @@ class FixedRows:
         self._no_rows = functools.partial(sparse.zeros, "row_sparse", shape, dtype=dtype)
         # Pairs of ascending ids and their rows' gradients.
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
-        if store.rank == 0:
+        # In an elastic job, any worker may be the first by the time that its values are needed.
+        if (store.is_elastic or store.rank == 0) and not store.is_late:
             store.init(name, self._all_rows(self._random_weight() if weight is None else weight))
         else:
             store.init(name, self._no_rows())
+        if store.is_elastic:
+            store.average(name)
         if optimizer:
             store.set_optimizer(optimizer, keys=name)
         self._push = register_fixed(store, name, self._no_rows)
@@ -114,7 +117,9 @@ class FixedRows:
             raise Error(f"gradients would replace the table {self._name!r}; call set_optimizer on its store")
         if self._gradients:
             ids, total = self._total_gradient()
-            pushed = self._rows(ids, total / self.store.num_workers)
+            # A round of an asynchronous store has one push, so its average is no smaller.
+            is_averaged = self.store._is_averaged(self._name) and "async" not in self.store._type
+            pushed = self._rows(ids, total if is_averaged else total / self.store.num_workers)
         else:
             pushed = self._no_rows()
         if self._push(pushed):

@@ -8,15 +8,15 @@ import torch
 
 from ..._library import Error
 from ..._watch.patching import leave_uncompiled
-from ...kv import Differences, KVStore
-from .._recording import watch_if_capturing
+from ...kv import Differences, KVStore, Step
+from .._recording import skip_to_step, watch_if_capturing
 from .fixed import FixedRows
 from .growing import GrowingRows
 from .join import JoinableTables
 from .passes import is_recomputing, stay_out_of_graph
 from .plain_gradient import PlainGradient
 from .proxy_gradient import ProxyGradient
-from .rank_zero import on_rank_zero
+from .rank_zero import acts_as_rank_zero, on_rank_zero
 
 # A pickle names the kind of its rows, and none of our private modules.
 _KINDS: dict[str, Any] = {"fixed": FixedRows, "growing": GrowingRows}
@@ -45,6 +45,12 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         self._gradient = self._new_gradient()
         self._output_dtype = rows.dtype if isinstance(rows, FixedRows) else torch.float32
         self._steps = 0
+        rows.store._call_on_admission(self._catch_up)
+
+    def _catch_up(self, step: Step) -> None:
+        self._forget_lookups()
+        self._steps = step.step
+        skip_to_step(step.step)
 
     def _new_gradient(self) -> PlainGradient | ProxyGradient:
         if self.proxy is None:
@@ -73,18 +79,19 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
 
         A `delta` adds to the checkpoint at `path` only the rows that have changed or gone.
         """
-        if self._rows.store.rank == 0:
+        if acts_as_rank_zero(self._rows.store):
             self._rows.store.save(path, self._rows.names, delta=delta)
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> Differences:
         """Loads its tables. Every worker calls it. Unless it is `strict`, it takes those that fit."""
         self._forget_lookups()
         store = self._rows.store
-        return Differences(*on_rank_zero(store, lambda: store.load(path, self._rows.names, strict=strict)))
+        found = on_rank_zero(store, lambda: store.load(path, self._rows.names, strict=strict))
+        return Differences(*found or ([], [], []))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes its growing tables to a plain safetensors file. Rank 0 does, as in `save`."""
-        if self._rows.store.rank == 0:
+        if acts_as_rank_zero(self._rows.store):
             self._rows.export(path)
 
     @property

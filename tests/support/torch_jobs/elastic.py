@@ -1,0 +1,109 @@
+"""Workers of elastic jobs. Some send themselves a signal at a given step, so that no test needs a clock."""
+
+import os
+import runpy
+import signal
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import kvscope.torch
+from kvscope.torch import Embedding, HookState, ServerOptimizer
+
+from ..build import ROOT
+from .common import flat, rank, refusal
+
+
+def _meet_fate(step: int) -> None:
+    if os.environ.get("FATAL_STEP") == str(step):
+        os.kill(os.getpid(), signal.Signals[os.environ.get("SIGNAL", "SIGKILL")])
+
+
+def example(steps: int) -> dict[str, Any]:
+    taken: list[int] = []
+    next_step = kvscope.kv.KVStore.next_step
+
+    def fateful_step(store: kvscope.kv.KVStore) -> kvscope.kv.Step:
+        now = next_step(store)
+        taken.append(now.step)
+        _meet_fate(now.step)
+        return now
+
+    kvscope.kv.KVStore.next_step = fateful_step  # type: ignore[method-assign,assignment]
+    torch.seed()
+    with kvscope.kv.create("dist_sync") as store:
+        model = runpy.run_path(str(ROOT / "examples_py/elastic_digits.py"))["train"](store, steps, 0)
+    return {"steps": taken, "weights": flat(model).tolist()}
+
+
+class _Everything(torch.nn.Module):  # type: ignore[misc]
+    """Its output is the sum of one value of each kind, which all start at 1 and have the rate 1."""
+
+    def __init__(self, store: kvscope.kv.KVStore, sgd: kvscope.optimizer.Optimizer) -> None:
+        super().__init__()
+        self.dense = torch.nn.Parameter(torch.tensor(1.0 + store.rank))
+        self.frozen = torch.nn.Parameter(torch.tensor(1.0 + store.rank), requires_grad=False)
+        self.unused = torch.nn.Parameter(torch.ones(1))
+        self.fixed = Embedding(store, "fixed", 4, 1, torch.full([4, 1], 1.0 + store.rank), optimizer=sgd)
+        self.growing = Embedding(store, "growing", None, 1, optimizer=sgd, init=0.0)
+        self.growing.load_state_dict({"ids": torch.tensor([3]), "weight": torch.ones(1, 1)})
+
+    def forward(self) -> torch.Tensor:
+        ids = torch.tensor(3)
+        return torch.stack([self.dense, self.fixed(ids)[0], self.growing(ids)[0]])
+
+
+def everything(steps: int) -> dict[str, Any]:
+    """Each worker's gradient is its rank plus 1. It notes each in a file, which outlasts a kill."""
+    seen: dict[str, Any] = {"values": {}}
+    with kvscope.kv.create("dist_sync") as store:
+        sgd = kvscope.optimizer.SGD(learning_rate=1)
+        model = _Everything(store, sgd)
+        optimizer = ServerOptimizer(store, model, sgd)
+        halving = kvscope.optimizer.SGD(lr_scheduler=kvscope.lr_scheduler.FactorScheduler(1, 0.5, base_lr=1))
+        other = ServerOptimizer(store, torch.nn.Linear(1, 1), halving, prefix="other.")
+        seen["late"] = store.is_late
+        while (now := store.next_step()).step < steps:
+            _meet_fate(now.step)
+            with torch.no_grad():
+                seen["values"][now.step] = model().tolist()
+            optimizer.zero_grad()
+            (model().sum() * (store.rank + 1)).backward()
+            with open("gradients", "a") as file:
+                print(now.step, store.rank + 1, file=file)
+            optimizer.step()
+            other.step()
+        seen["place"] = [now.workers, now.place, store.members()]
+        seen["contributors"] = [store.contributors(key) for key in ("dense", "fixed", "growing")]
+        seen["untrained"] = [model.frozen.item(), model.unused.item()]
+        seen["rate"] = halving.learning_rate
+        seen["hook"] = refusal(lambda: HookState(store))
+
+        model.growing.save(f"saved by {store.rank}")
+        store.barrier()
+        [saved] = Path().glob("saved by ?")
+        model.growing.load_state_dict({"ids": torch.tensor([3]), "weight": torch.zeros(1, 1)})
+        seen["replaced"] = model.growing.state_dict()["weight"].item()
+        model.growing.load(saved)
+        seen["loaded"] = [saved.name, model.growing.state_dict()["weight"].item()]
+        seen["missing"] = refusal(lambda: model.growing.load("missing"))
+    return seen
+
+
+def hook(steps: int) -> dict[str, Any]:
+    backend = refusal(
+        lambda: dist.init_process_group("kvscope", f"file://{Path.cwd()}/{rank()}", rank=0, world_size=1)
+    )
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/gloo", rank=rank(), world_size=3)
+    gradients = []
+    with kvscope.kv.create("dist_sync") as store:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model.register_comm_hook(HookState(store), kvscope.torch.allreduce_hook)
+        for step in range(steps):
+            _meet_fate(step)
+            model.zero_grad()
+            model(torch.tensor([store.rank + 1.0])).backward()
+            gradients.append(model.module.weight.grad.item())
+    return {"backend": backend, "gradients": gradients}
