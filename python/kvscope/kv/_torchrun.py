@@ -18,6 +18,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PORT_SECONDS = 3
 # How long a worker that leaves before the others waits for its nodes, whose traces are whole once they end.
 _RELEASE_SECONDS = 2
+_DEFAULT_GRACE_SECONDS = "30"
 
 
 def is_torchrun() -> bool:
@@ -33,10 +34,18 @@ def meet_by_environment() -> Meeting:
     return Meeting(store, rank, workers, store.timeout)
 
 
-def _number(name: str, text: str, least: int) -> int:
-    if not (text.isascii() and text.isdecimal() and least <= int(text) <= 65535):
-        raise Error(f"{name} is {text!r}; expected a whole number from {least} to 65535")
+def _number(name: str, text: str, least: int, most: int = 65535) -> int:
+    if not (text.isascii() and text.isdecimal() and least <= int(text) <= most):
+        raise Error(f"{name} is {text!r}; expected a whole number from {least} to {most}")
     return int(text)
+
+
+def _grace_seconds() -> float:
+    text = os.environ.get("KVSCOPE_GRACE_PERIOD") or _DEFAULT_GRACE_SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1e7:
+            return float(text)
+    raise Error(f"KVSCOPE_GRACE_PERIOD is {text!r}; expected seconds, from 0 to 10000000")
 
 
 class Nodes:
@@ -46,15 +55,17 @@ class Nodes:
         self._meeting = meeting
         self._processes: list[subprocess.Popen[bytes]] = []
         self._reservation = contextlib.ExitStack()
+        self._is_elastic = False
 
     def start(self) -> None:
         """Starts the nodes that belong to this worker, and gives the library the job's settings."""
         rank = self._meeting.rank
         own = host_identity(), os.environ.get("KVSCOPE_SERVERS_PER_HOST") or "1"
         job, servers = self._meeting.decide("nodes", own, self._plan)
+        self._is_elastic = "KVSCOPE_MIN_WORKERS" in job
         for role in ["scheduler"] * (rank == 0) + ["server"] * servers.get(str(rank), 0):
             command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_node.py"))]
-            command += [PATH, str(os.getpid())]
+            command += [PATH, str(os.getpid()), job["KVSCOPE_GRACE_PERIOD"]]
             # Nobody needs them after the last store, because the next one starts its own.
             settings = {**os.environ, **job, "DMLC_ROLE": role, "KVSCOPE_LINGER": "0"}
             self._processes.append(subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, bufsize=0))
@@ -79,7 +90,11 @@ class Nodes:
             "DMLC_PS_ROOT_PORT": str(port),
             "DMLC_NUM_WORKER": str(len(workers)),
             "DMLC_NUM_SERVER": str(sum(servers.values())),
+            "KVSCOPE_GRACE_PERIOD": str(_grace_seconds()),
         }
+        for name, most in [("KVSCOPE_REPLICAS", sum(servers.values())), ("KVSCOPE_MIN_WORKERS", len(workers))]:
+            if text := os.environ.get(name):
+                job[name] = str(_number(name, text, 1, most))
         return job, servers
 
     def _reserve_port(self, port: int) -> int:
@@ -104,6 +119,10 @@ class Nodes:
     def stop(self, timeout: float = 10) -> None:
         """Waits for the nodes, which end with their job, and kills any that does not."""
         self._reservation.close()
+        if self._is_elastic and timeout:
+            # The other workers may train on without this one.
+            self.release()
+            return
         for process in self._processes:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):

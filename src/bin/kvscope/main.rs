@@ -28,7 +28,8 @@ enum Cli {
     /// Run the scheduler or a server, as the DMLC_* environment variables say.
     ///
     /// It needs DMLC_ROLE (scheduler or server), DMLC_NUM_WORKER, DMLC_NUM_SERVER,
-    /// DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and exits when its job ends.
+    /// DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and exits when its job ends. With KVSCOPE_GRACE_PERIOD
+    /// it serves for that many seconds after SIGTERM, so that the workers can save.
     Serve,
     /// Run a job: a scheduler, the servers, and COMMAND as each worker.
     ///
@@ -63,7 +64,7 @@ fn main() -> ExitCode {
         limits::allow_open_files(u64::MAX);
     }
     let outcome = match cli {
-        Cli::Serve => kvscope::serve(),
+        Cli::Serve => launch::outlast_signals().and_then(|()| kvscope::serve()),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Record(options) => return record::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),

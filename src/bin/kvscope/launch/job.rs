@@ -5,12 +5,18 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use kvscope::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ports::Reservation;
+use super::preemption::{GRACE_VARIABLE, outlasted_signals};
 use super::variables::{Variables, is_set_for};
+use super::{process, signals};
+
+/// Tells a node how many have had its place before it.
+pub const REPLACEMENT_VARIABLE: &str = "KVSCOPE_REPLACEMENT";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum NodeName {
@@ -29,6 +35,15 @@ impl fmt::Display for NodeName {
     }
 }
 
+/// How much a job that survives losses may lose.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Resilience {
+    /// Without one, the job needs every worker.
+    pub min_workers: Option<u16>,
+    /// How many servers and workers may be started again.
+    pub replacements: u32,
+}
+
 #[derive(Clone, Deserialize, Serialize)]
 pub struct JobSpec {
     pub workers: u16,
@@ -39,13 +54,17 @@ pub struct JobSpec {
     pub variables: Variables,
     pub server_variables: Variables,
     pub worker_variables: Variables,
-    /// The scheduler's port, if the user chose one.
     #[serde(default)]
     pub sets_torch_variables: bool,
+    /// The scheduler's port, if the user chose one.
     pub port: Option<u16>,
     pub profile_steps: Option<String>,
     /// How many times the job has failed.
     pub restart: u32,
+    /// How long the workers have between a request to stop and their end.
+    pub grace_period: Duration,
+    /// Absent if any loss ends the job.
+    pub resilience: Option<Resilience>,
 }
 
 /// The path of the running `kvscope` command.
@@ -104,6 +123,8 @@ impl JobSpec {
             .env("DMLC_PS_ROOT_URI", scheduler.ip().to_string())
             .env("DMLC_PS_ROOT_PORT", scheduler.port().to_string())
             .env("KVSCOPE_RESTART", self.restart.to_string())
+            .env(REPLACEMENT_VARIABLE, "0")
+            .env(GRACE_VARIABLE, self.grace_period.as_secs_f64().to_string())
             .envs(rank.map(|(name, rank)| (name, rank.to_string())))
             .envs(traces.map(|directory| ("KVSCOPE_CAPTURE_BINARY", directory)))
             // An older library knows only this one, and writes JSON.
@@ -113,6 +134,11 @@ impl JobSpec {
         if node == NodeName::Scheduler && !is_set_for(&command, "KVSCOPE_LINGER") {
             command.env("KVSCOPE_LINGER", "inf");
         }
+        // Slurm may signal every process of the job, and a server that is not ours knows no grace period.
+        if !matches!(node, NodeName::Worker(_)) {
+            signals::ignore_in(&mut command, outlasted_signals(self.grace_period));
+        }
+        process::die_with_us(&mut command);
         Ok(command)
     }
 }

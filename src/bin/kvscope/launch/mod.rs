@@ -1,15 +1,20 @@
 //! `kvscope launch`: a whole job, on this machine or on a cluster.
 //!
-//! `options` gives a `job`, whose nodes are started here or by `remote`. The `supervisor` waits for them.
+//! `options` gives a `job`, whose nodes are started here or by `remote`. The `supervisor` waits for them,
+//! and asks `recovery` what to do about one that is lost.
 //! This file restarts a failed job, and hands its traces to the merge.
 
 mod address;
 mod agent;
+mod condition;
 mod hostfile;
 mod job;
+mod node;
 mod options;
 mod ports;
+mod preemption;
 mod process;
+mod recovery;
 mod remote;
 mod signals;
 mod supervisor;
@@ -26,7 +31,9 @@ use tempfile::TempDir;
 
 pub use self::agent::run_agent;
 use self::job::{JobSpec, NodeName};
+use self::node::SupervisedNode;
 pub use self::options::Options;
+pub use self::preemption::outlast_signals;
 use self::remote::RemoteLauncher;
 use self::signals::Signals;
 use self::supervisor::{JobOutcome, Supervisor};
@@ -37,7 +44,7 @@ use crate::traces::finish_capture;
 
 /// Runs the job to its end. Its profile is written even if it fails.
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let job = options.job();
+    let job = options.job()?;
     limits::allow_open_files(job.open_files());
     let cluster = options.cluster()?;
     cluster.as_ref().map_or(Ok(()), RemoteLauncher::copy_directory)?;
@@ -70,7 +77,7 @@ fn run_job(
     cluster: Option<&RemoteLauncher>,
     traces: Option<&Path>,
 ) -> Result<ExitCode> {
-    let signals = Signals::watch(&[])?;
+    let signals = Signals::watch()?;
     loop {
         let outcome = match cluster {
             Some(cluster) => cluster.run(&job, traces, &signals)?,
@@ -93,14 +100,14 @@ fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Resul
     let scheduler = job.scheduler_at(&ports[0]);
     let master = ports::reserve(Ipv4Addr::LOCALHOST.into(), 1)?.remove(0);
     let torch_ranks = TorchRank::on_hosts(master.address, &vec!["localhost"; job.workers.into()]);
-    let mut supervisor = Supervisor::new(signals);
+    let mut supervisor = Supervisor::new(job, signals);
     for (node, reservation) in nodes.into_iter().zip(&ports) {
         let mut command = job.command(node, scheduler, traces)?;
         command.env("DMLC_NODE_HOST", "127.0.0.1").env("PORT", reservation.address.port().to_string());
         if let (NodeName::Worker(rank), true) = (node, job.sets_torch_variables) {
             torch_ranks[usize::from(rank)].apply(&mut command);
         }
-        supervisor.start(node, command)?;
+        supervisor.add(SupervisedNode::local(node, command)?);
     }
-    Ok(supervisor.wait())
+    Ok(supervisor.wait(scheduler.port()))
 }

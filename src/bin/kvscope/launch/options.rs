@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
@@ -10,9 +11,13 @@ use kvscope::internal::{is_pftrace, parse_steps};
 use kvscope::{Error, Result};
 
 use super::hostfile::HostFile;
-use super::job::JobSpec;
+use super::job::{JobSpec, Resilience};
+use super::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
 use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
+
+const REPLICAS_VARIABLE: &str = "KVSCOPE_REPLICAS";
+const MIN_WORKERS_VARIABLE: &str = "KVSCOPE_MIN_WORKERS";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Launcher {
@@ -69,6 +74,19 @@ pub struct Options {
     /// Run the job again, up to this many times, if it fails. KVSCOPE_RESTART counts them for the nodes.
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) restarts: u32,
+    /// Keep each shard on this many servers, so that the job survives the loss of one [default: KVSCOPE_REPLICAS].
+    #[arg(long, value_name = "R")]
+    replicas: Option<u16>,
+    /// Go on while at least this many workers are left, and let new ones join [default: KVSCOPE_MIN_WORKERS].
+    #[arg(long, value_name = "N")]
+    min_workers: Option<u16>,
+    /// Start up to this many lost servers and workers again, each in its place. It needs --replicas or --min-workers.
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    replace: u32,
+    /// After SIGTERM, SIGINT, SIGHUP or SIGQUIT, how long the workers have to save and exit while the scheduler
+    /// and the servers stay [default: KVSCOPE_GRACE_PERIOD, or 30].
+    #[arg(long, value_name = "SECONDS", value_parser = parse_grace_period)]
+    grace_period: Option<Duration>,
     /// The scheduler's port, for `kvscope status` and `kvscope profile` [default: a free one].
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     port: Option<u16>,
@@ -89,22 +107,70 @@ impl Options {
         self.launcher.unwrap_or(if self.hostfile.is_some() { Launcher::Ssh } else { Launcher::Local })
     }
 
-    pub(super) fn job(&self) -> JobSpec {
+    pub(super) fn job(&self) -> Result<JobSpec> {
         let forwarded = if self.launcher() == Launcher::Local { Vec::new() } else { variables::forwarded() };
         let p3 = if self.p3 { variables::p3() } else { Vec::new() };
-        JobSpec {
+        let mut variables = [forwarded, p3, self.env.concat()].concat();
+        let servers = self.servers.unwrap_or(self.workers);
+        let resilience = self.resilience(servers, &mut variables)?;
+        let grace_period = self.grace_period(&variables)?;
+        Ok(JobSpec {
             workers: self.workers,
-            servers: self.servers.unwrap_or(self.workers),
+            servers,
             worker_command: self.command.clone(),
             server_line: self.server_cmd.clone(),
-            variables: [forwarded, p3, self.env.concat()].concat(),
+            variables,
             server_variables: self.env_server.concat(),
             worker_variables: self.env_worker.concat(),
             sets_torch_variables: !self.no_torch_env,
             port: self.port,
             profile_steps: self.profile_steps.clone(),
             restart: 0,
+            grace_period,
+            resilience,
+        })
+    }
+
+    /// What the job may lose. The flags' values are added to the nodes' `variables`.
+    fn resilience(&self, servers: u16, variables: &mut Variables) -> Result<Option<Resilience>> {
+        let mut count = |flag: &str, given: Option<u16>, name: &str, most: u16, nodes: &str| {
+            variables.extend(given.map(|count| (name.into(), count.to_string().into())));
+            let Some(text) = self.job_setting(variables, name)? else { return Ok(None) };
+            let source = if given.is_some() { flag } else { name };
+            let count = text.trim().parse().ok().filter(|count| (1..=most).contains(count));
+            count.map(Some).ok_or_else(|| {
+                Error::new(format!(
+                    "{source} is {text:?}; expected a number from 1 to {most}, the number of {nodes}"
+                ))
+            })
+        };
+        let replicas = count("--replicas", self.replicas, REPLICAS_VARIABLE, servers, "servers")?;
+        let min_workers =
+            count("--min-workers", self.min_workers, MIN_WORKERS_VARIABLE, self.workers, "workers")?;
+        match replicas.or(min_workers) {
+            Some(_) => Ok(Some(Resilience { min_workers, replacements: self.replace })),
+            None if self.replace == 0 => Ok(None),
+            None => Err(Error::new(
+                "--replace needs --replicas or --min-workers, because any loss ends a job without them; \
+                 --restarts runs such a job again",
+            )),
         }
+    }
+
+    fn grace_period(&self, variables: &Variables) -> Result<Duration> {
+        match (self.grace_period, self.job_setting(variables, GRACE_VARIABLE)?) {
+            (None, Some(text)) => parse_grace_period(&text)
+                .map_err(|cause| Error::new(format!("{GRACE_VARIABLE} is {text:?}; {cause}"))),
+            (given, _) => Ok(given.unwrap_or(DEFAULT_GRACE_PERIOD)),
+        }
+    }
+
+    /// The value of a variable on which the launcher and all the nodes must agree.
+    fn job_setting(&self, variables: &Variables, name: &str) -> Result<Option<String>> {
+        if self.env_server.iter().chain(&self.env_worker).flatten().any(|(given, _)| given == name) {
+            return Err(Error::new(format!("{name} must be the same on every node, so give it with --env")));
+        }
+        Ok(variables::value_of(variables, name).map(|value| value.to_string_lossy().into_owned()))
     }
 
     /// Where the timeline goes, if the job is profiled.

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use kvscope::{Error, Result};
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpid, kill_process, kill_process_group,
-    set_child_subreaper, set_parent_process_death_signal, waitid, waitpid,
+    set_child_subreaper, set_parent_process_death_signal, waitid, waitpgid, waitpid,
 };
 
+use super::condition::{ProcessTree, children};
+use super::signals::{STOPS, WARNINGS};
 use crate::console::{LabelledOutput, OutputStream};
 use crate::limits::explain;
 
@@ -22,6 +24,8 @@ pub type Pipes = (ChildStdin, ChildStdout);
 pub struct ProcessGroup {
     child: Child,
     guard: Option<Child>,
+    /// The signal that ends it in the best order.
+    ending: Signal,
     relays: Vec<JoinHandle<()>>,
 }
 
@@ -55,18 +59,11 @@ pub fn adopt_orphans() {
 
 /// Kills and reaps every child that is left, and then theirs. These escaped their node's group.
 fn kill_orphans() {
-    let children = || {
-        let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-        let lists: String = threads
-            .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
-            .collect();
-        lists.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect::<Vec<_>>()
-    };
     // A child's number stays ours until we reap it.
     let end = |&pid: &Pid| {
         kill_process(pid, Signal::KILL).is_ok() && waitpid(Some(pid), WaitOptions::empty()).is_ok()
     };
-    while children().into_iter().filter(end).count() > 0 {}
+    while children(getpid()).into_iter().filter(end).count() > 0 {}
 }
 
 /// Kills these processes and every other descendant, and waits up to `limit` for their last lines.
@@ -81,9 +78,11 @@ pub fn end_all(processes: impl IntoIterator<Item = ProcessGroup>, limit: Duratio
 }
 
 /// Adds a process to `group` that sends the group `signal` when we die, even of `SIGKILL`.
-fn guard(group: Pid, signal: &str) -> io::Result<Child> {
+fn guard(group: Pid, signal: Signal) -> io::Result<Child> {
+    let ignored: Vec<String> = STOPS.iter().chain(&WARNINGS).map(i32::to_string).collect();
+    let script = format!("trap '' {}; read -r _; kill -{} 0", ignored.join(" "), signal.as_raw());
     Command::new("/bin/sh")
-        .args(["-c", "trap '' INT TERM HUP USR1 USR2; read -r _; kill -s \"$1\" 0", "kvscope-guard", signal])
+        .args(["-c", &script, "kvscope-guard"])
         .env_clear()
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
@@ -92,9 +91,19 @@ fn guard(group: Pid, signal: &str) -> io::Result<Child> {
         .spawn()
 }
 
+/// Has the command's process killed when we die.
+pub fn die_with_us(command: &mut Command) {
+    let die_with_parent = || {
+        set_parent_process_death_signal(Some(Signal::KILL)).ok();
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(die_with_parent) };
+}
+
 /// Runs a program to its end, with its messages labelled. It does not outlive us.
-pub fn run_to_end(name: &str, command: Command) -> Result<ExitStatus> {
-    let (process, _) = ProcessGroup::start_spawner(name, command, false)?;
+pub fn run_to_end(name: &str, mut command: Command) -> Result<ExitStatus> {
+    let (process, _) = ProcessGroup::start_spawner(name, &mut command, false)?;
     loop {
         if let Some(status) = process.status() {
             end_all([process], Duration::from_secs(2));
@@ -108,16 +117,10 @@ impl ProcessGroup {
     /// Starts a node, each of whose streams goes to a `sink` of its own.
     pub fn start_node<S: FnMut(&[u8]) + Send + 'static>(
         name: &str,
-        mut command: Command,
+        command: &mut Command,
         sink: impl Fn(OutputStream) -> S,
     ) -> Result<Self> {
-        let die_with_parent = || {
-            set_parent_process_death_signal(Some(Signal::KILL)).ok();
-            Ok(())
-        };
-        // SAFETY: the closure makes one system call, which is allowed between fork and exec.
-        unsafe { command.pre_exec(die_with_parent) };
-        let started = Self::spawn(command.stdin(Stdio::null()), "KILL")
+        let started = Self::spawn(command.stdin(Stdio::null()), Signal::KILL)
             .and_then(|mut process| process.relay_output(sink).map(|()| process));
         let program = command.get_program().display();
         started.map_err(|cause| Error::new(format!("cannot run {program} as {name}: {}", explain(&cause))))
@@ -125,23 +128,25 @@ impl ProcessGroup {
 
     /// Starts a program that runs agents. With `talk`, its input and output are returned, and only its
     /// errors are printed.
-    pub fn start_spawner(name: &str, mut command: Command, talk: bool) -> Result<(Self, Option<Pipes>)> {
+    pub fn start_spawner(name: &str, command: &mut Command, talk: bool) -> Result<(Self, Option<Pipes>)> {
         command.stdin(if talk { Stdio::piped() } else { Stdio::null() });
-        let started = Self::spawn(&mut command, "TERM").and_then(|mut process| {
-            let Child { stdin, stdout, .. } = &mut process.child;
-            let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
-            process.relay_output(|_| labelled(name, OutputStream::Err)).map(|()| (process, pipes))
-        });
+        // An agent that talks through its spawner notices that one's death. The others must be told.
+        let started =
+            Self::spawn(command, if talk { Signal::KILL } else { Signal::TERM }).and_then(|mut process| {
+                let Child { stdin, stdout, .. } = &mut process.child;
+                let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
+                process.relay_output(|_| labelled(name, OutputStream::Err)).map(|()| (process, pipes))
+            });
         started.map_err(|cause| {
             Error::new(format!("cannot run {}: {}", command.get_program().display(), explain(&cause)))
         })
     }
 
-    /// The process's group gets the signal `death_signal` if we die.
-    fn spawn(command: &mut Command, death_signal: &str) -> io::Result<Self> {
+    /// The process's group gets the signal `ending` if we die.
+    fn spawn(command: &mut Command, ending: Signal) -> io::Result<Self> {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()?;
         // The process can do without a guard, and may already have left the group that it would join.
-        Ok(Self { guard: guard(Pid::from_child(&child), death_signal).ok(), child, relays: Vec::new() })
+        Ok(Self { guard: guard(Pid::from_child(&child), ending).ok(), child, ending, relays: Vec::new() })
     }
 
     /// Lets the process outlive us.
@@ -171,6 +176,15 @@ impl ProcessGroup {
         status.exit_status().map(|code| code << 8).or(status.terminating_signal()).map(ExitStatus::from_raw)
     }
 
+    pub fn tree(&self) -> ProcessTree {
+        ProcessTree { leader: Pid::from_child(&self.child), guard: self.guard.as_ref().map(Pid::from_child) }
+    }
+
+    /// Has a spawner end.
+    pub fn terminate(&self) {
+        self.signal(self.ending.as_raw());
+    }
+
     /// Sends a signal to the process and to all that it has started.
     pub fn signal(&self, signal: i32) {
         // The group is ours until its leader is reaped.
@@ -185,5 +199,7 @@ impl Drop for ProcessGroup {
         self.signal(Signal::KILL.as_raw());
         self.child.wait().ok();
         self.release();
+        // The orphans that we adopted would otherwise pile up in a job that replaces many nodes.
+        while let Ok(Some(_)) = waitpgid(Pid::from_child(&self.child), WaitOptions::NOHANG) {}
     }
 }

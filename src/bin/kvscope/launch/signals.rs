@@ -1,10 +1,32 @@
-//! The one queue on which the `supervisor` or an `agent` waits.
+//! The signals that a job may be sent, and the one queue on which the `supervisor` or an `agent` waits.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use kvscope::{Error, Result};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{
+    SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGXCPU,
+};
+
+/// These ask a job to stop.
+pub const STOPS: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
+/// These warn a job that its time is short. What follows is the workers' decision.
+pub const WARNINGS: [i32; 5] = [SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM, SIGURG];
+
+/// Has a program start with these signals ignored. It may still install handlers of its own.
+pub fn ignore_in(command: &mut Command, signals: Vec<i32>) {
+    let ignore = move || {
+        for &signal in &signals {
+            // SAFETY: no handler is involved.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls that are allowed between fork and exec.
+    unsafe { command.pre_exec(ignore) };
+}
 
 /// Caught signals. `SIGCHLD` says only that a node may have changed, so other threads send it too.
 pub struct Signals {
@@ -13,10 +35,10 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Catches `SIGCHLD`, the signals that ask a process to stop, and `others`.
-    pub fn watch(others: &[i32]) -> Result<Self> {
+    /// Catches `SIGCHLD`, the [`STOPS`] and the [`WARNINGS`].
+    pub fn watch() -> Result<Self> {
         let failed = |cause| Error::new(format!("cannot watch for signals: {cause}"));
-        let watched = [SIGCHLD, SIGINT, SIGTERM, SIGHUP].iter().chain(others);
+        let watched = [SIGCHLD].iter().chain(&STOPS).chain(&WARNINGS);
         let mut caught = signal_hook::iterator::Signals::new(watched).map_err(failed)?;
         let (sender, receiver) = channel();
         let queue = sender.clone();

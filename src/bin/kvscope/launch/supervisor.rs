@@ -1,18 +1,18 @@
-//! Watches a job's nodes, each a local `process` or behind an `agent`, and ends them all when one fails or
-//! the launcher is told to stop.
+//! Watches a job's nodes, and ends them all when the job fails or the launcher is told to stop. In a job that
+//! survives losses, it first offers each `node` that has ended badly to `recovery`.
 
 use std::collections::BTreeMap;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use kvscope::Result;
-use signal_hook::consts::{SIGCHLD, SIGKILL, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL, SIGTERM};
+use signal_hook::low_level::signal_name;
 
-use super::agent::connection::{AgentConnection, NodeExit};
-use super::job::NodeName;
+use super::agent::connection::AgentConnection;
+use super::job::{JobSpec, NodeName};
+use super::node::SupervisedNode;
 use super::process::{self, ProcessGroup};
-use super::signals::Signals;
+use super::recovery::Recovery;
+use super::signals::{Signals, WARNINGS};
 use crate::console::warn;
 
 /// How long the other nodes get to report a failure and exit, and then to obey a signal.
@@ -21,60 +21,30 @@ const GRACE: Duration = Duration::from_secs(2);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the agents may all be silent while they hand over their last lines and their traces.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
-
-enum NodeHandle {
-    Local(ProcessGroup),
-    Remote(AgentConnection),
-}
-
-struct SupervisedNode {
-    name: NodeName,
-    handle: NodeHandle,
-    exit: Option<NodeExit>,
-}
-
-impl SupervisedNode {
-    fn is_worker(&self) -> bool {
-        matches!(self.name, NodeName::Worker(_))
-    }
-
-    fn agent(&self) -> Option<&AgentConnection> {
-        match &self.handle {
-            NodeHandle::Local(_) => None,
-            NodeHandle::Remote(agent) => Some(agent),
-        }
-    }
-
-    fn signal(&self, signal: i32) {
-        match &self.handle {
-            NodeHandle::Local(process) => process.signal(signal),
-            NodeHandle::Remote(agent) => agent.signal(signal),
-        }
-    }
-
-    fn status(&self) -> Option<ExitStatus> {
-        self.exit.as_ref()?.as_ref().ok().copied()
-    }
-
-    /// What to say of its failure, and the status to exit with.
-    fn failure(&self) -> Option<(String, u8)> {
-        let host = self.agent().map(|agent| format!(" on {}", agent.host)).unwrap_or_default();
-        let cause = self.exit.as_ref()?.as_ref().map_or_else(String::clone, ExitStatus::to_string);
-        let code =
-            self.status().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        Some((format!("{} failed{host} ({cause})", self.name), code.unwrap_or(1) as u8))
-    }
-}
+/// How soon a stop that takes time is explained. The scheduler has as long to notice that the workers have gone.
+const MOMENT: Duration = Duration::from_millis(500);
+/// How often to look at what gives no signal when it changes.
+const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 /// The running job. Dropping it stops every process.
 pub struct Supervisor<'a> {
+    job: &'a JobSpec,
+    /// The scheduler is the first.
     nodes: Vec<SupervisedNode>,
     /// The programs that run the agents: ssh, mpirun or srun.
     spawners: Vec<ProcessGroup>,
     signals: &'a Signals,
+    scheduler_port: u16,
+    /// Present while the job runs, if it survives losses.
+    recovery: Option<Recovery>,
     /// The nodes that have failed, in order.
     failures: Vec<usize>,
+    /// The first request to stop.
     interruption: Option<i32>,
+    /// Whether a Ctrl-C has followed it.
+    is_hurried: bool,
+    is_warned: bool,
+    inspected: Instant,
 }
 
 /// How a job ended.
@@ -87,22 +57,26 @@ pub enum JobOutcome {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(signals: &'a Signals) -> Self {
+    pub fn new(job: &'a JobSpec, signals: &'a Signals) -> Self {
         process::adopt_orphans();
-        Self { nodes: Vec::new(), spawners: Vec::new(), signals, failures: Vec::new(), interruption: None }
+        Self {
+            job,
+            nodes: Vec::new(),
+            spawners: Vec::new(),
+            signals,
+            scheduler_port: 0,
+            recovery: None,
+            failures: Vec::new(),
+            interruption: None,
+            is_hurried: false,
+            is_warned: false,
+            inspected: Instant::now(),
+        }
     }
 
-    /// Starts a node on this machine.
-    pub fn start(&mut self, node: NodeName, command: Command) -> Result<()> {
-        let name = node.to_string();
-        let process = ProcessGroup::start_node(&name, command, |stream| process::labelled(&name, stream))?;
-        self.nodes.push(SupervisedNode { name: node, handle: NodeHandle::Local(process), exit: None });
-        Ok(())
-    }
-
-    /// Takes charge of a node that an agent runs.
-    pub fn add_remote(&mut self, node: NodeName, agent: AgentConnection) {
-        self.nodes.push(SupervisedNode { name: node, handle: NodeHandle::Remote(agent), exit: None });
+    /// Takes charge of a node. The scheduler must come first.
+    pub fn add(&mut self, node: SupervisedNode) {
+        self.nodes.push(node);
     }
 
     /// Takes charge of a program that runs agents, and returns its index in [`Self::spawners`].
@@ -116,29 +90,34 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Waits for the job to end.
-    pub fn wait(mut self) -> JobOutcome {
+    pub fn wait(mut self, scheduler_port: u16) -> JobOutcome {
         // If we die now, the agents notice and the spawners follow them. One that was signalled would
         // kill its agents before they had tidied up.
         self.spawners.iter_mut().for_each(ProcessGroup::release);
-        let is_aborting = |job: &Self| !job.failures.is_empty() || job.interruption.is_some();
-        self.wait_until(Duration::MAX, |job| {
-            is_aborting(job) || job.nodes.iter().all(|node| !node.is_worker() || node.exit.is_some())
-        });
-        self.wait_until(SHUTDOWN_TIMEOUT, |job| is_aborting(job) || job.has_ended());
-        self.wait_until(GRACE, |job| {
-            job.failures.is_empty() || job.interruption.is_some() || job.has_ended()
-        });
+        self.scheduler_port = scheduler_port;
+        self.recovery = self.job.resilience.map(Recovery::new);
+        self.wait_for_verdict();
+        if self.interruption.is_some() && !self.job.grace_period.is_zero() {
+            self.let_workers_save();
+        }
         let failure = self.root_failure().and_then(SupervisedNode::failure);
-        if !is_aborting(&self) && !self.has_ended() {
+        let recovery = self.recovery.take();
+        if !self.is_aborting() && !self.has_ended() && !recovery.as_ref().is_some_and(Recovery::is_finished) {
             warn("the workers have exited without ending their job; did they create a distributed store?");
         }
-        let failure = match self.stop() {
+        let is_needed = |node| recovery.as_ref().is_none_or(|recovery| !recovery.can_spare(node));
+        let needed: Vec<bool> = self.nodes.iter().map(is_needed).collect();
+        let losses = recovery.map(|recovery| recovery.into_losses(&self.nodes)).unwrap_or_default();
+        self.stop_nodes();
+        let failure = match self.lost_hosts(&needed) {
             // The nodes that failed had only noticed the silence.
             Some(lost_hosts) if failure.is_some() => {
                 Some((format!("the job failed because the launcher lost contact with {lost_hosts}"), 1))
             }
             _ => failure,
         };
+        self.end_processes();
+        list_losses(&losses, self.interruption.is_none() && failure.is_none());
         match (self.interruption, failure) {
             (Some(signal), _) => JobOutcome::Interrupted(signal),
             (None, Some((message, status))) => {
@@ -149,8 +128,73 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    /// Waits until the job has finished, has failed or is interrupted.
+    fn wait_for_verdict(&mut self) {
+        self.wait_until(Duration::MAX, |job| {
+            let is_deciding = job.recovery.as_ref().is_some_and(Recovery::is_deciding);
+            job.is_aborting() || (!is_deciding && job.workers().all(|worker| job.is_over(worker)))
+        });
+        self.wait_until(SHUTDOWN_TIMEOUT, |job| {
+            job.is_aborting() || job.nodes.iter().all(|node| job.is_over(node))
+        });
+        if !self.is_aborting() {
+            self.failures.extend(self.recovery.as_ref().and_then(|recovery| recovery.shortfall(&self.nodes)));
+        }
+        let is_settled =
+            |job: &Self| job.failures.is_empty() || job.interruption.is_some() || job.has_ended();
+        self.wait_until(GRACE, is_settled);
+        // A worker that has saved may exit with an error, to have the job queued again, while others still save.
+        if self.is_warned || self.agents().any(AgentConnection::is_warned) {
+            self.wait_until(self.job.grace_period.saturating_sub(GRACE), |job| {
+                is_settled(job) || job.workers().all(|worker| worker.exit.is_some())
+            });
+        }
+    }
+
+    /// Passes the request to stop on to the workers alone, and gives them the grace period to exit.
+    fn let_workers_save(&mut self) {
+        let Some(signal) = self.interruption else { return };
+        let grace_period = self.job.grace_period;
+        self.nodes.iter_mut().for_each(SupervisedNode::cancel_login);
+        self.workers().for_each(|worker| worker.signal(signal));
+        let has_no_scheduler = |job: &Self| job.nodes[0].exit.is_some();
+        let have_left = |job: &Self| {
+            let has_left = |worker: &SupervisedNode| {
+                worker.exit.is_some() && (worker.condition.is_gone || has_no_scheduler(job))
+            };
+            job.is_hurried || job.workers().all(has_left)
+        };
+        if !self.wait_until(MOMENT.min(grace_period), have_left) {
+            let name = signal_name(signal).unwrap_or_default();
+            warn(format!("got {name}; the workers have {grace_period:?} to exit, or until Ctrl-C"));
+            if !self.wait_until(grace_period.saturating_sub(MOMENT), have_left) {
+                warn("the grace period is over");
+            }
+        }
+        if self.is_hurried || !have_left(self) {
+            self.workers().for_each(|worker| worker.signal(SIGKILL));
+        } else if self.wait_until(MOMENT, has_no_scheduler) {
+            // The servers are finishing their traces.
+            self.wait_until(GRACE, |job| job.is_hurried || job.has_ended());
+        }
+    }
+
+    fn is_aborting(&self) -> bool {
+        !self.failures.is_empty() || self.interruption.is_some()
+    }
+
     fn has_ended(&self) -> bool {
         self.nodes.iter().all(|node| node.exit.is_some())
+    }
+
+    /// Whether the node has ended, or never will by itself.
+    fn is_over(&self, node: &SupervisedNode) -> bool {
+        node.exit.is_some()
+            || self.recovery.as_ref().is_some_and(|recovery| recovery.is_leftover(&self.nodes, node))
+    }
+
+    fn workers(&self) -> impl Iterator<Item = &SupervisedNode> {
+        self.nodes.iter().filter(|node| node.is_worker())
     }
 
     fn agents(&self) -> impl Iterator<Item = &AgentConnection> {
@@ -161,7 +205,7 @@ impl<'a> Supervisor<'a> {
     /// itself finished dying, so one that only reports another's loss comes last.
     fn root_failure(&self) -> Option<&SupervisedNode> {
         self.failures.iter().map(|&at| &self.nodes[at]).min_by_key(|node| {
-            let may_be_a_report = node.status().is_some_and(|status| status.code() == Some(1));
+            let may_be_a_report = node.code() == Some(1);
             (may_be_a_report, may_be_a_report && !node.is_worker())
         })
     }
@@ -170,51 +214,91 @@ impl<'a> Supervisor<'a> {
     fn wait_until(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let started = Instant::now();
         loop {
-            for (at, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.exit.is_none()) {
-                node.exit = match &node.handle {
-                    NodeHandle::Local(process) => process.status().map(Ok),
-                    NodeHandle::Remote(agent) => agent.exit(),
-                };
-                if node.exit.is_some() && !node.status().is_some_and(|status| status.success()) {
-                    self.failures.push(at);
-                }
-            }
+            self.notice_exits();
+            self.inspect_nodes();
             if done(self) {
                 return true;
             }
-            match self.signals.next(limit.saturating_sub(started.elapsed())) {
-                Some(SIGCHLD) => {}
-                Some(signal) => self.interruption = Some(signal),
-                None => return false,
+            let Some(left) = limit.checked_sub(started.elapsed()) else { return false };
+            let is_polling = self.recovery.is_some() || self.interruption.is_some();
+            match self.signals.next(if is_polling { left.min(POLL_PERIOD) } else { left }) {
+                Some(SIGCHLD) | None => {}
+                Some(signal) if WARNINGS.contains(&signal) => {
+                    self.is_warned = true;
+                    self.workers().for_each(|worker| worker.signal(signal));
+                }
+                Some(signal) if self.interruption.is_none() => self.interruption = Some(signal),
+                // Other signals may come twice: once for every process of the job, and once from our parent.
+                Some(signal) => self.is_hurried |= signal == SIGINT,
             }
         }
     }
 
-    /// Asks every node to stop, and kills those that do not. Returns the [`Self::lost_hosts`].
-    fn stop(&mut self) -> Option<String> {
+    fn notice_exits(&mut self) {
+        for at in 0..self.nodes.len() {
+            let node = &mut self.nodes[at];
+            if node.notice_exit(&mut self.spawners, self.signals) && !node.has_succeeded() {
+                let recovery = self.recovery.as_mut().filter(|_| self.interruption.is_none());
+                if !recovery.is_some_and(|recovery| recovery.accept(&self.nodes, at)) {
+                    self.failures.push(at);
+                }
+            }
+        }
+        if !self.is_aborting()
+            && let Some(recovery) = &mut self.recovery
+        {
+            self.failures.extend(recovery.advance(&mut self.nodes));
+        }
+    }
+
+    /// Looks at the processes of the nodes whose exit statuses do not say enough.
+    fn inspect_nodes(&mut self) {
+        if self.inspected.elapsed() < POLL_PERIOD {
+            return;
+        }
+        for node in &mut self.nodes {
+            let may_be_saving = self.interruption.is_some()
+                && node.is_worker()
+                && node.exit.is_some()
+                && !node.condition.is_gone;
+            if may_be_saving || self.recovery.as_ref().is_some_and(|recovery| recovery.watches(node)) {
+                node.inspect(self.scheduler_port);
+            }
+        }
+        self.inspected = Instant::now();
+    }
+
+    /// Asks every node to stop, and kills those that do not.
+    fn stop_nodes(&mut self) {
+        self.nodes.iter_mut().for_each(SupervisedNode::cancel_login);
         self.nodes
             .iter()
             .filter(|node| node.exit.is_none())
             .filter_map(SupervisedNode::agent)
             .for_each(AgentConnection::ping);
-        self.nodes.iter().for_each(|node| node.signal(self.interruption.unwrap_or(SIGTERM)));
-        self.wait_until(GRACE, Self::has_ended);
+        for node in &self.nodes {
+            let is_ours =
+                node.name == NodeName::Scheduler || (!node.is_worker() && self.job.server_line.is_none());
+            // Ours would take the request for a warning, and serve on.
+            let is_deaf = (is_ours && node.exit.is_none()) || node.condition.is_frozen;
+            node.signal(if is_deaf { SIGKILL } else { self.interruption.unwrap_or(SIGTERM) });
+        }
+        self.wait_until(GRACE, |job| job.is_hurried || job.has_ended());
         self.nodes.iter().for_each(|node| node.signal(SIGKILL));
         self.drain_agents();
-        let lost_hosts = self.lost_hosts();
-        let nodes = self.nodes.drain(..).filter_map(|node| match node.handle {
-            NodeHandle::Local(process) => Some(process),
-            NodeHandle::Remote(_) => None,
-        });
-        process::end_all(nodes.chain(self.spawners.drain(..)), GRACE);
-        lost_hosts
     }
 
-    /// The hosts whose agents did not answer while the job was stopped, as in `node2 (worker1, server0)`.
-    fn lost_hosts(&self) -> Option<String> {
+    fn end_processes(&mut self) {
+        let nodes = self.nodes.drain(..).flat_map(SupervisedNode::into_local_processes);
+        process::end_all(nodes.chain(self.spawners.drain(..)), GRACE);
+    }
+
+    /// The hosts of the `needed` nodes whose agents did not answer while the job was stopped, as in
+    /// `node2 (worker1, server0)`.
+    fn lost_hosts(&self, needed: &[bool]) -> Option<String> {
         let mut hosts = BTreeMap::<&str, Vec<String>>::new();
-        for node in &self.nodes {
-            if let Some(agent) = node.agent().filter(|agent| agent.is_silent()) {
+        for (node, &is_needed) in self.nodes.iter().zip(needed) {
+            if let Some(agent) = node.agent().filter(|agent| is_needed && agent.silence().is_some()) {
                 hosts.entry(&agent.host).or_default().push(node.name.to_string());
             }
         }
@@ -242,7 +326,7 @@ impl<'a> Supervisor<'a> {
         }
         let spawners_ended = |job: &Self| job.spawners.iter().all(|spawner| spawner.status().is_some());
         if self.agents().next().is_none() || !self.wait_until(GRACE, spawners_ended) {
-            self.spawners.iter().for_each(|spawner| spawner.signal(SIGTERM));
+            self.spawners.iter().for_each(ProcessGroup::terminate);
             self.wait_until(2 * GRACE, spawners_ended);
         }
         self.interruption = earlier.or(self.interruption);
@@ -251,6 +335,21 @@ impl<'a> Supervisor<'a> {
 
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
-        self.stop();
+        self.stop_nodes();
+        self.end_processes();
     }
+}
+
+fn list_losses(losses: &[String], has_finished: bool) {
+    let count = match losses.len() {
+        0 => return,
+        1 => "1 node".to_owned(),
+        count => format!("{count} nodes"),
+    };
+    warn(if has_finished {
+        format!("the job finished, but lost {count}:")
+    } else {
+        format!("the job lost {count}:")
+    });
+    losses.iter().for_each(|loss| warn(format!("  {loss}")));
 }

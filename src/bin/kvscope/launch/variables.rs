@@ -49,6 +49,12 @@ pub fn p3() -> Variables {
     vec![("DMLC_PS_VAN_TYPE".into(), "p3".into()), ("DMLC_PS_WATER_MARK".into(), "10".into())]
 }
 
+/// The value that these variables, or else this process, give the nodes for `name`. An empty one is none.
+pub fn value_of(variables: &Variables, name: &str) -> Option<OsString> {
+    let given = variables.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.clone());
+    given.or_else(|| std::env::var_os(name)).filter(|value| !value.is_empty())
+}
+
 /// Whether `command` will have a value for this variable, of its own or from us. An empty one is none.
 pub fn is_set_for(command: &Command, name: &str) -> bool {
     let given =

@@ -10,6 +10,7 @@ use std::net::{IpAddr, SocketAddr};
 use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
+use crate::launch::condition::Condition;
 use crate::launch::job::JobSpec;
 use crate::launch::torch::TorchRank;
 
@@ -17,7 +18,7 @@ use crate::launch::torch::TorchRank;
 pub const BOOTSTRAP_VARIABLE: &str = "KVSCOPE_AGENT";
 /// The suffix counts changes to this file's formats, so that two builds of one version cannot misread
 /// each other.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
 /// Marks the hello, since a shell's startup files may print before it.
 const MARK: &str = "kvscope-agent ";
 /// How much may come before the hello's end.
@@ -37,13 +38,15 @@ pub struct LaunchPlan {
 }
 
 /// What the launcher tells an agent once every task has one.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Assignment {
     pub task: usize,
     /// Absent if the agent's bootstrap has it.
     pub plan: Option<LaunchPlan>,
     /// Absent for a server.
     pub torch_rank: Option<TorchRank>,
+    /// How many nodes have had this task before.
+    pub predecessors: u32,
 }
 
 /// Tells the tasks of one mpirun or srun how to call the launcher.
@@ -107,20 +110,31 @@ pub enum AgentMessage {
     /// Why the node could not be run.
     #[prost(string, tag = "6")]
     Failed(String),
-    /// The next piece of the node's trace.
+    /// The next piece of a trace, or none at its end. Each node that the agent has run may have one.
     #[prost(bytes, tag = "7")]
     Trace(Vec<u8>),
     /// The agent has left no process, and has sent all that it had.
     #[prost(message, tag = "8")]
     Done(()),
-    /// To the agent: answer with this same message, to show that your host can be reached.
+    /// To the agent: answer with the node's condition, which also shows that your host can be reached.
     #[prost(message, tag = "9")]
     Ping(()),
+    #[prost(message, tag = "10")]
+    Condition(Condition),
+    /// To the agent: your node has ended, so kill what is left of it.
+    #[prost(message, tag = "11")]
+    Clear(()),
+    /// To the agent: start another node in its place, which has this many predecessors.
+    #[prost(uint32, tag = "12")]
+    Restart(u32),
+    /// The agent has been sent a signal by someone else, and has passed it on.
+    #[prost(message, tag = "13")]
+    Warned(()),
 }
 
 #[derive(prost::Message)]
 struct AgentFrame {
-    #[prost(oneof = "AgentMessage", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9")]
+    #[prost(oneof = "AgentMessage", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
     message: Option<AgentMessage>,
 }
 

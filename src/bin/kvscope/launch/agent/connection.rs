@@ -3,22 +3,32 @@
 use std::fs::File;
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use kvscope::internal::CaptureFormat;
 use kvscope::{Error, Result};
+use parking_lot::Mutex;
 use signal_hook::consts::SIGCHLD;
 
-use super::channel::{AgentHello, AgentMessage};
+use super::channel::{AgentHello, AgentMessage, Assignment};
 use crate::console::{LabelledOutput, OutputStream, warn};
+use crate::launch::condition::Condition;
 use crate::launch::job::NodeName;
+use crate::launch::node::NodeExit;
 
-/// A node's exit status, or why it has none.
-pub type NodeExit = Result<ExitStatus, String>;
+/// What an agent is to run.
+pub struct RemoteTask {
+    pub node: NodeName,
+    pub host: String,
+    pub assignment: Assignment,
+    /// Where the node's traces go, but for their extensions.
+    pub trace: Option<PathBuf>,
+}
 
 /// An agent that has said hello, and waits to be started.
 pub struct PendingAgent {
@@ -29,11 +39,13 @@ pub struct PendingAgent {
 
 #[derive(Default)]
 struct AgentState {
-    exit: OnceLock<NodeExit>,
+    exit: Mutex<Option<NodeExit>>,
+    condition: Mutex<Condition>,
+    is_warned: AtomicBool,
     received: AtomicU64,
     closed: AtomicBool,
-    /// Whether a ping has been sent and nothing has arrived since.
-    is_pinged: AtomicBool,
+    /// When a ping was sent, if nothing has arrived since.
+    pinged: Mutex<Option<Instant>>,
     /// Whether a message is being printed or stored. That can block, and then nothing more is read.
     is_busy: AtomicBool,
 }
@@ -46,20 +58,22 @@ pub struct AgentConnection {
 }
 
 impl AgentConnection {
-    /// Starts the node. Its trace goes to `trace` plus an extension, and `wake` gets `SIGCHLD` when its state changes.
+    /// Starts the node. `wake` gets `SIGCHLD` when its state changes.
     pub fn start(
-        node: NodeName,
+        task: &RemoteTask,
+        predecessors: u32,
         agent: PendingAgent,
-        payload: Vec<u8>,
-        trace: Option<PathBuf>,
         wake: Sender<i32>,
     ) -> Result<Self> {
-        let PendingAgent { hello, reader, writer } = agent;
-        let agent = Self { host: hello.host, writer, state: Arc::default() };
+        let assignment = Assignment { predecessors, ..task.assignment.clone() };
+        let payload = serde_json::to_vec(&assignment).map_err(Error::new)?;
+        let PendingAgent { reader, writer, .. } = agent;
+        let agent = Self { host: task.host.clone(), writer, state: Arc::default() };
+        let node = task.node;
+        let trace = TraceDownload { stem: task.trace.clone(), file: None };
         let state = agent.state.clone();
         let listen = move || {
-            listen(node, reader, &state, TraceDownload { path: trace, file: None }, &wake);
-            state.exit.get_or_init(|| Err("the launcher lost its connection to the host".to_owned()));
+            listen(node, reader, &state, trace, &wake);
             state.closed.store(true, Ordering::Release);
             wake.send(SIGCHLD).ok();
         };
@@ -77,21 +91,46 @@ impl AgentConnection {
         self.send(AgentMessage::Signal(signal));
     }
 
-    /// Asks for a sign of life, unless the connection has already ended.
+    pub fn clear(&self) {
+        self.send(AgentMessage::Clear(()));
+    }
+
+    /// Has the agent start another node, in the place of one that has ended.
+    pub fn restart(&self, predecessors: u32) {
+        *self.state.exit.lock() = None;
+        *self.state.condition.lock() = Condition::default();
+        self.send(AgentMessage::Restart(predecessors));
+    }
+
+    /// Asks for the node's condition, unless the connection has ended or an answer is still to come.
     pub fn ping(&self) {
-        if !self.is_closed() {
-            self.state.is_pinged.store(true, Ordering::SeqCst);
+        let mut pinged = self.state.pinged.lock();
+        if !self.is_closed() && pinged.is_none() {
+            *pinged = Some(Instant::now());
+            drop(pinged);
             self.send(AgentMessage::Ping(()));
         }
     }
 
-    /// Whether the agent has sent nothing since [`Self::ping`], although we were listening.
-    pub fn is_silent(&self) -> bool {
-        self.state.is_pinged.load(Ordering::SeqCst) && !self.state.is_busy.load(Ordering::SeqCst)
+    /// For how long the agent has sent nothing since [`Self::ping`], although we were listening.
+    pub fn silence(&self) -> Option<Duration> {
+        let pinged = *self.state.pinged.lock();
+        pinged.filter(|_| !self.state.is_busy.load(Ordering::SeqCst)).map(|time| time.elapsed())
+    }
+
+    /// The last answer to [`Self::ping`].
+    pub fn condition(&self) -> Condition {
+        let condition = *self.state.condition.lock();
+        Condition { is_gone: condition.is_gone || self.is_closed(), ..condition }
+    }
+
+    pub fn is_warned(&self) -> bool {
+        self.state.is_warned.load(Ordering::Relaxed)
     }
 
     pub fn exit(&self) -> Option<NodeExit> {
-        self.state.exit.get().cloned()
+        let is_closed = self.is_closed();
+        self.state.exit.lock().clone().or(is_closed.then_some(NodeExit::Disconnected))
     }
 
     /// How many messages have arrived.
@@ -113,7 +152,7 @@ fn listen(
     wake: &Sender<i32>,
 ) {
     let end = |exit| {
-        state.exit.set(exit).ok();
+        state.exit.lock().get_or_insert(exit);
         wake.send(SIGCHLD).ok();
     };
     let mut stdout = LabelledOutput::new(&node.to_string(), OutputStream::Out);
@@ -121,15 +160,21 @@ fn listen(
     while let Ok(message) = AgentMessage::read(&mut reader) {
         state.received.fetch_add(1, Ordering::Relaxed);
         state.is_busy.store(true, Ordering::SeqCst);
-        state.is_pinged.store(false, Ordering::SeqCst);
+        *state.pinged.lock() = None;
         match message {
             AgentMessage::Stdout(chunk) => stdout.write(&chunk),
             AgentMessage::Stderr(chunk) => stderr.write(&chunk),
-            AgentMessage::Exited(status) => end(Ok(ExitStatus::from_raw(status))),
-            AgentMessage::Failed(cause) => end(Err(cause)),
+            AgentMessage::Exited(status) => end(NodeExit::Exited(ExitStatus::from_raw(status))),
+            AgentMessage::Failed(cause) => end(NodeExit::NotStarted(cause)),
             AgentMessage::Trace(piece) => trace.add(&piece),
-            AgentMessage::Ping(()) => {}
-            AgentMessage::Done(()) | AgentMessage::Start(_) | AgentMessage::Signal(_) => break,
+            AgentMessage::Condition(condition) => *state.condition.lock() = condition,
+            AgentMessage::Warned(()) => state.is_warned.store(true, Ordering::Relaxed),
+            AgentMessage::Done(())
+            | AgentMessage::Start(_)
+            | AgentMessage::Signal(_)
+            | AgentMessage::Ping(())
+            | AgentMessage::Clear(())
+            | AgentMessage::Restart(_) => break,
         }
         state.is_busy.store(false, Ordering::SeqCst);
     }
@@ -138,22 +183,36 @@ fn listen(
     stderr.write(&[]);
 }
 
-/// A trace as it arrives. A node that never joined has none, so the file is made at the first piece.
+/// Traces as they arrive. A node that never joined has none, so each file is made at its first piece.
 struct TraceDownload {
-    path: Option<PathBuf>,
+    stem: Option<PathBuf>,
     file: Option<File>,
 }
 
 impl TraceDownload {
     fn add(&mut self, piece: &[u8]) {
-        let Some(path) = &mut self.path else { return };
-        if self.file.is_none() {
-            path.set_extension(CaptureFormat::of(piece).extension());
+        let Some(stem) = &self.stem else { return };
+        if piece.is_empty() {
+            self.file = None;
+            return;
         }
-        let file = self.file.take().map_or_else(|| File::create(&path), io::Result::Ok);
+        let file = self.file.take().map_or_else(|| create_beside_others(stem, CaptureFormat::of(piece)), Ok);
         if let Err(cause) = file.and_then(|file| self.file.insert(file).write_all(piece)) {
-            warn(format!("cannot write {}: {cause}", path.display()));
-            self.path = None;
+            warn(format!("cannot write the trace {}: {cause}", stem.display()));
+            self.stem = None;
         }
+    }
+}
+
+/// Makes `worker0.kvcap`, or after a predecessor's, `worker0.2.kvcap` and so on, as the library does.
+fn create_beside_others(stem: &Path, format: CaptureFormat) -> io::Result<File> {
+    let mut path = stem.with_extension(format.extension());
+    let mut number = 1;
+    loop {
+        match File::create_new(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            created => return created,
+        }
+        path = stem.with_extension(format!("{number}.{}", format.extension()));
     }
 }

@@ -1,4 +1,5 @@
-//! `kvscope agent`, the far end of the `channel`: runs one node, and kills it if the launcher goes.
+//! `kvscope agent`, the far end of the `channel`: runs one node and any replacements, and kills it if the
+//! launcher goes.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -7,19 +8,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 use parking_lot::Mutex;
-use signal_hook::consts::{SIGCHLD, SIGKILL, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGCHLD, SIGKILL};
 use tempfile::TempDir;
 
 use super::channel::{
     AgentBootstrap, AgentHello, AgentMessage, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION,
 };
 use crate::console::{OutputStream, warn};
+use crate::launch::job::REPLACEMENT_VARIABLE;
 use crate::launch::process::{self, ProcessGroup};
 use crate::launch::signals::Signals;
 use crate::launch::variables::is_set_for;
@@ -38,6 +40,12 @@ struct LauncherConnection(Arc<Mutex<File>>);
 impl LauncherConnection {
     fn send(&self, message: AgentMessage) {
         message.write(&*self.0.lock()).ok();
+    }
+
+    /// A message may wait behind output that nobody reads, which must not hold up a signal.
+    fn send_later(&self, message: AgentMessage) {
+        let launcher = self.clone();
+        std::thread::Builder::new().spawn(move || launcher.send(message)).ok();
     }
 }
 
@@ -74,33 +82,25 @@ pub fn run_agent() -> Result<()> {
     // PyTorch listens at worker 0's.
     let _free_port = (assignment.task == 0).then_some(free_port);
 
-    // Slurm warns of a time limit with a user signal, which is meant for the node.
-    let signals = Signals::watch(&[SIGUSR1, SIGUSR2])?;
-    let queue = signals.sender();
+    let signals = Signals::watch()?;
+    let wake = signals.sender();
+    let (sender, orders) = channel();
     let launcher = LauncherConnection(Arc::new(Mutex::new(writer)));
-    let replies = launcher.clone();
-    std::thread::Builder::new().spawn(move || listen(reader, &queue, &replies)).map_err(Error::new)?;
-    if let Err(error) = run_node(&plan, &assignment, &signals, &launcher) {
+    std::thread::Builder::new().spawn(move || listen(reader, &sender, &wake)).map_err(Error::new)?;
+    if let Err(error) = run_nodes(&plan, assignment, &signals, &orders, &launcher) {
         launcher.send(AgentMessage::Failed(error.to_string()));
     }
     launcher.send(AgentMessage::Done(()));
     Ok(())
 }
 
-/// Puts the launcher's signals in the `queue`, and `SIGKILL` when the launcher goes.
-fn listen(mut reader: impl Read, queue: &Sender<i32>, launcher: &LauncherConnection) {
-    loop {
-        match AgentMessage::read(&mut reader) {
-            Ok(AgentMessage::Signal(signal)) => queue.send(signal).unwrap_or_default(),
-            Ok(ping @ AgentMessage::Ping(())) => {
-                // The answer may wait behind output that nobody reads, which must not hold up a signal.
-                let launcher = launcher.clone();
-                std::thread::Builder::new().spawn(move || launcher.send(ping)).ok();
-            }
-            _ => break,
-        }
+/// Queues the launcher's messages as `orders`, and `SIGKILL` when the launcher goes.
+fn listen(mut reader: impl Read, orders: &Sender<AgentMessage>, wake: &Sender<i32>) {
+    let messages = std::iter::from_fn(|| AgentMessage::read(&mut reader).ok());
+    for message in messages.chain([AgentMessage::Signal(SIGKILL)]) {
+        orders.send(message).ok();
+        wake.send(SIGCHLD).ok();
     }
-    queue.send(SIGKILL).ok();
 }
 
 fn read_bootstrap(text: &str) -> Result<AgentBootstrap> {
@@ -136,39 +136,79 @@ fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
     Ok((copy(&stream)?, OwnedFd::from(stream).into()))
 }
 
-/// Runs the node until the launcher sends `SIGKILL` or goes, and then sends its trace.
-fn run_node(
+/// Runs the node and its replacements until the launcher sends `SIGKILL` or goes, and then sends their traces.
+fn run_nodes(
     plan: &LaunchPlan,
-    assignment: &Assignment,
+    mut assignment: Assignment,
     signals: &Signals,
+    orders: &Receiver<AgentMessage>,
     launcher: &LauncherConnection,
 ) -> Result<()> {
     let traces = plan.profile.then(|| TempDir::with_prefix("kvscope-")).transpose();
     let traces =
         traces.map_err(|cause| Error::new(format!("cannot make a directory for the trace: {cause}")))?;
-    let process = start_node(plan, assignment, traces.as_ref().map(TempDir::path), launcher)?;
+    let directory = std::fs::canonicalize(&plan.directory)
+        .and_then(|directory| std::env::set_current_dir(&directory).map(|()| directory));
+    let directory = directory.map_err(|cause| {
+        Error::new(format!(
+            "cannot enter {}: {cause}; share it, or use --sync-dst-dir",
+            plan.directory.display()
+        ))
+    })?;
+    let outcome = loop {
+        let process =
+            match start_node(plan, &assignment, &directory, traces.as_ref().map(TempDir::path), launcher) {
+                Ok(process) => process,
+                Err(error) => break Err(error),
+            };
+        let restart = watch_node(&process, plan.scheduler.port(), signals, orders, launcher);
+        process::end_all([process], LAST_LINES);
+        let Some(predecessors) = restart else { break Ok(()) };
+        assignment.predecessors = predecessors;
+    };
+    if let Some(Err(cause)) = traces.map(|traces| send_traces(traces.path(), launcher)) {
+        warn(format!("cannot read the trace on {}: {cause}", host_name()));
+    }
+    outcome
+}
+
+/// Passes on signals and reports the node's exit. Returns the predecessors of the next node, if there is one.
+fn watch_node(
+    process: &ProcessGroup,
+    scheduler_port: u16,
+    signals: &Signals,
+    orders: &Receiver<AgentMessage>,
+    launcher: &LauncherConnection,
+) -> Option<u32> {
     let mut running = true;
     loop {
-        match signals.next(Duration::MAX) {
-            Some(SIGKILL) | None => break,
-            Some(SIGCHLD) => {}
-            Some(signal) => process.signal(signal),
+        for order in orders.try_iter() {
+            match order {
+                AgentMessage::Signal(signal) if signal != SIGKILL => process.signal(signal),
+                AgentMessage::Ping(()) => {
+                    launcher.send_later(AgentMessage::Condition(process.tree().condition(scheduler_port)));
+                }
+                AgentMessage::Clear(()) => process.signal(SIGKILL),
+                AgentMessage::Restart(predecessors) => return Some(predecessors),
+                _ => return None,
+            }
         }
         if running && let Some(status) = process.status() {
             launcher.send(AgentMessage::Exited(status.into_raw()));
             running = false;
         }
+        // Slurm signals its tasks, which are the agents, and means their nodes.
+        if let Some(signal) = Some(signals.next(Duration::MAX)?).filter(|&signal| signal != SIGCHLD) {
+            launcher.send_later(AgentMessage::Warned(()));
+            process.signal(signal);
+        }
     }
-    process::end_all([process], LAST_LINES);
-    if let Some(Err(cause)) = traces.map(|traces| send_trace(traces.path(), launcher)) {
-        warn(format!("cannot read the trace on {}: {cause}", host_name()));
-    }
-    Ok(())
 }
 
 fn start_node(
     plan: &LaunchPlan,
     assignment: &Assignment,
+    directory: &Path,
     traces: Option<&Path>,
     launcher: &LauncherConnection,
 ) -> Result<ProcessGroup> {
@@ -179,14 +219,7 @@ fn start_node(
         .ok_or_else(|| Error::new("there are more tasks than nodes"))?;
     let mut command = plan.job.command(node, plan.scheduler, traces)?;
     assignment.torch_rank.iter().for_each(|rank| rank.apply(&mut command));
-    let directory = std::fs::canonicalize(&plan.directory)
-        .and_then(|directory| std::env::set_current_dir(&directory).map(|()| directory));
-    let directory = directory.map_err(|cause| {
-        Error::new(format!(
-            "cannot enter {}: {cause}; share it, or use --sync-dst-dir",
-            plan.directory.display()
-        ))
-    })?;
+    command.env(REPLACEMENT_VARIABLE, assignment.predecessors.to_string());
     command.env("PWD", directory).env_remove(BOOTSTRAP_VARIABLE);
     // Left to itself, a stock node would take the first interface, whether or not that leads anywhere.
     if !is_set_for(&command, "DMLC_INTERFACE") {
@@ -201,7 +234,7 @@ fn start_node(
     }
     limits::allow_open_files(plan.job.open_files());
     process::adopt_orphans();
-    ProcessGroup::start_node(&node.to_string(), command, |stream| {
+    ProcessGroup::start_node(&node.to_string(), &mut command, |stream| {
         let launcher = launcher.clone();
         move |chunk: &[u8]| {
             launcher.send(match stream {
@@ -212,18 +245,21 @@ fn start_node(
     })
 }
 
-/// Sends the one trace in `directory`, if the node made it. A hidden file is unfinished.
-fn send_trace(directory: &Path, launcher: &LauncherConnection) -> io::Result<()> {
-    let mut entries = directory.read_dir()?.flatten();
-    let Some(entry) = entries.find(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) else {
-        return Ok(());
-    };
-    let file = File::open(entry.path())?;
-    loop {
-        let mut piece = Vec::new();
-        if (&file).take(TRACE_PIECE).read_to_end(&mut piece)? == 0 {
-            return Ok(());
+/// Sends the traces that the nodes made in `directory`, the oldest first. A hidden file is unfinished.
+fn send_traces(directory: &Path, launcher: &LauncherConnection) -> io::Result<()> {
+    let mut names: Vec<_> = directory.read_dir()?.flatten().map(|entry| entry.file_name()).collect();
+    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
+    names.sort_by_key(|name| (name.len(), name.clone()));
+    for name in names {
+        let file = File::open(directory.join(name))?;
+        loop {
+            let mut piece = Vec::new();
+            let length = (&file).take(TRACE_PIECE).read_to_end(&mut piece)?;
+            launcher.send(AgentMessage::Trace(piece));
+            if length == 0 {
+                break;
+            }
         }
-        launcher.send(AgentMessage::Trace(piece));
     }
+    Ok(())
 }

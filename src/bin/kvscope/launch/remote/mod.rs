@@ -1,8 +1,9 @@
 //! Runs a job's servers and workers on a cluster. The scheduler stays with the launcher.
 //!
 //! `ssh` or `tasks` makes the commands that start one `agent` for each node. The `rendezvous` runs them and
-//! waits for every agent, and the `supervisor` then takes over.
+//! waits for every agent, and the `supervisor` then takes over. A `login` replaces an agent that is lost.
 
+mod login;
 mod rendezvous;
 mod spawner;
 mod ssh;
@@ -11,19 +12,22 @@ mod tasks;
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 
+pub use self::login::Login;
 use self::rendezvous::{AgentListener, AgentRendezvous};
 use self::spawner::{Spawner, agent_command};
 use super::address;
 use super::agent::channel::{AgentBootstrap, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
-use super::agent::connection::{AgentConnection, PendingAgent};
+use super::agent::connection::{AgentConnection, PendingAgent, RemoteTask};
 use super::hostfile::{HostEntry, HostFile};
 use super::job::{JobSpec, NodeName, own_path};
+use super::node::SupervisedNode;
 use super::ports::{self, Reservation};
-use super::signals::Signals;
+use super::signals::{self, Signals, WARNINGS};
 use super::supervisor::{JobOutcome, Supervisor};
 use super::torch::TorchRank;
 
@@ -54,7 +58,7 @@ impl RemoteLauncher {
             signals,
             here,
             chosen: address::chosen()?,
-            supervisor: Supervisor::new(signals),
+            supervisor: Supervisor::new(job, signals),
         };
         let names =
             |hosts: &[HostEntry]| hosts.iter().map(|host| host.name.clone()).chain([host_name()]).collect();
@@ -95,11 +99,11 @@ impl Attempt<'_> {
             Ok(agents) => agents,
             Err(signal) => return Ok(JobOutcome::Interrupted(signal)),
         };
-        agents.iter_mut().zip(places).for_each(|(agent, host)| agent.hello.host.clone_from(&host.name));
+        agents.iter_mut().zip(&places).for_each(|(agent, host)| agent.hello.host.clone_from(&host.name));
         let clients = agents.iter().filter_map(|agent| agent.hello.client);
         let (plan, _port) =
             self.plan(self.chosen.map_or_else(|| address::first_outside(clients), Ok)?, directory)?;
-        self.start(&plan, agents, Some(&plan))
+        self.start(&plan, agents, places.iter().map(|host| ssh::command(host, &programs)).collect())
     }
 
     /// The agents find the plan in their environment, and call back from the `hosts`.
@@ -126,6 +130,8 @@ impl Attempt<'_> {
             command.env(BOOTSTRAP_VARIABLE, serde_json::to_string(&bootstrap).map_err(Error::new)?);
             // A launcher that is itself an MPI task must not pass its own rank on to srun's.
             command.env_remove("OMPI_COMM_WORLD_RANK").args(agent_command(&[own_path()?.into()]));
+            // Each catches the warnings that it can pass on, and must not die of the others.
+            signals::ignore_in(&mut command, WARNINGS.to_vec());
             // Each has a batch to itself, because two mpiruns that start together race to make one directory.
             batches.push(vec![Spawner {
                 name: command.get_program().display().to_string(),
@@ -135,7 +141,7 @@ impl Attempt<'_> {
             }]);
         }
         match self.gather(Some(listener), batches)? {
-            Ok(agents) => self.start(&plan, agents, None),
+            Ok(agents) => self.start(&plan, agents, Vec::new()),
             Err(signal) => Ok(JobOutcome::Interrupted(signal)),
         }
     }
@@ -162,17 +168,17 @@ impl Attempt<'_> {
         Ok(Ok(rendezvous.into_agents()))
     }
 
-    /// Starts the scheduler, gives each agent its task and any `sent_plan`, and waits for the job to end.
+    /// Starts the scheduler, gives each agent its task, and waits for the job to end. Agents that came through
+    /// ssh, by one of the `logins` each, are also sent the plan.
     fn start(
         mut self,
         plan: &LaunchPlan,
         agents: Vec<PendingAgent>,
-        sent_plan: Option<&LaunchPlan>,
+        logins: Vec<Command>,
     ) -> Result<JobOutcome> {
-        self.supervisor.start(
-            NodeName::Scheduler,
-            self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?,
-        )?;
+        let scheduler = self.job.command(NodeName::Scheduler, plan.scheduler, self.traces)?;
+        self.supervisor.add(SupervisedNode::local(NodeName::Scheduler, scheduler)?);
+        let mut logins = logins.into_iter();
         let mut torch_ranks =
             torch_ranks(&agents[..self.job.workers.into()], plan.scheduler.ip()).into_iter();
         for (task, (node, agent)) in self.job.tasks().into_iter().zip(agents).enumerate() {
@@ -183,14 +189,14 @@ impl Attempt<'_> {
             };
             let trace = self.traces.map(|directory| directory.join(name));
             let torch_rank = torch_ranks.next().filter(|_| self.job.sets_torch_variables);
-            let assignment = Assignment { task, plan: sent_plan.cloned(), torch_rank };
-            let payload = serde_json::to_vec(&assignment).map_err(Error::new)?;
-            self.supervisor.add_remote(
-                node,
-                AgentConnection::start(node, agent, payload, trace, self.signals.sender())?,
-            );
+            let ssh = logins.next();
+            let assignment =
+                Assignment { task, plan: ssh.is_some().then(|| plan.clone()), torch_rank, predecessors: 0 };
+            let task = RemoteTask { node, host: agent.hello.host.clone(), assignment, trace };
+            let agent = AgentConnection::start(&task, 0, agent, self.signals.sender())?;
+            self.supervisor.add(SupervisedNode::remote(node, agent, ssh.map(|ssh| Login::new(ssh, task))));
         }
-        Ok(self.supervisor.wait())
+        Ok(self.supervisor.wait(plan.scheduler.port()))
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use kvscope::{Error, Result};
 use sha2::{Digest, Sha256};
-use signal_hook::consts::SIGCHLD;
+use signal_hook::consts::{SIGCHLD, SIGURG};
 
 use super::spawner::Spawner;
 use crate::launch::address;
@@ -69,8 +69,8 @@ impl AgentRendezvous {
         signals: &Signals,
     ) -> Result<Option<i32>> {
         let mut started = Vec::new();
-        for Spawner { name, command, tasks, hint } in spawners {
-            let (process, pipes) = ProcessGroup::start_spawner(&name, command, self.listener.is_none())?;
+        for Spawner { name, mut command, tasks, hint } in spawners {
+            let (process, pipes) = ProcessGroup::start_spawner(&name, &mut command, self.listener.is_none())?;
             if let Some(pipes) = pipes {
                 let task = tasks.start;
                 self.greet(move || greet_through(pipes).map(|agent| (task, agent)))?;
@@ -95,7 +95,10 @@ impl AgentRendezvous {
                     return Err(Error::new(format!("{name} ended before the job began ({status}){hint}")));
                 }
             }
-            if let Some(signal) = signals.next(POLL_PERIOD).filter(|&signal| signal != SIGCHLD) {
+            // There is no worker yet to heed a warning, so each signal does what it does by default.
+            if let Some(signal) =
+                signals.next(POLL_PERIOD).filter(|signal| ![SIGCHLD, SIGURG].contains(signal))
+            {
                 return Ok(Some(signal));
             }
         }
@@ -133,7 +136,7 @@ impl AgentRendezvous {
     }
 }
 
-fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
+pub fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
     let mut reader = Box::new(BufReader::new(output));
     Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent {
         hello,

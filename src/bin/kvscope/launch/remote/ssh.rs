@@ -11,6 +11,7 @@ use super::spawner::{Spawner, agent_command};
 use crate::launch::hostfile::{HostEntry, HostFile, in_worker_order};
 use crate::launch::job::JobSpec;
 use crate::launch::process;
+use crate::launch::signals::{self, STOPS, WARNINGS};
 use crate::text::shell_line;
 
 /// By default an sshd begins to drop connections once ten are logging in.
@@ -30,19 +31,27 @@ pub fn place<'a>(hosts: &'a [HostEntry], job: &JobSpec) -> Vec<&'a HostEntry> {
     slots.cycle().take(job.workers.into()).chain(hosts.iter().cycle().take(job.servers.into())).collect()
 }
 
-/// The spawners for tasks on these hosts, in groups that may start together. `programs` are the
-/// places where kvscope may be.
+/// The ssh that runs an agent on this host. `programs` are the places where kvscope may be.
+pub fn command(host: &HostEntry, programs: &[OsString]) -> Command {
+    let mut command = Command::new("ssh");
+    command
+        .args(options(host))
+        .arg(host.user_prefix() + &host.name)
+        .arg(shell_line(&agent_command(programs)));
+    // A signal to every process of the job would otherwise end the node with its connection.
+    signals::ignore_in(&mut command, [&STOPS[..], &WARNINGS].concat());
+    command
+}
+
+/// The spawners for tasks on these hosts, in groups that may start together.
 pub fn batches(file: &HostFile, places: &[&HostEntry], programs: &[OsString]) -> Vec<Vec<Spawner>> {
     let mut batches = Vec::new();
-    let line = shell_line(&agent_command(programs));
     for (task, host) in places.iter().enumerate() {
-        let mut command = Command::new("ssh");
-        command.args(options(host)).arg(host.user_prefix() + &host.name).arg(&line);
         let batch = places[..task].iter().filter(|other| other.name == host.name).count() / LOGINS_AT_ONCE;
         batches.resize_with(batches.len().max(batch + 1), Vec::new);
         batches[batch].push(Spawner {
             name: format!("ssh {}", host.name),
-            command,
+            command: command(host, programs),
             tasks: task..task + 1,
             hint: file.hint(slice::from_ref(host)),
         });

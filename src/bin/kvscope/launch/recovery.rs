@@ -1,0 +1,212 @@
+//! What the `supervisor` does about the lost nodes of a job that has replicas or a minimum of workers: which
+//! losses the job survives, which nodes are started again, and which are not worth waiting for at its end.
+//!
+//! Whether the job can go on is the scheduler's decision, which it gives by its own exit.
+
+use std::time::{Duration, Instant};
+
+use super::job::{NodeName, Resilience};
+use super::node::{NodeExit, SupervisedNode};
+use crate::console::warn;
+
+/// A node that exits by itself may only be reporting that the job has failed. The scheduler has this long
+/// to say so, before the node counts as lost.
+const VERDICT_DELAY: Duration = Duration::from_millis(500);
+/// A scheduler is not restarted once this many in a row have each died within [`SHORT_LIFE`].
+const MAX_SHORT_LIVES: u32 = 5;
+const SHORT_LIFE: Duration = Duration::from_secs(2);
+/// How long any node may take to exit once the job has finished, whatever state it seems to be in.
+const LAST_MOMENTS: Duration = Duration::from_secs(2);
+/// How long a host may then be silent.
+const MAX_SILENCE: Duration = Duration::from_secs(10);
+
+pub struct Recovery {
+    limits: Resilience,
+    started: Instant,
+    replaced: u32,
+    short_lives: u32,
+    /// The nodes that have ended badly, and when each is to count as lost.
+    suspects: Vec<(usize, Instant)>,
+    /// A line for each loss.
+    losses: Vec<String>,
+    last_lost_worker: Option<usize>,
+    finished: Option<Instant>,
+}
+
+fn scheduler(nodes: &[SupervisedNode]) -> &SupervisedNode {
+    &nodes[0]
+}
+
+fn workers(nodes: &[SupervisedNode]) -> impl Iterator<Item = &SupervisedNode> {
+    nodes.iter().filter(|node| node.is_worker())
+}
+
+fn finished_workers(nodes: &[SupervisedNode]) -> usize {
+    workers(nodes).filter(|worker| worker.has_succeeded()).count()
+}
+
+impl Recovery {
+    pub fn new(limits: Resilience) -> Self {
+        Self {
+            limits,
+            started: Instant::now(),
+            replaced: 0,
+            short_lives: 0,
+            suspects: Vec::new(),
+            losses: Vec::new(),
+            last_lost_worker: None,
+            finished: None,
+        }
+    }
+
+    /// Whether the job may go on without this server or worker.
+    pub fn can_spare(&self, node: &SupervisedNode) -> bool {
+        !node.is_worker() || self.limits.min_workers.is_some()
+    }
+
+    /// Takes charge of a node that has ended badly, unless that fails the job.
+    pub fn accept(&mut self, nodes: &[SupervisedNode], at: usize) -> bool {
+        let node = &nodes[at];
+        let is_survivable = match (node.name, node.code()) {
+            (NodeName::Scheduler, None) => !self.is_crash_loop(node),
+            // A restarted one that gives up after the job's end has only missed that end.
+            (NodeName::Scheduler, Some(_)) => return self.finished.is_some(),
+            _ if node.predecessors == 0 && matches!(node.exit, Some(NodeExit::NotStarted(_))) => false,
+            _ => self.can_spare(node),
+        };
+        if is_survivable {
+            // A shell gives 128 and more for a program that was killed.
+            let delay =
+                if node.code().is_some_and(|code| code < 128) { VERDICT_DELAY } else { Duration::ZERO };
+            self.suspects.push((at, Instant::now() + delay));
+        }
+        is_survivable
+    }
+
+    fn is_crash_loop(&mut self, scheduler: &SupervisedNode) -> bool {
+        self.short_lives = if scheduler.started.elapsed() < SHORT_LIFE { self.short_lives + 1 } else { 0 };
+        let is_loop = self.short_lives >= MAX_SHORT_LIVES;
+        if is_loop {
+            warn(format!("{MAX_SHORT_LIVES} schedulers in a row have died within {SHORT_LIFE:?}; giving up"));
+        }
+        is_loop
+    }
+
+    /// Deals with the losses that are now certain. Returns a node whose loss fails the job after all.
+    pub fn advance(&mut self, nodes: &mut [SupervisedNode]) -> Option<usize> {
+        if self.finished.is_none() && self.has_finished(nodes) {
+            self.finished = Some(Instant::now());
+        }
+        while let Some(due) = self.suspects.iter().position(|&(_, time)| time <= Instant::now()) {
+            let (at, _) = self.suspects.remove(due);
+            if let Err(error) = self.replace(nodes, at) {
+                if nodes[at].name == NodeName::Scheduler {
+                    return Some(at);
+                }
+                warn(error);
+            }
+        }
+        let has_no_workers = self.suspects.is_empty() && workers(nodes).all(|worker| worker.exit.is_some());
+        self.last_lost_worker.filter(|_| has_no_workers && finished_workers(nodes) == 0)
+    }
+
+    /// A scheduler that was lost as the workers left has a successor that nobody will join.
+    fn has_finished(&self, nodes: &[SupervisedNode]) -> bool {
+        let scheduler = scheduler(nodes);
+        let was_lost = scheduler.predecessors > 0 || (scheduler.exit.is_some() && scheduler.code().is_none());
+        let have_left = workers(nodes).all(|worker| worker.exit.is_some() || worker.is_joining());
+        scheduler.has_succeeded() || (was_lost && have_left && self.has_enough_finished(nodes))
+    }
+
+    fn has_enough_finished(&self, nodes: &[SupervisedNode]) -> bool {
+        finished_workers(nodes) >= self.limits.min_workers.map_or(workers(nodes).count(), usize::from)
+    }
+
+    fn replace(&mut self, nodes: &mut [SupervisedNode], at: usize) -> kvscope::Result<()> {
+        let have_left = finished_workers(nodes) > 0 && workers(nodes).all(|worker| worker.exit.is_some());
+        let node = &mut nodes[at];
+        node.clear();
+        if node.is_worker() {
+            self.last_lost_worker = Some(at);
+        }
+        let (is_restarted, action) = if self.finished.is_some() || have_left {
+            (false, "the job is ending".to_owned())
+        } else if node.name == NodeName::Scheduler {
+            (true, "restarting it".to_owned())
+        } else if self.limits.replacements == 0 {
+            (false, "not replacing it".to_owned())
+        } else if self.replaced == self.limits.replacements {
+            (false, "no replacements are left".to_owned())
+        } else if !node.can_restart() {
+            (false, "only --launcher ssh can start another agent".to_owned())
+        } else {
+            self.replaced += 1;
+            (true, format!("replacing it ({} of {})", self.replaced, self.limits.replacements))
+        };
+        let loss = self.record(node, if is_restarted { "replaced" } else { "not replaced" });
+        warn(format!("lost {loss}; {action}"));
+        if is_restarted { node.restart() } else { Ok(()) }
+    }
+
+    /// Adds a loss to the list, and returns the node and the cause.
+    fn record(&mut self, node: &SupervisedNode, outcome: &str) -> String {
+        let cause = match &node.exit {
+            Some(exit) => exit.to_string(),
+            None if node.condition.is_frozen => "it was frozen".to_owned(),
+            None => "its host was silent".to_owned(),
+        };
+        let loss = format!("{} ({cause})", node.place());
+        let seconds = self.started.elapsed().as_secs_f64();
+        self.losses.push(format!("{loss} after {seconds:.1} s, {outcome}"));
+        loss
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished.is_some()
+    }
+
+    /// Whether a node that has ended may yet be started again.
+    pub fn is_deciding(&self) -> bool {
+        !self.suspects.is_empty()
+    }
+
+    /// Whether [`Self::is_leftover`] needs to know the node's condition.
+    pub fn watches(&self, node: &SupervisedNode) -> bool {
+        node.exit.is_none() && (self.is_finished() || node.is_joining())
+    }
+
+    /// Whether a node of a finished job would never exit. Any other may still have work of its own to do.
+    pub fn is_leftover(&self, nodes: &[SupervisedNode], node: &SupervisedNode) -> bool {
+        let waits_for_workers = !node.is_worker() && !scheduler(nodes).has_succeeded();
+        node.exit.is_none()
+            && self.finished.is_some_and(|time| time.elapsed() > LAST_MOMENTS)
+            && (waits_for_workers || node.is_joining() || is_unresponsive(node))
+    }
+
+    /// The lost worker to blame, if too few finished and the scheduler has not approved of that.
+    pub fn shortfall(&self, nodes: &[SupervisedNode]) -> Option<usize> {
+        let is_approved = self.is_finished() && finished_workers(nodes) > 0;
+        self.last_lost_worker.filter(|_| !is_approved && !self.has_enough_finished(nodes))
+    }
+
+    /// Completes the list of losses when the job is over, and returns it.
+    pub fn into_losses(mut self, nodes: &[SupervisedNode]) -> Vec<String> {
+        for (at, _) in std::mem::take(&mut self.suspects) {
+            if nodes[at].code() != Some(1) {
+                self.record(&nodes[at], "not replaced");
+            }
+        }
+        for node in nodes.iter().filter(|node| node.exit.is_none()) {
+            if is_unresponsive(node) {
+                self.record(node, "ended with the job");
+            } else if node.is_joining() && self.is_finished() {
+                warn(format!("the job finished before the new {} joined it", node.place()));
+            }
+        }
+        self.losses
+    }
+}
+
+fn is_unresponsive(node: &SupervisedNode) -> bool {
+    node.condition.is_frozen || node.silence() > MAX_SILENCE
+}
