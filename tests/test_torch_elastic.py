@@ -1,6 +1,7 @@
 """PyTorch jobs whose workers are killed, leave and join. `support/torch_jobs/elastic.py` has the workers."""
 
 import contextlib
+import json
 import re
 import signal
 import statistics
@@ -60,9 +61,9 @@ def test_parameters_and_tables_get_the_mean_of_those_who_took_part(cluster, fork
         survivor = job.start_worker(2)
         for worker in killed:
             worker.wait(-signal.SIGKILL)
-        joined, stayed = finish([job.start_worker(1), survivor])
-        job.nodes.wait()
+        _, stayed = finish([job.start_worker(1), survivor])
 
+    joined = json.loads((job.nodes.directory / "seen by the newcomer").read_text())
     pushes = [line.split() for line in (job.nodes.directory / "gradients").read_text().splitlines()]
     means = [statistics.mean(int(value) for at, value in pushes if int(at) == step) for step in range(10)]
     assert means[:4] + means[-1:] == [2, 2.5, 2.5, 2.5, 2.5]
@@ -77,7 +78,8 @@ def test_parameters_and_tables_get_the_mean_of_those_who_took_part(cluster, fork
         assert seen["rate"] == 0.5**9
         assert seen["replaced"] == 0
         assert seen["loaded"] == ["saved by 1", 1 - sum(means)]
-        assert "missing" in seen["missing"]
+        assert "missing/" * 200 in seen["missing"]
+    assert stayed["loaded by the next"] == 1 - sum(means)
     assert stayed["hook"] is None
     assert "ServerOptimizer" in joined["hook"]
 

@@ -56,6 +56,8 @@ class KVStore(KVStoreBase):
     """
 
     _handle: c_void_p | None = None
+    # A store that carries messages between the workers of this one's tables. It closes with this one.
+    _messenger: "KVStore | None" = None
 
     def __init__(self, name: str = "local") -> None:
         if not isinstance(name, str):
@@ -323,10 +325,14 @@ class KVStore(KVStoreBase):
         if handle is None or self._process != os.getpid():
             return
         self._optimizers.clear()
-        if self._is_job:
-            self._leave(handle)
-        else:
+        if not self._is_job:
             self._call_library("MXKVStoreFree", handle)
+            return
+        try:
+            self._leave(handle)
+        finally:
+            if self._messenger:
+                self._messenger.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Workers of elastic jobs. Some send themselves a signal at a given step, so that no test needs a clock."""
 
+import json
 import os
 import runpy
 import signal
@@ -88,7 +89,16 @@ def everything(steps: int) -> dict[str, Any]:
         seen["replaced"] = model.growing.state_dict()["weight"].item()
         model.growing.load(saved)
         seen["loaded"] = [saved.name, model.growing.state_dict()["weight"].item()]
-        seen["missing"] = refusal(lambda: model.growing.load("missing"))
+        # Its error is longer than one message.
+        seen["missing"] = refusal(lambda: model.growing.load("missing/" * 200))
+
+        if seen["late"]:
+            # It is the first by rank, and never returns from the load.
+            store.load = lambda *_, **__: os._exit(0)  # type: ignore[method-assign]
+            Path("seen by the newcomer").write_text(json.dumps(seen))
+        model.growing.load_state_dict({"ids": torch.tensor([3]), "weight": torch.zeros(1, 1)})
+        model.growing.load(saved)
+        seen["loaded by the next"] = model.growing.state_dict()["weight"].item()
     return seen
 
 

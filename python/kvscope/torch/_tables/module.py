@@ -16,7 +16,7 @@ from .join import JoinableTables
 from .passes import is_recomputing, stay_out_of_graph
 from .plain_gradient import PlainGradient
 from .proxy_gradient import ProxyGradient
-from .rank_zero import acts_as_rank_zero, on_rank_zero
+from .rank_zero import acts_as_rank_zero, on_rank_zero, prepare_messenger
 
 # A pickle names the kind of its rows, and none of our private modules.
 _KINDS: dict[str, Any] = {"fixed": FixedRows, "growing": GrowingRows}
@@ -45,6 +45,7 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         self._gradient = self._new_gradient()
         self._output_dtype = rows.dtype if isinstance(rows, FixedRows) else torch.float32
         self._steps = 0
+        prepare_messenger(rows.store)
         rows.store._call_on_admission(self._catch_up)
 
     def _catch_up(self, step: Step) -> None:
