@@ -93,3 +93,9 @@ def test_the_hook_averages_over_the_survivors_and_the_backend_is_refused(cluster
     for seen in survivors:
         assert seen["gradients"] == [2, 2, 2, 2.5, 2.5]
         assert "KVSCOPE_MIN_WORKERS" in seen["backend"]
+
+
+@pytest.mark.parametrize(("store", "ranks"), [("local", 1), ("dist_sync", 2)])
+def test_outside_an_elastic_job_the_server_optimizer_gives_pytorchs_weights(forks, tmp_path, store, ranks):
+    for seen in forks.run("elastic:beside_pytorch", tmp_path, store, ranks=ranks):
+        assert seen["difference"] < 1e-5 < 0.1 < seen["moved"]

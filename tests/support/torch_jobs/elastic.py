@@ -117,3 +117,34 @@ def hook(steps: int) -> dict[str, Any]:
             model(torch.tensor([store.rank + 1.0])).backward()
             gradients.append(model.module.weight.grad.item())
     return {"backend": backend, "gradients": gradients}
+
+
+def _awkward_model(seed: int) -> Any:
+    """It has sparse gradients, a weight that is not contiguous, and one that two layers share."""
+    torch.manual_seed(seed)
+    convolution = torch.nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
+    first, second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    second.weight = first.weight
+    embedding = torch.nn.Embedding(12, 18, sparse=True)
+    layers = torch.nn.Unflatten(1, (2, 3, 3)), convolution, torch.nn.Flatten(), first, torch.nn.Tanh(), second
+    return torch.nn.Sequential(embedding, *layers)
+
+
+def beside_pytorch(store_type: str) -> dict[str, float]:
+    """In a job that is not elastic, or in none."""
+    own = _awkward_model(0)
+    start, sgd = flat(own), torch.optim.SGD(own.parameters(), 0.1, momentum=0.9)
+    with kvscope.kv.create(store_type) as store:
+        model = _awkward_model(store.rank)
+        optimizer = ServerOptimizer(store, model, kvscope.optimizer.SGD(learning_rate=0.1, momentum=0.9))
+        while (now := store.next_step()).step < 6:
+            batch = torch.arange(now.step, now.step + 6)
+            for network, each, ids in (own, sgd, batch), (model, optimizer, batch[now.place :: now.workers]):
+                each.zero_grad()
+                (network(ids) - 1).square().mean().backward()
+                each.step()
+        assert (store.is_elastic, store.is_late, now.newcomers) == (False, False, 0)
+        assert store.members() == list(range(store.num_workers))
+        assert store.contributors("0.weight") == store.num_workers
+    moved, difference = ((flat(own) - other).abs().max().item() for other in (start, flat(model)))
+    return {"moved": moved, "difference": difference}
