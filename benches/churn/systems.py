@@ -136,5 +136,9 @@ def _descendants(parent: int) -> list[int]:
 
 
 def _variable(process: int, name: str) -> str | None:
-    entries = Path(f"/proc/{process}/environ").read_text().split("\0")
+    try:
+        entries = Path(f"/proc/{process}/environ").read_text().split("\0")
+    except OSError:
+        # It has ended, though its parent may not have reaped it.
+        return None
     return dict(entry.partition("=")[::2] for entry in entries).get(name)
