@@ -13,8 +13,6 @@ use crate::worker::Worker;
 
 /// How long a worker waits before it looks again for keys that another is to store: at first, and at most.
 const PAUSES: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(64)];
-/// How often a save or a load is begun anew because a shard has changed hands.
-const MOST_ATTEMPTS: usize = 8;
 
 impl Job {
     /// Finds where the declared keys lie. The leading worker first stores those that are not there yet, and if it is lost
@@ -109,13 +107,12 @@ impl Job {
             let view = self.node.inspect(|worker| worker.member.view().cloned());
             view.map(|view| Vec::from_iter((0..view.shape.shards).map(|shard| view.owner(shard).lane)))
         };
-        for _ in 0..MOST_ATTEMPTS {
+        loop {
             let before = lanes();
             let outcome = work();
             if lanes() == before {
                 return outcome;
             }
         }
-        Err(error!("shards have changed hands during each of {MOST_ATTEMPTS} attempts"))
     }
 }

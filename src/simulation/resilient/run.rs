@@ -15,6 +15,9 @@ use crate::protocol::{NodeId, Status};
 use crate::simulation::cluster::{Cluster, Launch, Node};
 use crate::simulation::sabotage::Flaw;
 
+/// A job that has not ended after so many has a livelock.
+const MOST_EVENTS: u64 = 400_000;
+
 /// Something that is to happen to the job.
 #[derive(Debug)]
 enum Incident {
@@ -105,7 +108,7 @@ impl Run {
     }
 
     fn go(&mut self) {
-        loop {
+        for _ in 0..MOST_EVENTS {
             let next = self.incidents.first_key_value().map(|(&(time, _), _)| time);
             if self.cluster.step(next.unwrap_or(u64::MAX)) {
                 self.observe();
