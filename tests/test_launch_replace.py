@@ -1,18 +1,18 @@
 """`kvscope launch` with jobs that survive losses: what it starts again, what it says, and how it exits."""
 
 import contextlib
-import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from support import build
-from support.cluster import DEADLINE_SECONDS, environment, wait_until
+from support.cluster import DEADLINE_SECONDS, LOOPBACK, environment, reserved_ports, wait_until
 from support.command import kvscope
 from support.datacenter import NODES, Datacenter, child_of
 
@@ -36,6 +36,12 @@ print(step[1] + 1, *weights)
 kv.close()
 """
 TRAIN = [sys.executable, "-c", TRAINER]
+# It then stays in the job without a store.
+HOLD = """
+pathlib.Path(f"{os.getpid()}.closed").touch()
+while not os.path.exists("leave"):
+    time.sleep(0.01)
+"""
 
 
 class Launch:
@@ -66,6 +72,11 @@ class Launch:
                 for listing in Path(f"/proc/{pid}/task").glob("*/children"):
                     family += map(int, listing.read_text().split())
         return None
+
+    def agent_of(self, name, replacement=0):
+        return int(
+            re.search(r"PPid:\s+(\d+)", Path(f"/proc/{self.find(name, replacement)}/status").read_text())[1]
+        )
 
     def kill(self, name, replacement=0, number=signal.SIGKILL):
         self.wait_until(lambda: self.find(name, replacement))
@@ -179,7 +190,7 @@ def test_frozen_nodes_are_ended_with_the_job(launch):
     ]
 
 
-def test_a_server_that_exits_in_good_order_is_not_replaced(launch):
+def test_a_drained_server_is_not_replaced(launch):
     job = launch("-n2 -s3 --replicas 2 --replace 1")
     job.train()
     port = re.search(r"ROOT_PORT=(\d+)", Path(f"/proc/{job.find('scheduler')}/environ").read_text())[1]
@@ -204,13 +215,6 @@ def test_a_scheduler_lost_as_the_workers_leave_does_not_hold_up_the_end(launch, 
     job.wait_until(lambda: job.find("scheduler", 1))
     (tmp_path / "exit").touch()
     assert job.finish()[1][1:] == ["the job finished, but lost 1 node:", f"  scheduler {KILLED}, replaced"]
-
-
-HOLD = """
-pathlib.Path(f"{os.getpid()}.closed").touch()
-while not os.path.exists("leave"):
-    time.sleep(0.01)
-"""
 
 
 @pytest.mark.parametrize(
@@ -281,9 +285,16 @@ def center(tmp_path_factory):
 
 @contextlib.contextmanager
 def launched_on(center, launcher, options):
-    directory = center.shared / launcher
-    directory.mkdir()
-    command = ["kvscope", "launch", "--launcher", launcher, "-H../hosts", "--env=PYTHONPATH", *options.split()]
+    directory = Path(tempfile.mkdtemp(dir=center.shared))
+    command = [
+        "kvscope",
+        "launch",
+        "--launcher",
+        launcher,
+        "-H../hosts",
+        "--env=PYTHONPATH",
+        *options.split(),
+    ]
     # A host's root is reached through its first process.
     hosts = [int(center.path(node, "/").parts[2]) for node in NODES]
     with (
@@ -301,23 +312,52 @@ def launched_on(center, launcher, options):
 def test_nodes_are_replaced_on_their_hosts_and_keep_their_traces(center, launcher):
     if launcher == "slurm":
         center.wait_for_slurm()
-    with launched_on(center, launcher, "-n2 -s2 --replicas 2 --min-workers 1 --replace 2 --profile out") as job:
+    with launched_on(
+        center, launcher, "-n2 -s2 --replicas 2 --min-workers 1 --replace 2 --profile out"
+    ) as job:
         job.train()
+        # The merge then fails, and keeps the traces as they came.
+        (job.directory / "out/timeline.json").mkdir()
         job.kill("server1")
         job.kill("worker1")
         job.train("worker1", 1)
         job.wait_until(lambda: job.find("server1", 1))
-        assert "the job finished, but lost 2 nodes:" in job.finish()[1]
-    described = json.loads((job.directory / "out/timeline.json").read_text())["kvscope"]["nodes"]
+        assert "the job finished, but lost 2 nodes:" in job.finish(1)[1]
+    traces = {path.stem: path.read_text() for path in job.directory.glob("out/traces-*/*")}
     for name in ("server1", "worker1"):
-        first, second = (node for node in described if node["node"] == name)
-        assert first["host"] == second["host"]
+        first, second = (re.search(r'"host":"\w+"', traces[stem])[0] for stem in (name, f"{name}.2"))
+        assert first == second
+        assert traces[name] != traces[f"{name}.2"]
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "slurm"])
+def test_a_job_goes_on_without_an_agent_that_cannot_be_replaced(center, launcher):
+    center.wait_for_slurm()
+    with launched_on(center, launcher, "-n2 -s1 --min-workers 1 --replace 1") as job:
+        job.train()
+        os.kill(job.agent_of("worker1"), signal.SIGKILL)
+        # mpirun would take a second to end the other tasks.
+        for _ in range(15):
+            job.train()
+        loss, summary, _ = job.finish()[1]
+    assert loss.endswith("only --launcher ssh can start another agent")
+    assert summary == "the job finished, but lost 1 node:"
+
+
+def test_a_node_on_a_host_that_shuts_down_is_replaced_through_a_new_login(center):
+    with launched_on(center, "ssh", "-n2 -s1 --min-workers 1 --replace 1") as job:
+        job.train()
+        agent = job.agent_of("worker1")
+        os.kill(agent, signal.SIGTERM)
+        job.train("worker1", 1)
+        assert job.agent_of("worker1", 1) != agent
+        job.finish()
 
 
 def test_a_lost_agent_is_replaced_once_its_host_can_be_reached_again(center, tmp_path):
-    with launched_on(center, "SSH", "-n2 -s1 --min-workers 1 --replace 1") as job:
+    with launched_on(center, "ssh", "-n2 -s1 --min-workers 1 --replace 1") as job:
         job.train()
-        agent = int(Path(f"/proc/{job.find('worker1')}/stat").read_text().rpartition(") ")[2].split()[1])
+        agent = job.agent_of("worker1")
         keys = center.shared.parent / "etc/key.pub"
         keys.rename(tmp_path / "keys")
         try:
@@ -327,4 +367,18 @@ def test_a_lost_agent_is_replaced_once_its_host_can_be_reached_again(center, tmp
         finally:
             (tmp_path / "keys").rename(keys)
         job.train("worker1", 1)
-        assert job.finish()[1][-1] == "  worker1 on node3 (the launcher lost its connection to the host), replaced"
+        assert (
+            job.finish()[1][-1]
+            == "  worker1 on node3 (the launcher lost its connection to the host), replaced"
+        )
+
+
+def test_under_torchrun_rank_0_sets_the_job_up_and_may_leave_it_first(forks, tmp_path):
+    with reserved_ports(1) as (port,):
+        job = {"WORLD_SIZE": 2, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+        envs = [{**job, "RANK": rank, "GROUP_RANK": rank} for rank in range(2)]
+        envs[0] |= {"KVSCOPE_REPLICAS": 2, "KVSCOPE_MIN_WORKERS": 1}
+        with forks.start("elastic_nodes:leave_in_turn", tmp_path, envs) as (first, second):
+            assert first.wait() == [2]
+            (tmp_path / "left").touch()
+            assert second.wait() == [2, 1]

@@ -1,4 +1,4 @@
-"""A job that is warned by a signal can still save: under `kvscope launch`, on a cluster, and under torchrun."""
+"""A job that is warned by a signal can still save, under `kvscope launch` and under torchrun."""
 
 import contextlib
 import os
@@ -110,7 +110,8 @@ def test_a_worker_outlives_its_wrapper_and_a_server_of_another_kind_stays(tmp_pa
 
 
 def test_a_warned_worker_may_fail_while_another_saves(tmp_path):
-    worker = "trap '[ $RANK = 0 ] || exit 99; sleep 2.5; touch saved; exit' USR1; touch $RANK.ready; sleep 999 & wait"
+    worker = "trap '[ $RANK = 0 ] || exit 99; sleep 2.5; touch saved; exit' USR1"
+    worker += "; touch $RANK.ready; sleep 999 & wait"
     with launched(tmp_path, "sh", "-c", worker) as launcher:
         wait_until(lambda: len(list(tmp_path.glob("*.ready"))) == 2)
         launcher.send_signal(signal.SIGUSR1)

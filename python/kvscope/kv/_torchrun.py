@@ -92,7 +92,10 @@ class Nodes:
             "DMLC_NUM_SERVER": str(sum(servers.values())),
             "KVSCOPE_GRACE_PERIOD": str(_grace_seconds()),
         }
-        for name, most in [("KVSCOPE_REPLICAS", sum(servers.values())), ("KVSCOPE_MIN_WORKERS", len(workers))]:
+        for name, most in [
+            ("KVSCOPE_REPLICAS", sum(servers.values())),
+            ("KVSCOPE_MIN_WORKERS", len(workers)),
+        ]:
             if text := os.environ.get(name):
                 job[name] = str(_number(name, text, 1, most))
         return job, servers

@@ -45,7 +45,7 @@ enum NodeHandle {
     Remote {
         agent: AgentConnection,
         /// The way to another agent. Only ssh has one.
-        login: Option<Login>,
+        login: Option<Box<Login>>,
     },
 }
 
@@ -75,7 +75,7 @@ impl SupervisedNode {
     }
 
     pub fn remote(name: NodeName, agent: AgentConnection, login: Option<Login>) -> Self {
-        Self::new(name, NodeHandle::Remote { agent, login })
+        Self::new(name, NodeHandle::Remote { agent, login: login.map(Box::new) })
     }
 
     fn new(name: NodeName, handle: NodeHandle) -> Self {
@@ -189,7 +189,7 @@ impl SupervisedNode {
     }
 
     pub fn can_restart(&self) -> bool {
-        !matches!(&self.handle, NodeHandle::Remote { agent, login: None } if agent.is_closed())
+        !matches!(&self.handle, NodeHandle::Remote { agent, login: None } if !agent.can_restart())
     }
 
     /// Starts another process in the place of one that has ended.
@@ -206,7 +206,10 @@ impl SupervisedNode {
                     .inspect_err(|error| self.exit = Some(NodeExit::NotStarted(error.to_string())))?;
                 *predecessor = Some(std::mem::replace(process, next));
             }
-            NodeHandle::Remote { agent, login: Some(login) } if agent.is_closed() => login.begin(),
+            NodeHandle::Remote { agent, login: Some(login) } if !agent.can_restart() => {
+                agent.signal(SIGKILL);
+                login.begin();
+            }
             NodeHandle::Remote { agent, .. } => agent.restart(self.predecessors),
         }
         Ok(())

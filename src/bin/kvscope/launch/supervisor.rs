@@ -311,7 +311,8 @@ impl<'a> Supervisor<'a> {
     fn drain_agents(&mut self) {
         let earlier = self.interruption.take();
         let received = |job: &Self| job.agents().map(AgentConnection::received).sum::<u64>();
-        let done = |job: &Self| job.interruption.is_some() || job.agents().all(AgentConnection::is_closed);
+        let is_spent = |agent: &AgentConnection| agent.is_closed() || agent.silence() > Some(DRAIN_TIMEOUT);
+        let done = |job: &Self| job.interruption.is_some() || job.agents().all(is_spent);
         let mut count = received(self);
         let mut heard = Instant::now();
         while !self.wait_until(DRAIN_TIMEOUT / 10, done) && heard.elapsed() < DRAIN_TIMEOUT {

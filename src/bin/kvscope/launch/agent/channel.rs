@@ -127,9 +127,9 @@ pub enum AgentMessage {
     /// To the agent: start another node in its place, which has this many predecessors.
     #[prost(uint32, tag = "12")]
     Restart(u32),
-    /// The agent has been sent a signal by someone else, and has passed it on.
-    #[prost(message, tag = "13")]
-    Warned(()),
+    /// Before the node's status: someone else had sent the agent this signal, which it passed on.
+    #[prost(int32, tag = "13")]
+    Warned(i32),
 }
 
 #[derive(prost::Message)]

@@ -20,6 +20,7 @@ use crate::console::{LabelledOutput, OutputStream, warn};
 use crate::launch::condition::Condition;
 use crate::launch::job::NodeName;
 use crate::launch::node::NodeExit;
+use crate::launch::signals::STOPS;
 
 /// What an agent is to run.
 pub struct RemoteTask {
@@ -41,7 +42,9 @@ pub struct PendingAgent {
 struct AgentState {
     exit: Mutex<Option<NodeExit>>,
     condition: Mutex<Condition>,
+    /// Whether someone else has signalled the agent, and whether to stop.
     is_warned: AtomicBool,
+    is_stopping: AtomicBool,
     received: AtomicU64,
     closed: AtomicBool,
     /// When a ping was sent, if nothing has arrived since.
@@ -128,6 +131,11 @@ impl AgentConnection {
         self.state.is_warned.load(Ordering::Relaxed)
     }
 
+    /// An agent that has been asked to stop is about to lose its host, or its allocation.
+    pub fn can_restart(&self) -> bool {
+        !self.is_closed() && !self.state.is_stopping.load(Ordering::Relaxed)
+    }
+
     pub fn exit(&self) -> Option<NodeExit> {
         let is_closed = self.is_closed();
         self.state.exit.lock().clone().or(is_closed.then_some(NodeExit::Disconnected))
@@ -168,7 +176,10 @@ fn listen(
             AgentMessage::Failed(cause) => end(NodeExit::NotStarted(cause)),
             AgentMessage::Trace(piece) => trace.add(&piece),
             AgentMessage::Condition(condition) => *state.condition.lock() = condition,
-            AgentMessage::Warned(()) => state.is_warned.store(true, Ordering::Relaxed),
+            AgentMessage::Warned(signal) => {
+                state.is_warned.store(true, Ordering::Relaxed);
+                state.is_stopping.fetch_or(STOPS.contains(&signal), Ordering::Relaxed);
+            }
             AgentMessage::Done(())
             | AgentMessage::Start(_)
             | AgentMessage::Signal(_)

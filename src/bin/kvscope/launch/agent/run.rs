@@ -1,6 +1,7 @@
 //! `kvscope agent`, the far end of the `channel`: runs one node and any replacements, and kills it if the
 //! launcher goes.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::net::{Ipv4Addr, TcpStream};
@@ -181,6 +182,7 @@ fn watch_node(
     launcher: &LauncherConnection,
 ) -> Option<u32> {
     let mut running = true;
+    let mut warnings = BTreeSet::new();
     loop {
         for order in orders.try_iter() {
             match order {
@@ -194,12 +196,13 @@ fn watch_node(
             }
         }
         if running && let Some(status) = process.status() {
+            warnings.iter().for_each(|&signal| launcher.send(AgentMessage::Warned(signal)));
             launcher.send(AgentMessage::Exited(status.into_raw()));
             running = false;
         }
         // Slurm signals its tasks, which are the agents, and means their nodes.
         if let Some(signal) = Some(signals.next(Duration::MAX)?).filter(|&signal| signal != SIGCHLD) {
-            launcher.send_later(AgentMessage::Warned(()));
+            warnings.insert(signal);
             process.signal(signal);
         }
     }

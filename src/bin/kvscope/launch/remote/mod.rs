@@ -138,6 +138,7 @@ impl Attempt<'_> {
                 command,
                 tasks,
                 hint: hint.to_owned(),
+                is_tolerant: self.job.resilience.is_some(),
             }]);
         }
         match self.gather(Some(listener), batches)? {

@@ -7,7 +7,7 @@ use std::io::ErrorKind::{ConnectionAborted, WouldBlock};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvscope::{Error, Result};
 use sha2::{Digest, Sha256};
@@ -25,6 +25,8 @@ use crate::limits::explain;
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 /// How long a caller may take over its hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long after the latest of a tolerant spawner's agents the next may come. They all start together.
+const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Where the agents of mpirun and srun call. It is open only until they all have.
 pub struct AgentListener {
@@ -69,7 +71,9 @@ impl AgentRendezvous {
         signals: &Signals,
     ) -> Result<Option<i32>> {
         let mut started = Vec::new();
-        for Spawner { name, mut command, tasks, hint } in spawners {
+        let is_tolerant = spawners.iter().any(|spawner| spawner.is_tolerant);
+        let mut last_arrival = None;
+        for Spawner { name, mut command, tasks, hint, .. } in spawners {
             let (process, pipes) = ProcessGroup::start_spawner(&name, &mut command, self.listener.is_none())?;
             if let Some(pipes) = pipes {
                 let task = tasks.start;
@@ -85,12 +89,20 @@ impl AgentRendezvous {
                 };
                 let agent = agent.map_err(|cause| Error::new(format!("{name}: {cause}")))?;
                 self.agents[task].get_or_insert(agent);
+                last_arrival = Some(Instant::now());
             }
             started.retain(|(_, tasks, ..)| self.agents[tasks.clone()].iter().any(Option::is_none));
             if started.is_empty() {
                 return Ok(None);
             }
-            for (name, _, at, hint) in &started {
+            for (name, tasks, at, hint) in &started {
+                if is_tolerant && last_arrival.is_some_and(|time| time.elapsed() > STRAGGLER_TIMEOUT) {
+                    let missing = self.agents[tasks.clone()].iter().filter(|agent| agent.is_none()).count();
+                    return Err(Error::new(format!(
+                        "{missing} of {name}'s {} tasks did not start{hint}",
+                        tasks.len()
+                    )));
+                }
                 if let Some(status) = supervisor.spawners()[*at].status() {
                     return Err(Error::new(format!("{name} ended before the job began ({status}){hint}")));
                 }

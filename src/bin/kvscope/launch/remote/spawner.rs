@@ -18,6 +18,8 @@ pub struct Spawner {
     pub tasks: Range<usize>,
     /// What is added to the error if it ends too soon.
     pub hint: String,
+    /// Whether it runs on when one of its agents fails, and so does not show that one could not start.
+    pub is_tolerant: bool,
 }
 
 /// The command that runs an agent. `programs` are the places where kvscope may be, apart from the `PATH`.

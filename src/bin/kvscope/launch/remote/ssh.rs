@@ -53,6 +53,7 @@ pub fn batches(file: &HostFile, places: &[&HostEntry], programs: &[OsString]) ->
             name: format!("ssh {}", host.name),
             command: command(host, programs),
             tasks: task..task + 1,
+            is_tolerant: false,
             hint: file.hint(slice::from_ref(host)),
         });
     }

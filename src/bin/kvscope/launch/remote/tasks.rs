@@ -36,6 +36,7 @@ pub fn mpirun(hosts: &[HostEntry], job: &JobSpec, files: &mut Vec<NamedTempFile>
             "-x",
             BOOTSTRAP_VARIABLE,
         ]);
+        command.args(job.resilience.map(|_| "--enable-recovery"));
         if !hosts.is_empty() {
             let file = write_hostfile(&hosts)
                 .map_err(|cause| Error::new(format!("cannot write a host file for mpirun: {cause}")))?;
@@ -68,7 +69,11 @@ pub fn srun(hosts: &[HostEntry], job: &JobSpec) -> Vec<TaskRun> {
     let allocated = std::env::var("SLURM_JOB_NUM_NODES").ok().and_then(|count| count.parse().ok());
     let run = |tasks: Range<usize>, options: &[&str]| {
         let mut command = Command::new("srun");
-        command.arg(format!("--ntasks={}", tasks.len())).args(["--export=ALL", "--kill-on-bad-exit=1"]);
+        command.arg(format!("--ntasks={}", tasks.len())).arg("--export=ALL");
+        match job.resilience {
+            Some(_) => command.args(["--kill-on-bad-exit=0", "--no-kill"]),
+            None => command.arg("--kill-on-bad-exit=1"),
+        };
         // Slurm wants a task on every node that it is asked for.
         let names: Vec<&str> = hosts.iter().take(tasks.len()).map(|host| host.name.as_str()).collect();
         let nodes = if names.is_empty() { allocated } else { Some(names.len()) };
