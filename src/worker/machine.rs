@@ -11,12 +11,14 @@ use super::deadlock::DeadlockWatch;
 use super::directory::Directory;
 use super::finite::FiniteCheck;
 use super::operations::Operations;
+use super::pauses::PauseWatch;
 use super::shard_request::Answer;
 use super::transfer::Transfer;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, Pool, Result, bail, ensure, error};
 use crate::cluster::{MAX_OPEN_STORES, Member};
 use crate::engine::{Array, Engine};
+use crate::protocol::recovery::{Pause, Recovery};
 use crate::protocol::view::View;
 use crate::protocol::{
     Address, Command, Control, Key, Machine, Message, NodeId, Outbox, Peer, Refused, Status, StoreId,
@@ -30,6 +32,7 @@ pub struct Worker {
     pub operations: Operations,
     pub calls: Calls,
     pub deadlock: DeadlockWatch,
+    pub(super) pauses: PauseWatch,
     next_store: StoreId,
     /// Why a server may still write this worker's arrays, although the job is over.
     pub hazard: Option<Error>,
@@ -53,6 +56,7 @@ impl Worker {
             operations,
             calls: Calls::default(),
             deadlock: DeadlockWatch::default(),
+            pauses: PauseWatch::default(),
             next_store: 0,
             hazard: None,
         }
@@ -172,6 +176,17 @@ impl Worker {
                 Err(freed) => log::debug!("rank 0 has published keys, but {freed}"),
             },
             Control::Stuck { question, .. } => self.deadlock.hear_question(question),
+            Control::Recovery(recovery) => match *recovery {
+                Recovery::Repeated { id } => self.operations.note_repeat(id, from),
+                _ => {
+                    let before = self.member.view().filter(|view| view.has_host_sums).cloned();
+                    self.member.receive(from, Control::Recovery(recovery), out)?;
+                    if before.zip(self.member.view()).is_some_and(|(before, now)| now.has_moved_from(&before))
+                    {
+                        self.operations.bypass_relays(&self.member, out);
+                    }
+                }
+            },
             control => self.member.receive(from, control, out)?,
         }
         Ok(())
@@ -224,6 +239,9 @@ impl Machine for Worker {
         let held = self.operations.review_held(now, &self.member, out);
         self.operations.advance(&self.member, out);
         self.operations.stamp(now);
+        if self.member.follower.is_some() {
+            self.measure_pauses(now, out);
+        }
         next.into_iter()
             .chain(held)
             .chain(self.deadlock.advance(now, &self.member, &mut self.operations, &mut self.calls, out))
@@ -253,6 +271,10 @@ impl Machine for Worker {
 
     fn view(&self) -> Option<&View> {
         self.member.view().map(|view| &**view)
+    }
+
+    fn pauses(&self) -> &[Pause] {
+        self.member.follower.as_ref().map_or(&[], |follower| follower.pauses())
     }
 
     fn status(&self) -> Status {
