@@ -4,8 +4,8 @@ import copy
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -127,6 +127,21 @@ def _read(handle: Any, dtype: Any) -> Dense:
 Value = Dense | Rows | Array
 
 
+class Step(NamedTuple):
+    number: int
+    workers: int
+    place: int
+    newcomers: int
+    is_newcomer: bool
+
+
+class _StepStruct(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *zip(Step._fields, (c_uint64, c_uint32, c_uint32, c_uint32, c_int), strict=True),
+    )
+
+
 class Store:
     """A KVStoreHandle. `push` and the `…_into` calls return at once; the other transfers wait."""
 
@@ -195,6 +210,25 @@ class Store:
 
     def update_optimizer(self, settings: Mapping[str, Any]) -> None:
         self.call("KVScopeUpdateOptimizer", *pairs(settings))
+
+    def next_step(self) -> Step:
+        step = _StepStruct(ctypes.sizeof(_StepStruct))
+        self.call("KVScopeNextStep", byref(step))
+        return Step(step.number, step.workers, step.place, step.newcomers, bool(step.is_newcomer))
+
+    def members(self) -> list[int]:
+        ranks = (c_uint32 * self.num_workers)()
+        count = fetch(c_size_t, "KVScopeGetMembers", self.handle, ranks, c_size_t(len(ranks)))
+        return list(ranks[: count.value])
+
+    def contributors(self, key: Key) -> int:
+        return int(fetch(c_uint32, "KVScopeGetContributors", self.handle, str(key)).value)
+
+    def average(self, keys: Sequence[Key] | None = None) -> None:
+        self.call("KVScopeAverageKeys", *((0, None) if keys is None else texts(keys)))
+
+    def is_late(self) -> bool:
+        return bool(fetch(c_int, "KVScopeIsLate", self.handle).value)
 
     def compress(self, threshold: float) -> None:
         self.call("MXKVStoreSetGradientCompression", *pairs({"type": "2bit", "threshold": threshold}))

@@ -18,6 +18,7 @@ import os
 import pickle
 import signal
 import socket
+import string
 import subprocess
 import sys
 import time
@@ -122,11 +123,28 @@ class Job:
     """A job's nodes, by the names `scheduler`, `server0`, `worker0` and so on."""
 
     directory: Path
-    nodes: dict[str, Node]
+    # Starts a node, given its name, its kind, and settings of its own.
+    launch: Callable[[str, str, Mapping[str, str]], Node]
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # The nodes that the job is to do without.
+    removed: list[Node] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
 
     def __getitem__(self, name: str) -> Node:
         return self.nodes[name]
+
+    def add(self, name: str, env: Mapping[str, str] | None = None, kind: str = OURS) -> Node:
+        """Starts one more node. Its name begins with its role, but the job chooses its rank."""
+        assert name not in self.nodes
+        self.nodes[name] = self.launch(name, kind, env or {})
+        return self[name]
+
+    def remove(self, name: str) -> Node:
+        """Kills a node, unless it has exited, and no longer expects it to succeed."""
+        node = self.nodes.pop(name)
+        node.kill()
+        self.removed.append(node)
+        return node
 
     @property
     def results(self) -> list[Any]:
@@ -150,7 +168,8 @@ class Job:
 
     def report(self) -> str:
         """Each node's status and last output."""
-        return "\n".join(f"--- {n.name}: status {n.status}\n{n.output[-3000:]}" for n in self.nodes.values())
+        nodes = [*self.removed, *self.nodes.values()]
+        return "\n".join(f"--- {node.name}: status {node.status}\n{node.output[-3000:]}" for node in nodes)
 
 
 class Cluster(contextlib.ExitStack):
@@ -190,52 +209,65 @@ class Cluster(contextlib.ExitStack):
         node's command.
         """
         self._jobs += 1
-        job = Job(self._directory / f"job{self._jobs}", {})
-        records = job.directory.with_suffix(".nodes")
-        job.directory.mkdir()
+        directory = self._directory / f"job{self._jobs}"
+        records = directory.with_suffix(".nodes")
+        directory.mkdir()
         records.mkdir()
         (records / "work").write_bytes(cloudpickle.dumps((work, store)))
         servers, workers = ([OURS] * n if isinstance(n, int) else n for n in (servers, workers))
-        seats = [("scheduler", "scheduler", scheduler)]
+        seats = {"scheduler": scheduler}
         for role, kinds in (("server", servers), ("worker", workers)):
-            seats += [(role, f"{role}{rank}", kind) for rank, kind in enumerate(kinds)]
+            seats |= {f"{role}{rank}": kind for rank, kind in enumerate(kinds)}
         # Both kinds of scheduler rank the nodes of one host by port.
-        ports = self.enter_context(reserved_ports(len(seats)))
+        ports = dict(zip(seats, self.enter_context(reserved_ports(len(seats))), strict=True))
         node_env, node_cwd = node_env or {}, node_cwd or {}
-        for (role, name, kind), port in zip(seats, ports, strict=True):
+        job_env = {
+            **environment(),
+            "PYTHONPATH": os.pathsep.join(str(build.ROOT / folder) for folder in ("python", "tests")),
+            "DMLC_NUM_WORKER": str(len(workers)),
+            "DMLC_NUM_SERVER": str(len(servers)),
+            "DMLC_PS_ROOT_URI": LOOPBACK,
+            "DMLC_PS_ROOT_PORT": str(ports["scheduler"]),
+            "DMLC_NODE_HOST": LOOPBACK,
+        }
+
+        def launch(name: str, kind: str, own_env: Mapping[str, str]) -> Node:
+            role = name.rstrip(string.digits)
+            port = ports.get(name) or self.enter_context(reserved_ports(1))[0]
             settings = {
-                **environment(),
-                "PYTHONPATH": os.pathsep.join(str(build.ROOT / folder) for folder in ("python", "tests")),
+                **job_env,
                 "DMLC_ROLE": role,
-                "DMLC_NUM_WORKER": str(len(workers)),
-                "DMLC_NUM_SERVER": str(len(servers)),
-                "DMLC_PS_ROOT_URI": LOOPBACK,
-                "DMLC_PS_ROOT_PORT": str(ports[0]),
-                "DMLC_NODE_HOST": LOOPBACK,
                 "PORT": str(port),
                 **(ZEROED_HEAP if (role, kind) == ("server", STOCK) else {}),
                 **(env or {}),
                 **node_env.get(role, {}),
                 **node_env.get(name, {}),
+                **own_env,
             }
             if settings.get("DMLC_LOCAL"):
                 self.callback(_remove_socket, Path("/tmp", str(port)))
-            log = records / f"{name}.log"
-            worker = [sys.executable, "-m", "support.worker", kind, str(records), name]
+            namesakes = sum(node.name == name for node in job.removed)
+            log = records / (f"{name}-{namesakes + 1}.log" if namesakes else f"{name}.log")
+            worker = [sys.executable, "-m", "support.worker", kind, str(records), log.stem]
             stock = [sys.executable, "-c", STOCK_SCHEDULER if role == "scheduler" else STOCK_SERVER]
             serve = stock if kind == STOCK else SERVE[kind]
             with log.open("wb") as output:
                 process = subprocess.Popen(
                     [*wrapper, *(worker if role == "worker" else serve)],
                     env={name: value for name, value in settings.items() if value},
-                    cwd=node_cwd.get(name, node_cwd.get(role, job.directory)),
+                    cwd=node_cwd.get(name, node_cwd.get(role, directory)),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     start_new_session=True,
                 )
-            job.nodes[name] = Node(name, port, process, log)
-            self.callback(job[name].kill)
+            node = Node(name, port, process, log)
+            self.callback(node.kill)
+            return node
+
+        job = Job(directory, launch)
+        for name, kind in seats.items():
+            job.add(name, kind=kind)
         return job
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -103,13 +102,18 @@ def observe(job: Job, *arguments: str, token: str = "") -> subprocess.CompletedP
     )
 
 
+def node_status(node: Node, host: str = LOOPBACK, fileno: int | None = None) -> dict[str, Any]:
+    """What one node tells `kvscope status`. The last two arguments are those of `wire.Link`."""
+    inquiry = wire.frame(wire.protobuf({4: 1, 100: wire.protobuf({1: 7})}))
+    with wire.Link(node.port, wire.hello() + inquiry, host, fileno) as link:
+        link.handshake()
+        answer = link.message()[0].decode(errors="replace")
+    return dict(json.JSONDecoder().raw_decode(answer, answer.index('{"traffic"'))[0])
+
+
 def traffic(node: Node, host: str = LOOPBACK) -> dict[str, int]:
     """How many `requests` a node has had or made, and the values' `bytes_in` and `bytes_out`."""
-    inquiry = wire.frame(wire.protobuf({4: 1, 100: wire.protobuf({1: 7})}))
-    with wire.Link(node.port, wire.hello() + inquiry, host) as link:
-        link.handshake()
-        [counts] = re.findall(rb'"traffic":({.*?})', link.message()[0])
-    return dict(json.loads(counts))
+    return dict(node_status(node, host)["traffic"])
 
 
 def _status_bytes(pid: int, field: str) -> int:

@@ -1,11 +1,22 @@
 """Network namespaces that stand for hosts on one switch, with cables that can be pulled."""
 
 import contextlib
+import socket
 import subprocess
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 ENTER = ["nsenter", "--user", "--net", "--preserve-credentials"]
+# No host has this hardware address.
+NOWHERE = "02:00:00:00:00:00"
+SOCKET_MAKER = """
+import socket
+channel = socket.socket(fileno=0)
+while channel.recv(1):
+    with socket.socket() as made:
+        socket.send_fds(channel, [b"."], [made.fileno()])
+"""
 
 
 class Hosts(contextlib.ExitStack):
@@ -46,15 +57,38 @@ class Hosts(contextlib.ExitStack):
         """Has the switch drop only the packets between these hosts."""
         self.ip("switch", *(f"link set {name} type bridge_slave isolated on" for name in names))
 
+    def drop_one_way(self, source: str, targets: Sequence[str]) -> None:
+        """Loses the packets that one host sends to these, without its knowing. Theirs still reach it."""
+        entries = (f"{self.addresses[name]} lladdr {NOWHERE} dev cable nud permanent" for name in targets)
+        self.ip(source, *(f"neighbour replace {entry}" for entry in entries))
+
+    def deliver_again(self, source: str, targets: Sequence[str]) -> None:
+        """Undoes `drop_one_way`."""
+        self.ip(source, *(f"neighbour delete {self.addresses[name]} dev cable" for name in targets))
+
+    def socket_maker(self, name: str) -> Callable[[], int]:
+        """A function that gives this process the descriptor of a new TCP socket on a host."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [*self._enter(name), sys.executable, "-IS", "-c", SOCKET_MAKER]
+            self.enter_context(subprocess.Popen(command, stdin=theirs.fileno()))
+        self.enter_context(ours)
+
+        def make() -> int:
+            ours.sendall(b".")
+            return socket.recv_fds(ours, 1, 1)[1][0]
+
+        return make
+
+    def settings(self, name: str) -> dict[str, str]:
+        """What puts a node on a host, under the wrapper in `options`."""
+        root = self.addresses["scheduler"]
+        return {"HOLDER": str(self._holders[name]), "DMLC_PS_ROOT_URI": root, "DMLC_NODE_HOST": ""}
+
     @property
     def options(self) -> dict[str, Any]:
         """What `Cluster.start` needs to run each node on its host."""
-
-        def settings(name: str) -> dict[str, str]:
-            root = self.addresses["scheduler"]
-            return {"HOLDER": str(self._holders[name]), "DMLC_PS_ROOT_URI": root, "DMLC_NODE_HOST": ""}
-
         return {
             "wrapper": ["sh", "-c", f'exec {" ".join(ENTER)} --target="$HOLDER" "$@"', "sh"],
-            "node_env": {name: settings(name) for name in self.addresses},
+            "node_env": {name: self.settings(name) for name in self.addresses},
         }

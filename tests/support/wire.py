@@ -75,10 +75,12 @@ def barrier(group: int) -> bytes:
 
 
 class Link(socket.socket):
-    """A connection to a port on loopback."""
+    """A connection to a port on loopback, or from the socket `fileno` to one in that socket's namespace."""
 
-    def __init__(self, port: int, opening: bytes = b"", host: str = LOOPBACK) -> None:
-        super().__init__()
+    def __init__(
+        self, port: int, opening: bytes = b"", host: str = LOOPBACK, fileno: int | None = None
+    ) -> None:
+        super().__init__(fileno=fileno)
         self.settimeout(DEADLINE_SECONDS)
         try:
             self.connect((host, port))
