@@ -64,6 +64,7 @@ static inline void report(const char *figure, double value) {
 static inline void report_steps(double *ms, int steps) {
   report("median_ms", median(ms, steps));
   report("mean_ms", mean(ms, steps));
+  report("longest_ms", ms[steps - 1]); /* median() has sorted them */
 }
 
 #endif

@@ -65,12 +65,12 @@ def through_kvscope(tables: kvscope.torch.EmbeddingBagCollection) -> Step:
     return step
 
 
-def compare(store: Any, steps: int, turns: int) -> dict[str, float]:
+def compare(store: Any, steps: int, turns: int, is_alone: bool) -> dict[str, float]:
     """Each way's median, over the turns, of the milliseconds per step. An untimed turn makes the rows."""
     optimizer = kvscope.optimizer.create("groupadagrad", learning_rate=LEARNING_RATE)
     table = kvscope.torch.Table(WIDTH, optimizer=optimizer)
     tables = kvscope.torch.EmbeddingBagCollection(store, dict.fromkeys(NAMES, table))
-    ways = {"kvscope": through_kvscope(tables), "torchrec": through_torchrec()}
+    ways = {"kvscope": through_kvscope(tables)} | ({} if is_alone else {"torchrec": through_torchrec()})
     random = np.random.default_rng(store.rank)
     batches = [draw_batch(random) for _ in range(steps)]
 
@@ -93,10 +93,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10, help="in each turn")
     parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--alone", action="store_true", help="leave TorchRec out")
     options = parser.parse_args()
     dist.init_process_group("gloo")
     with kvscope.kv.create("dist_sync") as store:
-        for way, ms in compare(store, options.steps, options.turns).items():
+        for way, ms in compare(store, options.steps, options.turns, options.alone).items():
             if store.rank == 0:
                 print("figure", f"{way}_ms", ms, flush=True)
     dist.destroy_process_group()

@@ -16,9 +16,9 @@ from typing import Any
 from support import build
 from support.cluster import DEADLINE_SECONDS, OURS, STOCK, Cluster, Job, Node
 
-from . import machine, peers
+from . import failover, machine, peers
 from .deployment import Deployment
-from .runs import FEWEST_STEPS, PROGRAMS, QUICK_SHARE, Figures, Run, read_figures
+from .runs import FAILOVER, FEWEST_STEPS, PROGRAMS, QUICK_SHARE, REPLICATED, Figures, Run, read_figures
 
 # How many captures, and how many steps each has. A long one outlasts several flushes.
 CAPTURES = {
@@ -91,7 +91,8 @@ def contender_settings(run: Run) -> dict[str, str]:
         return {"KVSCOPE_HOST_SUMS": "0"}
     if run.contender == "tcp-default":
         return {"KVSCOPE_SHM": "0", "KVSCOPE_TCP_CONGESTION": machine.default_congestion()}
-    return {"KVSCOPE_SHM": "0"} if run.contender == "tcp" else {}
+    replicas = {"KVSCOPE_REPLICAS": "2"} if run.variant in (REPLICATED, FAILOVER) else {}
+    return replicas | ({"KVSCOPE_SHM": "0"} if run.contender == "tcp" else {})
 
 
 def _surroundings(run: Run, stack: contextlib.ExitStack) -> dict[str, Any]:
@@ -162,9 +163,13 @@ def run_job(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
             **options,
         )
         servers = [job[f"server{rank}"] for rank in range(run.servers)]
-        watched = job.nodes.values() if run.variant == "idle" else servers
+        # The CPU time of a server that is killed cannot be read.
+        watched = {"idle": list(job.nodes.values()), FAILOVER: []}.get(run.variant, servers)
         (directory / "draft").write_text(" ".join(str(node.process.pid) for node in watched))
         (directory / "draft").rename(directory / "watched")
+
+        if run.variant == FAILOVER:
+            return failover.measure(job, run)
 
         # Sampling often would disturb a run that is timed.
         peak = _peak_mib(job, servers, 0.002 if run.variant == "memory" else 0.05)

@@ -13,7 +13,7 @@ from support.cluster import DEADLINE_SECONDS, environment
 from . import jobs, launcher, peers
 from .deployment import Deployment
 from .peers import MPI_TRANSPORTS
-from .runs import LAUNCH, PROFILED_LAUNCH, PROGRAMS, Figures, Run, read_figures, tensors
+from .runs import FAILOVER, LAUNCH, PROFILED_LAUNCH, PROGRAMS, REPLICATED, Figures, Run, read_figures, tensors
 
 FLOOR_CHUNK_KIB = 256
 TORCH_TURNS = 6
@@ -74,6 +74,7 @@ def _tables(run: Run, quick: bool, settings: Mapping[str, str]) -> Figures:
         **jobs.contender_settings(run),
     }
     options = ["--steps=2", "--turns=1"] if quick else []
+    options += ["--alone"] if run.variant else []
     arguments = ["--nproc-per-node", run.workers, build.ROOT / "benches" / "table_step.py", *options]
     with tempfile.TemporaryDirectory() as directory:
         done = package.torchrun(arguments, Path(directory), seconds=TORCH_SECONDS, env=variables)
@@ -89,6 +90,8 @@ def unavailable(run: Run) -> str | None:
             package.torch_python()
         except AssertionError:
             return "PyTorch, which is not installed"
+    if run.variant in (REPLICATED, FAILOVER) and run.servers < 2:
+        return "replicas, which need two servers"
     if run.workload == "tables" and not (_torchrec_folder() / "torchrec").exists():
         return "TorchRec, which is not installed"
     return None

@@ -52,6 +52,10 @@ HOST_STEPS = {"resnet50": (10, 5), "small": (60, 30)}
 # a capture is first written, but not by much, because each step of `small` adds 5 MB to the timeline.
 LAUNCH_STEPS = {"resnet50": (20, 100), "small": (200, 200)}
 LAUNCH, PROFILED_LAUNCH = "launch", "launch --profile"
+# A job without KVSCOPE_REPLICAS, one with two copies of each shard, and such a job that loses a server.
+UNREPLICATED, REPLICATED, FAILOVER = "no replicas", "replicas", "failover"
+# They outlast the rebuilding of the lost copies.
+FAILOVER_STEPS = 40
 SLOW = ("stock", "stock-cubic", "mixed", "gloo")
 FEWEST_STEPS = 3
 # --quick does one part in this many.
@@ -66,7 +70,8 @@ class Run:
     workload: str
     workers: int
     servers: int
-    # Empty for plain timing, or else memory, idle, crowded, short capture, long capture or a launch.
+    # Empty for plain timing, or else memory, idle, crowded, short capture, long capture, a launch,
+    # or one of the three about replicas.
     variant: str = ""
     # If not 0, every host's link has this speed. Without `hosts`, each node then has a host of its own.
     mbit: int = 0
@@ -87,6 +92,8 @@ class Run:
         """The runs of a group are compared with each other, so they are interleaved."""
         if self.hosts:
             return f"{self.workload} on {self.hosts} hosts{' with narrow links' if self.mbit else ''}"
+        if self.variant in (UNREPLICATED, REPLICATED):
+            return f"{self.workload} with replicas"
         if self.variant == PROFILED_LAUNCH:
             return LAUNCH
         return self.variant or {"adam": "resnet50", MANY_KEYS: "small"}.get(self.workload, self.workload)
@@ -101,6 +108,8 @@ class Run:
     def steps(self, quick: bool) -> int:
         if self.mbit or self.variant in ("memory", "idle"):
             return FEWEST_STEPS
+        if self.variant == FAILOVER:
+            return FAILOVER_STEPS
         if self.hosts:
             fewer = self.workers > 2 and self.contender != "hosts-python"
             return FEWEST_STEPS if quick else HOST_STEPS[self.workload][fewer]

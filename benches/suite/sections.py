@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch_step
 
-from . import model
+from . import model, replica_sections
 from .results import Ratio, Results
 from .runs import BULK, CONTENDERS, LAUNCH, MANY_KEYS, PROFILED_LAUNCH, TRANSPORTS, Run, total_bytes
 from .tables import Cell, number, table
@@ -237,5 +237,8 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "spans": spans,
     "torch": torch,
     "tables": embedding_tables,
+    "replicas": replica_sections.keys,
+    "table-replicas": replica_sections.tables,
+    "failover": replica_sections.failover,
     "model": model.check,
 }
