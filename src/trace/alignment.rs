@@ -12,6 +12,8 @@ const MAX_ROUND_TRIPS: usize = 512;
 const UNMEASURED_DRIFT: f64 = 500e-6;
 /// How far from a capture a round trip may lie and still be used for it.
 const REACH_NS: u64 = 3_000_000_000;
+/// An offset that changes by this much more than drift explains is that of another scheduler's clock.
+const JUMP_NS: u64 = 100_000_000;
 
 /// One question and its answer, in monotonic nanoseconds.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,11 @@ impl RoundTrip {
 
     fn offset(&self) -> i64 {
         self.answered.wrapping_sub(self.at()) as i64
+    }
+
+    fn is_on_clock_of(&self, earlier: &Self) -> bool {
+        let drift = 2.0 * UNMEASURED_DRIFT * self.at().saturating_sub(earlier.at()) as f64;
+        self.offset().abs_diff(earlier.offset()) <= self.error() + earlier.error() + drift as u64 + JUMP_NS
     }
 
     fn better(self, other: Self) -> Self {
@@ -57,6 +64,9 @@ pub struct Alignment {
 
 impl RoundTrips {
     pub fn add(&mut self, trip: RoundTrip) {
+        if self.0.last().is_some_and(|last| !trip.is_on_clock_of(last)) {
+            self.0.clear();
+        }
         match self.0.last_mut() {
             Some(last) if trip.sent < last.received + BURST_NS => *last = last.better(trip),
             _ => self.0.push(trip),
@@ -145,6 +155,16 @@ mod tests {
             }
             assert!(seed % 2 == 1 || alignment.error_us < 100.0, "seed {seed}: {alignment:?}");
         }
+    }
+
+    #[test]
+    fn a_scheduler_with_another_clock_replaces_the_last() {
+        let mut trips = RoundTrips::default();
+        for (second, offset) in [(1, 7), (2, 7), (3, 500), (4, 500)] {
+            let [sent, offset] = [second, offset].map(|seconds| seconds * 1_000_000_000);
+            trips.add(RoundTrip { sent, answered: sent + offset + 5_000, received: sent + 10_000 });
+        }
+        assert_eq!(trips.fit(0, 4_000_000_000).unwrap().offset(1_000_000_000), 500_000_000_000);
     }
 
     #[test]

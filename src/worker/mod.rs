@@ -15,11 +15,14 @@ mod finite;
 mod fusion;
 mod held;
 mod ids;
+mod labels;
 mod machine;
 mod operation;
 mod operations;
+mod pauses;
 mod payload;
 mod progress;
+mod relay_lanes;
 mod shard_request;
 mod transfer;
 

@@ -7,6 +7,7 @@
 mod console;
 mod diff;
 mod diff_text;
+mod drain;
 mod gate;
 mod launch;
 mod limits;
@@ -14,6 +15,7 @@ mod observe;
 mod record;
 mod report;
 mod report_text;
+mod resilience_text;
 mod text;
 mod traces;
 
@@ -28,7 +30,8 @@ enum Cli {
     /// Run the scheduler or a server, as the DMLC_* environment variables say.
     ///
     /// It needs DMLC_ROLE (scheduler or server), DMLC_NUM_WORKER, DMLC_NUM_SERVER,
-    /// DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and exits when its job ends.
+    /// DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and exits when its job ends. With KVSCOPE_GRACE_PERIOD
+    /// it serves for that many seconds after SIGTERM, so that the workers can save.
     Serve,
     /// Run a job: a scheduler, the servers, and COMMAND as each worker.
     ///
@@ -47,6 +50,10 @@ enum Cli {
     Profile(observe::ProfileOptions),
     /// Show a running job's nodes, their load, and who each open round is waiting for.
     Status(observe::StatusOptions),
+    /// Move a server's shards to the others while the job runs, and wait until it has left.
+    ///
+    /// The job must have KVSCOPE_REPLICAS or KVSCOPE_MIN_WORKERS.
+    Drain(drain::Options),
     /// Merge traces from kvscope, MXNet or PyTorch into one timeline, with their clocks aligned.
     Merge(traces::MergeOptions),
     /// Say where a step's time goes, and which worker, link, server or key makes it slow.
@@ -63,12 +70,13 @@ fn main() -> ExitCode {
         limits::allow_open_files(u64::MAX);
     }
     let outcome = match cli {
-        Cli::Serve => kvscope::serve(),
+        Cli::Serve => launch::outlast_signals().and_then(|()| kvscope::serve()),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Record(options) => return record::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),
         Cli::Profile(options) => observe::profile(&options),
         Cli::Status(options) => observe::status(&options),
+        Cli::Drain(options) => drain::run(&options),
         Cli::Merge(options) => traces::merge(options),
         Cli::Report(options) => return report::run(&options).unwrap_or_else(fail),
         Cli::Diff(options) => return diff::run(&options).unwrap_or_else(fail),
