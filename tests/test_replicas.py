@@ -245,26 +245,26 @@ def test_host_sums_count_each_push_once_when_their_servers_are_killed(cluster):
             digests.append(hashlib.sha1(array.view()).hexdigest())
         return digests
 
-    def pushes_per_step(server, host):
-        """How many values a server gets for each of its own."""
-        before = traffic(job[server], host)["bytes_in"]
+    def replies_per_step():
+        """How often the server on the spare host sends its shard: once to each host, or to each worker."""
+        assert [chain[0] for chain in await_whole(job).chains].count("server2") == 1
+        # The first round after a move is not summed.
         pace.advance(2)
-        held = sum(chain[0] == server for chain in await_whole(job).chains) * 4 * size / 3
-        return (traffic(job[server], host)["bytes_in"] - before) / 2 / held
+        before = traffic(job["server2"], "127.0.0.4")
+        pace.advance(2)
+        print(before, traffic(job["server2"], "127.0.0.4"))
+        return (traffic(job["server2"], "127.0.0.4")["bytes_out"] - before["bytes_out"]) / 2 / (4 * size / 3)
 
     layout = on_hosts((2, 1), (2, 1), (0, 1))
     even = {"KVSCOPE_UNEVEN_SHARDS": "0"}
     expected = Pace(cluster.start(work, env=even, **layout)).finish().results
     job = cluster.start(work, env=even | resilient(), **layout)
     pace = Pace(job)
-    pace.advance()
-    print(pushes_per_step("server2", "127.0.0.4"))
     for victim, newcomer, host in (("server0", "server3", "127.0.0.2"), ("server1", "server4", "127.0.0.3")):
+        print(replies_per_step())
         pace.enter_step()
         job.remove(victim)
-        pace.advance()
         job.add(newcomer, {"DMLC_NODE_HOST": host})
-        await_whole(job)
     assert pace.finish().results == expected
 
 

@@ -1,6 +1,6 @@
 """Lets a test act at chosen steps of a job, however fast or slow the machine is.
 
-Workers call `reach` at the top of each step. The test lets them go as far as some step, and strikes meanwhile.
+Workers call `reach` at the top of each step. The test lets them go as far as some step, and strikes then.
 """
 
 import os
