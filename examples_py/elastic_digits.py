@@ -2,8 +2,8 @@
 
 kvscope launch -n 4 -s 2 --replicas 2 --min-workers 2 --replace 10 -- python examples_py/elastic_digits.py
 
-Kill any process, and training goes on. A worker that gets SIGTERM finishes its step and leaves. There is no
-process group.
+Kill any process, and training goes on. A worker that gets SIGTERM finishes its step and leaves, and is
+replaced too. There is no process group.
 """
 
 import argparse
@@ -53,8 +53,11 @@ def train(store: kvscope.kv.KVStore, steps: int, pause: float) -> torch.nn.Modul
         time.sleep(pause)
         optimizer.step()
 
+    if preempted.is_set():
+        # With the status 0 it would count as finished, and nobody would take its place.
+        raise SystemExit(128 + signal.SIGTERM)
     accuracy = (model(pixels[held_out]).argmax(1) == labels[held_out]).float().mean()
-    print(f"{'preempted' if preempted.is_set() else 'finished'}, held-out accuracy: {accuracy:.3f}")
+    print(f"finished, held-out accuracy: {accuracy:.3f}")
     return model
 
 
@@ -65,7 +68,6 @@ def main() -> None:
         "--pause", type=float, default=0.05, help="seconds in each step, to leave time to kill"
     )
     options = parser.parse_args()
-    # Closing the store is how a worker leaves. The others go on without it.
     with kvscope.kv.create("dist_sync") as store:
         train(store, options.steps, options.pause)
 

@@ -44,7 +44,7 @@ pub mod internal {
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;
     pub use crate::node::observer::{
-        EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
+        Census, EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
     };
     pub use crate::timeline::{Input, RECORDING_PREFIX, Recording, is_pftrace};
     pub use crate::trace::binary::CaptureFormat;

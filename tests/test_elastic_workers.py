@@ -11,7 +11,7 @@ from support import api, tables
 from support.arrays import Rows
 from support.checkpoints import load, save, update_count
 from support.cluster import wait_until
-from support.faults import await_exit, await_files, expect_failure, ones
+from support.faults import await_exit, await_files, expect_failure, node_status, ones
 from support.pacing import Pace, reach
 from support.recovery import await_view, resilient
 
@@ -161,12 +161,71 @@ def test_a_barrier_does_not_wait_for_a_lost_worker(cluster):
         kv.barrier()
         # It was the one that should have stored this.
         kv.init(0, kv.rank * ones())
-        return only(kv.pull(0)), kv.members()
+        seen = only(kv.pull(0)), kv.members()
+        kv.barrier()
+        return seen
 
     job = cluster.start(work, workers=3, env=resilient(min_workers=2))
     await_files(job, "ready0", "ready1", "ready2")
     job.remove("worker0")
     assert job.wait().results == [(1, [1, 2])] * 2
+
+
+def test_a_newcomer_does_not_inherit_the_round_that_only_a_lost_worker_had_begun(cluster):
+    def work(kv):
+        kv.init(0, ones())
+        kv.pull(0)
+        while (now := kv.next_step()).step < 3:
+            if now.step == 1 and not now.is_newcomer and kv.rank == 1:
+                kv.push(0, 100 * ones())
+                Path("pushed").touch()
+                wait_until(lambda: False)
+            assert only(kv.pushpull(0, (now.step + 1) * ones())) == 2 * (now.step + 1)
+            wait_until(lambda: kv.rank == 1 or os.path.exists("lost"))
+
+    job = cluster.start(work, workers=2, env=resilient(min_workers=2))
+    await_files(job, "pushed")
+    job.remove("worker1")
+    job.add("worker2")
+    await_view(job, lambda view: view.states.get("worker2") == "waiting")
+    (job.directory / "lost").touch()
+    job.wait()
+
+
+def test_a_late_worker_that_leaves_does_not_count_towards_the_minimum(cluster):
+    def work(kv):
+        while not os.path.exists("too late") or began:
+            began.append(kv.next_step())
+            Path("begun").touch()
+        Path("left").touch()
+
+    began = []
+    job = cluster.start(work, workers=2, env=resilient(min_workers=2, timeout=3))
+    await_files(job, "begun")
+    await_view(job, lambda view: len(view.states) == 4)
+    job.remove("worker1")
+    (job.directory / "too late").touch()
+    job.add("worker2")
+    expect_failure(job, ["scheduler"], "the job has had 1 of the 2 workers")
+
+
+def test_a_worker_lost_in_the_middle_of_a_load_fails_the_job(cluster):
+    def work(kv):
+        kv.init(0, ones(SIZES["large"]))
+        save(kv, Path(f"saved{kv.rank}").absolute())
+        kv.barrier()
+        reach(0)
+        if kv.rank == 0:
+            load(kv, Path("saved0").absolute())
+        kv.barrier()
+
+    job = cluster.start(work, env=resilient(min_workers=1))
+    await_files(job, "reached0")
+    job["server0"].process.send_signal(signal.SIGSTOP)
+    (job.directory / "unpaced").touch()
+    wait_until(lambda: any(node["is_loading"] for node in node_status(job["scheduler"])["view"]["nodes"]))
+    job.remove("worker0")
+    expect_failure(job, ["scheduler", "worker1"], "the job lost worker0", "it was loading a checkpoint")
 
 
 def test_below_its_minimum_a_job_waits_for_a_newcomer(cluster):

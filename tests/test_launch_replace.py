@@ -244,6 +244,22 @@ def test_a_job_whose_workers_all_fail_gives_their_status(launch):
     ]
 
 
+def test_a_job_that_can_never_fill_fails_at_once(launch):
+    job = launch("-n1 -s2 --replicas 2 --server-cmd no-such-program")
+    assert re.fullmatch(r"server\d failed \(exit status: 127\)", job.finish(127)[1][-1])
+
+
+def test_the_last_worker_is_replaced_although_another_has_run_out_of_data(launch):
+    trainer = TRAINER.replace("while True:", "while kv.rank == 0 or step[1] < 3:")
+    job = launch("-n2 -s1 --min-workers 1 --replace 1", sys.executable, "-c", trainer)
+    job.train()
+    job.wait_until(lambda: not job.find("worker1"))
+    job.train()
+    job.kill("worker0")
+    job.train("worker0", 1)
+    assert job.finish()[1][-1] == f"  worker0 {KILLED}, replaced"
+
+
 def test_a_scheduler_that_keeps_dying_is_given_up(launch):
     job = launch("-n1 --replicas 1", "sleep", "999")
     replacement = 0

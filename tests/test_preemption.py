@@ -103,10 +103,19 @@ def test_a_job_goes_on_after_warnings_to_every_process(tmp_path):
 
 def test_a_worker_outlives_its_wrapper_and_a_server_of_another_kind_stays(tmp_path):
     server = f"{shlex.quote(sys.executable)} -c 'import kvscope; kvscope.kv.create(\"dist\")'; true"
+    options = ["--grace-period=30", "--server-cmd", server]
     wrapper = ["sh", "-c", '"$@" >/dev/null 2>&1; true', "sh"]
-    with launched(tmp_path, "--server-cmd", server, *wrapper, *saver([signal.SIGTERM])) as launcher:
+    with launched(tmp_path, *options, *wrapper, *saver([signal.SIGTERM])) as launcher:
         preempt(tmp_path, [signal.SIGTERM], lambda number: signal_family(launcher.pid, number))
         finish(launcher, 143)
+
+
+def test_a_server_command_can_trap_signals_unless_a_grace_period_is_set(tmp_path):
+    server = "trap 'touch tidied; exit' TERM; touch ready; sleep 999 & wait"
+    worker = "while [ ! -e ready ]; do sleep 0.01; done; exit 3"
+    with launched(tmp_path, "--server-cmd", server, "sh", "-c", worker) as launcher:
+        finish(launcher, 3)
+    assert (tmp_path / "tidied").exists()
 
 
 def test_a_warned_worker_may_fail_while_another_saves(tmp_path):

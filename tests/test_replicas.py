@@ -252,7 +252,6 @@ def test_host_sums_count_each_push_once_when_their_servers_are_killed(cluster):
         pace.advance(2)
         before = traffic(job["server2"], "127.0.0.4")
         pace.advance(2)
-        print(before, traffic(job["server2"], "127.0.0.4"))
         return (traffic(job["server2"], "127.0.0.4")["bytes_out"] - before["bytes_out"]) / 2 / (4 * size / 3)
 
     layout = on_hosts((2, 1), (2, 1), (0, 1))
@@ -261,7 +260,7 @@ def test_host_sums_count_each_push_once_when_their_servers_are_killed(cluster):
     job = cluster.start(work, env=even | resilient(), **layout)
     pace = Pace(job)
     for victim, newcomer, host in (("server0", "server3", "127.0.0.2"), ("server1", "server4", "127.0.0.3")):
-        print(replies_per_step())
+        assert round(replies_per_step()) == 2
         pace.enter_step()
         job.remove(victim)
         job.add(newcomer, {"DMLC_NODE_HOST": host})

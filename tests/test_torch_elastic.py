@@ -43,14 +43,14 @@ def test_the_example_trains_through_kills_a_newcomer_and_a_preemption(cluster, f
             worker.wait(-signal.SIGKILL)
         # The job is below its minimum, so it cannot end before this one comes.
         newcomer = job.start_worker(0)
-        left, stayed, joined = finish([preempted, survivor, newcomer])
+        preempted.wait(128 + signal.SIGTERM)
+        last, stayed, joined = finish([job.start_worker(2), survivor, newcomer])
         job.nodes.wait()
-    assert left["steps"] == list(range(101))
+    assert last["steps"] == list(range(101, 151))
     assert stayed["steps"] == list(range(151))
     assert 40 < joined["steps"][0] < 100
     assert joined["steps"] == stayed["steps"][joined["steps"][0] :]
-    assert joined["weights"] == stayed["weights"] != left["weights"]
-    assert "preempted" in preempted.output
+    assert joined["weights"] == stayed["weights"] == last["weights"]
     assert float(re.search(r"finished, held-out accuracy: (\S+)", newcomer.output)[1]) > 0.9
 
 

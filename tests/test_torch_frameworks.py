@@ -22,7 +22,8 @@ def test_a_script_runs_and_its_gradients_reach_a_server(forks, script, tmp_path)
     launcher, *arguments = save_script(script, tmp_path)
     assert launcher == "torchrun"
     assert "Traceback" not in forks.torchrun(tmp_path, arguments, KVSCOPE_CAPTURE=tmp_path / "out")
-    assert re.search(r'"key":"([^"]*bucket0|weight)"', (tmp_path / "out/server0.json").read_text())
+    key = "weight" if "ServerOptimizer" in script else '[^"]*bucket0'
+    assert re.search(f'"key":"{key}"', (tmp_path / "out/server0.json").read_text())
 
 
 def test_the_page_has_no_other_block():

@@ -97,6 +97,9 @@ impl Report {
 
     /// The tables that the job has rows for.
     pub fn text_tables(&self, most_keys: usize) -> Vec<Table> {
+        if self.workers.is_empty() {
+            return Vec::from_iter((!self.events.is_empty()).then(|| self.events_table()));
+        }
         let keys = if self.keys.len() > most_keys {
             format!("The largest {most_keys} of {} keys (ms per push)", self.keys.len())
         } else {

@@ -14,6 +14,7 @@ mod callbacks;
 mod checkpoint;
 mod device;
 mod dlpack;
+mod elastic;
 mod guard;
 mod handles;
 mod library;
@@ -30,7 +31,6 @@ mod spans;
 mod sparse;
 mod store;
 mod tables;
-mod teamwork;
 mod transfer;
 
 pub use process::runtime;

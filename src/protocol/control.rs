@@ -78,7 +78,10 @@ impl Control {
     pub(super) fn is_urgent(&self) -> bool {
         match self {
             Control::Recovery(recovery) => {
-                matches!(**recovery, Recovery::View(_) | Recovery::Confirm { .. } | Recovery::Repeated { .. })
+                matches!(
+                    **recovery,
+                    Recovery::View(_) | Recovery::Confirm { .. } | Recovery::Duplicate { .. }
+                )
             }
             _ => matches!(self, Control::Abort(_) | Control::Open(_) | Control::Heartbeat),
         }

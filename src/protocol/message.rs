@@ -96,7 +96,7 @@ impl Request {
             encoding: self.encoding.clone(),
             declaration: self.declaration.clone(),
             sink: self.sink.stand_in(),
-            ..Self::dense(self.envelope, self.capture, self.values.share())
+            ..Self::dense(self.envelope, self.capture, self.values.duplicate())
         }
     }
 

@@ -1,6 +1,6 @@
 //! The messages of a job that survives losses.
 //!
-//! A member tells the scheduler its whole [`Standing`] whenever that changes, and again after a restart. So no message
+//! A member tells the scheduler its whole [`MemberStatus`] whenever that changes, and again after a restart. So no message
 //! to or from the scheduler ever needs to be repeated.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ use crate::base::settings::Role;
 pub enum Recovery {
     /// The first message on each link to the scheduler.
     Join(Join),
-    Standing(Standing),
+    MemberStatus(MemberStatus),
     /// From the scheduler, or from a member ahead of messages that depend on it.
     View(Arc<View>),
     /// A restarted scheduler asks for a member's view.
@@ -36,7 +36,7 @@ pub enum Recovery {
         count: u64,
     },
     /// To a worker, ahead of an answer: this push had been applied before it came again.
-    Repeated {
+    Duplicate {
         id: i32,
     },
     /// To the next copy of a shard. So many arrays follow, each as a request. A part of a snapshot has no position.
@@ -78,19 +78,21 @@ pub struct Past {
 /// All that the scheduler needs to know of a member.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct MemberStatus {
     /// Those of its view.
     pub epoch: u64,
     pub admissions: u32,
     pub broken_links: Vec<BrokenLink>,
     /// A worker's: how many stores it has created, and those that it still has.
     pub created: StoreId,
-    pub stores: BTreeMap<StoreId, StoreStanding>,
+    pub stores: BTreeMap<StoreId, StoreStatus>,
     /// How many steps it has begun, and whether it waits to begin another.
     pub steps: u64,
     pub is_at_boundary: bool,
     /// Whether it has joined a running job, and has yet to begin a step.
     pub is_late: bool,
+    /// How many checkpoints it is loading.
+    pub loads: u32,
     /// The latest that it has measured, oldest first, until a view has them.
     pub pauses: Vec<Pause>,
     /// A server's: the ids of the copies that it has built, and the lanes of the shards that it is ready to hand over.
@@ -98,7 +100,7 @@ pub struct Standing {
     pub flushed: BTreeSet<u32>,
 }
 
-impl Standing {
+impl MemberStatus {
     pub fn is_idle(&self) -> bool {
         self.created > 0 && self.stores.is_empty()
     }
@@ -109,7 +111,7 @@ impl Standing {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-pub struct StoreStanding {
+pub struct StoreStatus {
     pub is_async: bool,
     /// How many barriers the worker has entered since the last admission, and whether it waits in the last.
     pub barriers: u64,

@@ -73,6 +73,8 @@ pub struct View {
     pub steps: u64,
     /// The ranks of the workers that have freed their stores and exited.
     pub finished: BTreeSet<u32>,
+    /// The most steps that any worker had begun when it freed its stores.
+    pub finished_steps: u64,
     /// The latest events, oldest first.
     pub history: Vec<JobEvent>,
     /// When the scheduler that made it started, as time since 1970. That tells it from the job's other schedulers.
@@ -85,8 +87,10 @@ pub struct ViewNode {
     pub id: NodeId,
     pub address: Address,
     pub state: NodeState,
-    /// The admission that let a worker in. Those that began the job have 0.
-    pub admission: u32,
+    /// The admission that let a worker in, unless it is late. Those that began the job have 0.
+    pub admission: Option<u32>,
+    /// Whether a worker is loading a checkpoint, which its loss could leave half done.
+    pub is_loading: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -249,14 +253,24 @@ impl View {
 
     /// The workers that have been let in, and so take part in the rounds of the stores that they have not left.
     pub fn participants(&self) -> impl Iterator<Item = &ViewNode> {
-        self.with_role(Role::Worker).filter(|node| matches!(node.state, NodeState::Active | NodeState::Idle))
+        self.with_role(Role::Worker).filter(|node| node.admission.is_some())
     }
 
-    /// Whether the job is below its minimum. Workers that have finished count towards that.
+    /// The participants that have a store.
+    pub fn active_workers(&self) -> impl Iterator<Item = &ViewNode> {
+        self.participants().filter(|node| node.state == NodeState::Active)
+    }
+
+    /// Whether no worker is at work, although one that was lost had come further than any that finished.
+    pub fn is_deserted(&self) -> bool {
+        self.steps > self.finished_steps && self.active_workers().next().is_none()
+    }
+
+    /// Whether the job must wait for workers. Those that have finished count towards its minimum.
     pub fn is_short(&self) -> bool {
         let least = self.shape.min_workers.unwrap_or(0) as usize;
         let is_new = |node: &&ViewNode| !self.finished.contains(&node.id.rank());
-        self.participants().filter(is_new).count() + self.finished.len() < least
+        self.participants().filter(is_new).count() + self.finished.len() < least || self.is_deserted()
     }
 
     /// Whether workers are to stop at their next step's boundary.

@@ -78,7 +78,7 @@ impl Key {
     }
 
     /// Applies a round as the shard's owner has.
-    pub fn repeat_round(
+    pub fn apply_logged_round(
         &mut self,
         apply: impl FnOnce(&mut Value) -> Result<()>,
         pushes: &[RequestId],
@@ -131,7 +131,13 @@ impl Key {
                 }
             }
             Work::Review if policy.participants.is_some() => {
-                queues.retain(|&from, _| policy.expects(from));
+                // A worker that has yet to be let in may pull.
+                queues.retain(|&from, queue| {
+                    queue
+                        .retain(|request| policy.expects(from) || !request.reply.envelope.operation.pushes());
+                    !queue.is_empty()
+                });
+                round.drop_if_deserted(policy);
                 if round.is_open() {
                     self.advance(Ok(()), round, policy, out);
                 }
@@ -190,7 +196,7 @@ impl Key {
         }
         // Its round cannot be followed by another without its sender, so the value is still the one to answer with.
         if self.history.as_ref().is_some_and(|history| history.applied.contains(reply.request_id())) {
-            out.send(reply.to, Recovery::Repeated { id: reply.envelope.id });
+            out.send(reply.to, Recovery::Duplicate { id: reply.envelope.id });
             return reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out);
         }
         if !reply.envelope.operation.pushes() {

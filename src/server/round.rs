@@ -264,6 +264,13 @@ impl Round {
         }
     }
 
+    /// Drops a round in which only lost workers have pushed. The others may stop short of it, to let in one with the same rank.
+    pub fn drop_if_deserted(&mut self, policy: &Policy) {
+        if !self.replies.iter().any(|reply| policy.expects(reply.to)) {
+            self.clear();
+        }
+    }
+
     /// Refuses every contributor.
     pub fn fail(&mut self, error: &Error, out: &mut Outbox) {
         self.replies.drain(..).for_each(|reply| reply.refuse(error.clone(), out));

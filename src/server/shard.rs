@@ -79,18 +79,20 @@ impl Shard {
         }
     }
 
-    /// Drops the requests and commands that it has not answered. Returns false while a task has some tables.
-    pub fn forget_requests(&mut self) -> bool {
+    /// Drops the requests and commands that it has not answered. That is complete once it has no [busy tables](Self::has_busy_tables).
+    pub fn forget_requests(&mut self) {
         self.held_probes.clear();
         self.relay = Relay::default();
-        let mut is_quiet = true;
         for (store, commands) in self.stores.values_mut() {
             commands.forget_checkpoints();
             (0..store.len())
                 .for_each(|slot| store.key(slot).into_iter().for_each(|key| key.forget_requests()));
-            is_quiet &= store.tables.as_mut().is_none_or(|tables| tables.forget_requests());
+            store.tables.iter_mut().for_each(TableQueue::forget_requests);
         }
-        is_quiet
+    }
+
+    pub fn has_busy_tables(&self) -> bool {
+        self.stores.values().flat_map(|(store, _)| &store.tables).any(TableQueue::is_busy)
     }
 
     /// Takes back a task that has run.
@@ -281,8 +283,7 @@ impl Shard {
         command: Command,
         out: &mut Outbox,
     ) {
-        let tables = || self.stores.values().flat_map(|(store, _)| &store.tables);
-        if command == Command::Probe && tables().any(|tables| tables.is_busy()) {
+        if command == Command::Probe && self.has_busy_tables() {
             return self.held_probes.push((from, tag, self.policy.queued.reserve(from, 0)));
         }
         if needs_keys(&command) && self.compute.away > 0 {

@@ -167,7 +167,7 @@ impl Store {
     }
 
     /// Counts the pushes of a round that the shard's owner has taken, so that traces number later ones alike.
-    pub fn count_repeated(&mut self, slot: usize, pushes: &[RequestId]) {
+    pub fn count_logged(&mut self, slot: usize, pushes: &[RequestId]) {
         for (from, _) in pushes {
             let count = self.slots[slot].pushes.get_mut(from.rank() as usize);
             count.into_iter().for_each(|count| *count = count.wrapping_add(1));

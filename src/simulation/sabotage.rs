@@ -18,6 +18,8 @@ pub enum Flaw {
     ForgetsPushes,
     /// The same for a table's steps.
     ForgetsSteps,
+    /// A copy takes one entry of the log for a later one.
+    SkipsEntry,
 }
 
 pub struct Sabotaged {
@@ -28,7 +30,10 @@ pub struct Sabotaged {
 fn tamper(flaw: Flaw, message: &mut Message) {
     let Message::Control(control) = message else { return };
     let Control::Recovery(recovery) = &mut **control else { return };
-    let Recovery::Change { change, .. } = &mut **recovery else { return };
+    let Recovery::Change { change, position, .. } = &mut **recovery else { return };
+    if flaw == Flaw::SkipsEntry && *position == Some(20) {
+        *position = Some(21);
+    }
     let Change::Store(_, change) = Arc::make_mut(change) else { return };
     match (flaw, change) {
         (Flaw::ForgetsPushes, StoreChange::Round { pushes, .. }) => pushes.clear(),

@@ -9,7 +9,7 @@ use prost::Message;
 
 use super::checkpoint::{CheckpointClient, Differences};
 use super::interface::{
-    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Profilers, Store, Teamwork, Transfers,
+    Callbacks, Checkpoints, Coordination, Elastic, OptimizerCall, Optimizers, Profilers, Store, Transfers,
 };
 use super::job::{CurrentJob, Job};
 use super::job_servers::JobServers;
@@ -285,7 +285,7 @@ impl Store for Dist {
         Ok(self)
     }
 
-    fn teamwork(&self, _: &str) -> Result<&dyn Teamwork> {
+    fn elastic(&self, _: &str) -> Result<&dyn Elastic> {
         Ok(self)
     }
 
@@ -412,7 +412,7 @@ impl Checkpoints for Dist {
         if self.job.is_late() {
             return Ok(Differences::default());
         }
-        self.with_client(|client| client.load(path.as_ref(), names, is_partial))
+        self.job.while_loading(|| self.with_client(|client| client.load(path.as_ref(), names, is_partial)))
     }
 
     fn update_count(&self, key: &str) -> Result<u64> {

@@ -72,7 +72,7 @@ pub trait Store: Send + Sync {
         Err(self.lacks(ability))
     }
 
-    fn teamwork(&self, ability: &str) -> Result<&dyn Teamwork> {
+    fn elastic(&self, ability: &str) -> Result<&dyn Elastic> {
         Err(self.lacks(ability))
     }
 
@@ -179,7 +179,7 @@ pub trait Coordination {
 }
 
 /// Training with workers that may come and go.
-pub trait Teamwork {
+pub trait Elastic {
     /// Begins a step. Newcomers are let in only here.
     fn next_step(&self) -> Result<Step>;
 

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::{CheckpointClient, Differences};
 use super::interface::{
-    Callbacks, Checkpoints, Coordination, OptimizerCall, Optimizers, Store, Teamwork, Transfers,
+    Callbacks, Checkpoints, Coordination, Elastic, OptimizerCall, Optimizers, Store, Transfers,
 };
 use super::tables::{OwnServer, Tables};
 use super::transfer_list::{Entries, TransferList};
@@ -236,7 +236,7 @@ impl Store for Local {
         Ok(self)
     }
 
-    fn teamwork(&self, _: &str) -> Result<&dyn Teamwork> {
+    fn elastic(&self, _: &str) -> Result<&dyn Elastic> {
         Ok(self)
     }
 
@@ -339,7 +339,7 @@ impl Checkpoints for Local {
 impl Coordination for Local {}
 
 /// It is its own one worker.
-impl Teamwork for Local {
+impl Elastic for Local {
     fn next_step(&self) -> Result<Step> {
         Ok(Step::of_fixed_job(self.steps.fetch_add(1, Relaxed), 1, 0))
     }

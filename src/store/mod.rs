@@ -9,6 +9,7 @@ pub mod backend;
 mod built_in;
 mod checkpoint;
 mod dist;
+mod elastic;
 mod interface;
 mod job;
 mod job_servers;
@@ -17,7 +18,6 @@ mod resilient;
 mod runtime;
 mod serving;
 mod tables;
-mod teamwork;
 mod transfer_list;
 
 use std::sync::Arc;

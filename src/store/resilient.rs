@@ -101,6 +101,19 @@ impl Job {
         self.outcome().unwrap_or(left)
     }
 
+    /// Runs a load. The job cannot go on without a worker that is lost meanwhile.
+    pub fn while_loading<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        let note = |begins| {
+            self.node.act(|worker, out| {
+                worker.member.follower.iter_mut().for_each(|follower| follower.note_load(begins, out));
+                Ok(())
+            })
+        };
+        note(true)?;
+        let loaded = load();
+        note(false).and(loaded)
+    }
+
     /// Runs `work` until no shard has changed hands meanwhile. What a worker has exported or staged stays behind in that case.
     pub fn with_steady_owners<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
         let lanes = || {

@@ -68,7 +68,7 @@ impl Chunk {
     }
 
     /// The same bytes again, which are not copied unless they are owned.
-    pub fn share(&self) -> Self {
+    pub fn duplicate(&self) -> Self {
         let bytes = match &self.bytes {
             Source::Borrowed(bytes) => Source::Borrowed(bytes.clone()),
             own if own.is_empty() => Source::default(),

@@ -106,6 +106,8 @@ pub struct Directory {
     compression: Option<TwoBit>,
     /// Keys that rank 0 has published and this worker has not yet declared. Their names have moved out.
     published: FxHashMap<(Option<String>, u32), KeyInfo>,
+    /// In a job that survives losses: above every number that this worker has given a key, which may not be stored yet.
+    next_number: u32,
     /// Why rank 0 will publish no more.
     closed: Option<String>,
 }
@@ -178,7 +180,7 @@ impl Directory {
         leads: bool,
         member: &Member,
     ) -> Vec<usize> {
-        let mut next_number = found.iter().map(|shard| shard.next_number).max().unwrap_or(0);
+        self.next_number = found.iter().map(|shard| shard.next_number).fold(self.next_number, u32::max);
         let mut missing = Vec::new();
         for (at, &index) in indices.iter().enumerate() {
             let held = |shard: usize| found.get(shard)?.keys.get(at)?.as_ref();
@@ -204,8 +206,8 @@ impl Directory {
                 _ if is_missing && !leads => continue,
                 (Some(route), _) => route,
                 (None, key) => {
-                    let number = if let Key::Number(number) = key { number as u32 } else { next_number };
-                    next_number = next_number.saturating_add(1);
+                    let number = if let Key::Number(number) = key { number as u32 } else { self.next_number };
+                    self.next_number = self.next_number.saturating_add(1);
                     Ok(self.place(number, &self.entry_for(&entry.layout), member))
                 }
             };

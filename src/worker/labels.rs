@@ -23,7 +23,7 @@ impl RequestLabels {
 
     pub fn follow(&mut self, view: &View, own: Option<NodeId>) {
         self.owners = (0..view.shape.shards).map(|shard| view.owner(shard).server.rank()).collect();
-        if own.and_then(|id| view.node(id)).is_some_and(|node| node.admission == view.admissions) {
+        if own.and_then(|id| view.node(id)).is_some_and(|node| node.admission == Some(view.admissions)) {
             self.missed_steps = view.admitted_at;
         }
     }

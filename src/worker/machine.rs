@@ -177,7 +177,7 @@ impl Worker {
             },
             Control::Stuck { question, .. } => self.deadlock.hear_question(question),
             Control::Recovery(recovery) => match *recovery {
-                Recovery::Repeated { id } => self.operations.note_repeat(id, from),
+                Recovery::Duplicate { id } => self.operations.note_duplicate(id, from),
                 _ => {
                     let before = self.member.view().filter(|view| view.has_host_sums).cloned();
                     self.member.receive(from, Control::Recovery(recovery), out)?;

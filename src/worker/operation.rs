@@ -234,7 +234,7 @@ impl Op {
                     pushed,
                     pulled,
                     direct: None,
-                    is_repeated: false,
+                    is_duplicate: false,
                 });
             };
             if let Some(values) = payload.plain_part(bytes.clone()).filter(|_| may_batch && is_small)

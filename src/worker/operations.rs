@@ -365,7 +365,7 @@ impl Operations {
             && matches!(entry.route, Some(Ok(Route { is_host_summed: true, .. })));
         let ends_round = may_be_summed
             && answer.is_ok()
-            && op.request_to(from).is_some_and(|request| !request.is_repeated);
+            && op.request_to(from).is_some_and(|request| !request.is_duplicate);
         let is_last = op.answer(key, (from, id), answer, record.as_ref(), &self.labels)?;
         if ends_round {
             entry_of(&mut self.stores, op.position).1.relay_lanes.note_round(from.rank(), member);
@@ -381,9 +381,9 @@ impl Operations {
     }
 
     /// Notes that a server has had a request before.
-    pub fn note_repeat(&mut self, id: i32, from: NodeId) {
+    pub fn note_duplicate(&mut self, id: i32, from: NodeId) {
         let request = self.in_flight.get(&id).and_then(|&slot| self.slots[slot].request_to(from));
-        request.into_iter().for_each(|request| request.is_repeated = true);
+        request.into_iter().for_each(|request| request.is_duplicate = true);
     }
 
     /// Has what was on its way through hosts' sums go to the owners, now that those sums have been dropped.

@@ -18,7 +18,7 @@ pub struct ShardRequest {
     /// In a job that survives losses: a relayed request as it would have gone straight to its server.
     pub direct: Option<Box<Request>>,
     /// Whether its server has had it before.
-    pub is_repeated: bool,
+    pub is_duplicate: bool,
 }
 
 /// How a shard's values go to its server, and come back.

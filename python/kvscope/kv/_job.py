@@ -47,7 +47,7 @@ def join(store_type: str, meeting: Meeting | None = None) -> c_void_p:
             nodes.joined()
     except BaseException:
         if nodes:
-            nodes.stop(timeout=0)
+            nodes.stop(has_failed=True, timeout=0)
         raise
     if not call_out(c_int, "MXKVStoreIsWorkerNode"):
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -88,7 +88,7 @@ def leave(store: c_void_p, *, waits: bool = True) -> None:
             raise
     finally:
         if nodes:
-            nodes.stop()
+            nodes.stop(has_failed=is_aborted)
 
 
 def abort(cause: BaseException) -> None:

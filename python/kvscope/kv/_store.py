@@ -134,12 +134,16 @@ class KVStore(KVStoreBase):
         self._call("KVScopeNextStep", byref(given))
         step = given.as_step()
         if step.is_newcomer:
-            self._was_late = True
-            self._optimizers.count_missed_steps(step.step)
-            for reference in self._on_admission:
-                if method := reference():
-                    method(step)
+            for store in [store for store in _open.values() if store._is_job and store._handle]:
+                store._catch_up(step)
         return step
+
+    def _catch_up(self, step: Step) -> None:
+        self._was_late = True
+        self._optimizers.count_missed_steps(step.step)
+        for reference in self._on_admission:
+            if method := reference():
+                method(step)
 
     def _call_on_admission(self, method: Callable[[Step], None]) -> None:
         if self.is_late:

@@ -119,10 +119,10 @@ class Nodes:
     def joined(self) -> None:
         self._reservation.close()
 
-    def stop(self, timeout: float = 10) -> None:
+    def stop(self, *, has_failed: bool, timeout: float = 10) -> None:
         """Waits for the nodes, which end with their job, and kills any that does not."""
         self._reservation.close()
-        if self._is_elastic and timeout:
+        if self._is_elastic and not has_failed:
             # The other workers may train on without this one.
             self.release()
             return

@@ -53,7 +53,9 @@ class ServerOptimizer:
         skip_to_step(step.step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._model.zero_grad(set_to_none)
+        # A module does not pass the call on to those within it.
+        for module in [self._model, *self._tables]:
+            module.zero_grad(set_to_none)
 
     def step(self) -> None:
         """Has the servers apply the mean of the workers' gradients, and waits for the new weights.

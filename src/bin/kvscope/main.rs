@@ -12,10 +12,12 @@ mod gate;
 mod launch;
 mod limits;
 mod observe;
+mod preemption;
 mod record;
 mod report;
 mod report_text;
 mod resilience_text;
+mod signals;
 mod text;
 mod traces;
 
@@ -70,7 +72,7 @@ fn main() -> ExitCode {
         limits::allow_open_files(u64::MAX);
     }
     let outcome = match cli {
-        Cli::Serve => launch::outlast_signals().and_then(|()| kvscope::serve()),
+        Cli::Serve => preemption::outlast_signals().and_then(|()| kvscope::serve()),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Record(options) => return record::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),

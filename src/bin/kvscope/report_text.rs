@@ -16,10 +16,9 @@ pub fn report_text(report: &Report) -> String {
     }
     text.extend(report.remarks.iter().map(|remark| wrap("Remark: ", &printable(&remark.message))));
     text.extend(report.notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))));
-    if report.workers.is_empty() {
-        return text;
+    if !report.workers.is_empty() {
+        text += &breakdown(report);
     }
-    text += &breakdown(report);
     text.extend(report.text_tables(SHOWN_KEYS).into_iter().map(|whole| table(&abridge(report, whole))));
     text
 }

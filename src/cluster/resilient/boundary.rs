@@ -7,25 +7,25 @@ use std::collections::BTreeMap;
 
 use super::contacts::Contacts;
 use crate::base::settings::Role;
-use crate::protocol::recovery::{Recovery, Standing};
+use crate::protocol::recovery::{MemberStatus, Recovery};
 use crate::protocol::view::{EventKind, NodeState, View};
 use crate::protocol::{NodeId, Outbox, StoreId};
 
 /// Each participant with what it has said, if all have said something since the last admission.
-fn standings<'a>(view: &View, contacts: &'a Contacts) -> Option<Vec<(NodeId, &'a Standing)>> {
-    let is_current = |standing: &&Standing| standing.admissions == view.admissions;
-    view.participants().map(|node| Some((node.id, contacts.standing(node.id).filter(is_current)?))).collect()
+fn statuses<'a>(view: &View, contacts: &'a Contacts) -> Option<Vec<(NodeId, &'a MemberStatus)>> {
+    let is_current = |status: &&MemberStatus| status.admissions == view.admissions;
+    view.participants().map(|node| Some((node.id, contacts.status(node.id).filter(is_current)?))).collect()
 }
 
 /// Releases each worker whose barrier all the others have reached. One that has left the store holds nobody up.
 pub fn release_barriers(view: &View, contacts: &mut Contacts, out: &mut Outbox) {
-    let Some(standings) = standings(view, contacts) else { return };
+    let Some(statuses) = statuses(view, contacts) else { return };
     let mut reached = BTreeMap::<StoreId, u64>::new();
     let mut released = Vec::new();
-    for &(id, standing) in &standings {
-        for (&store, own) in standing.stores.iter().filter(|(_, own)| own.is_in_barrier) {
+    for &(id, status) in &statuses {
+        for (&store, own) in status.stores.iter().filter(|(_, own)| own.is_in_barrier) {
             let least = *reached.entry(store).or_insert_with(|| {
-                let staying = standings.iter().filter(|(_, other)| !other.has_left(store));
+                let staying = statuses.iter().filter(|(_, other)| !other.has_left(store));
                 staying
                     .map(|(_, other)| other.stores.get(&store).map_or(0, |its| its.barriers))
                     .min()
@@ -36,18 +36,17 @@ pub fn release_barriers(view: &View, contacts: &mut Contacts, out: &mut Outbox) 
     }
     for (id, store, count) in released {
         out.send(id, Recovery::Release { store, admissions: view.admissions, count });
-        let own = contacts.standing_mut(id).and_then(|standing| standing.stores.get_mut(&store));
+        let own = contacts.status_mut(id).and_then(|status| status.stores.get_mut(&store));
         own.into_iter().for_each(|own| own.is_in_barrier = false);
     }
 }
 
 /// The participants that an open barrier waits for.
 pub fn awaited_in_barriers(view: &View, contacts: &Contacts) -> Vec<NodeId> {
-    let standings = standings(view, contacts).unwrap_or_default();
-    let is_waiting = |standing: &Standing| standing.stores.values().any(|store| store.is_in_barrier);
-    let is_open = standings.iter().any(|(_, standing)| is_waiting(standing));
-    let absent =
-        standings.iter().filter(|(_, standing)| is_open && !is_waiting(standing) && !standing.is_idle());
+    let statuses = statuses(view, contacts).unwrap_or_default();
+    let is_waiting = |status: &MemberStatus| status.stores.values().any(|store| store.is_in_barrier);
+    let is_open = statuses.iter().any(|(_, status)| is_waiting(status));
+    let absent = statuses.iter().filter(|(_, status)| is_open && !is_waiting(status) && !status.is_idle());
     absent.map(|&(id, _)| id).collect()
 }
 
@@ -55,14 +54,18 @@ pub fn awaited_in_barriers(view: &View, contacts: &Contacts) -> Vec<NodeId> {
 pub fn follow_workers(view: &mut View, contacts: &Contacts) {
     let mut is_first_step = false;
     for node in view.nodes.iter_mut().filter(|node| node.id.role() == Role::Worker) {
-        let Some(standing) = contacts.standing(node.id).filter(|standing| standing.created > 0) else {
+        let Some(status) = contacts.status(node.id).filter(|status| status.created > 0) else {
             continue;
         };
-        is_first_step |= standing.steps > 0;
+        is_first_step |= status.steps > 0;
+        node.is_loading = status.loads > 0;
+        if status.is_idle() {
+            view.finished_steps = view.finished_steps.max(status.steps);
+        }
         node.state = match node.state {
-            _ if standing.is_idle() => NodeState::Idle,
-            NodeState::Late | NodeState::Waiting if standing.is_at_boundary => NodeState::Waiting,
-            NodeState::Idle if standing.is_late && node.admission == 0 => NodeState::Late,
+            _ if status.is_idle() => NodeState::Idle,
+            NodeState::Late | NodeState::Waiting if status.is_at_boundary => NodeState::Waiting,
+            NodeState::Idle if node.admission.is_none() => NodeState::Late,
             NodeState::Idle => NodeState::Active,
             state => state,
         };
@@ -73,24 +76,24 @@ pub fn follow_workers(view: &mut View, contacts: &Contacts) {
 
 /// Takes the next step in an admission, given the `steps` that the foremost worker has begun.
 pub fn admit(view: &mut View, steps: u64, contacts: &mut Contacts, out: &mut Outbox) {
-    let Some(mut standings) = standings(view, contacts).filter(|_| view.holds_steps()) else { return };
-    if standings.iter().any(|(_, standing)| standing.epoch != view.epoch) {
+    let Some(mut statuses) = statuses(view, contacts).filter(|_| view.holds_steps()) else { return };
+    if statuses.iter().any(|(_, status)| status.epoch != view.epoch) {
         return;
     }
-    standings.retain(|(_, standing)| !standing.is_idle());
+    statuses.retain(|(_, status)| !status.is_idle());
     // Asynchronous workers need not be at the same step, unless they have a barrier to meet in.
-    let are_in_step = standings
+    let are_in_step = statuses
         .iter()
-        .flat_map(|(_, standing)| standing.stores.values())
+        .flat_map(|(_, status)| status.stores.values())
         .any(|store| !store.is_async || store.is_in_barrier);
-    let foremost = standings.iter().map(|(_, standing)| standing.steps).max().unwrap_or(steps);
-    let is_behind = |standing: &Standing| are_in_step && standing.is_at_boundary && standing.steps < foremost;
+    let foremost = statuses.iter().map(|(_, status)| status.steps).max().unwrap_or(steps);
+    let is_behind = |status: &MemberStatus| are_in_step && status.is_at_boundary && status.steps < foremost;
     let behind: Vec<NodeId> =
-        standings.iter().filter(|(_, standing)| is_behind(standing)).map(|&(id, _)| id).collect();
-    let are_all_there = behind.is_empty() && standings.iter().all(|(_, standing)| standing.is_at_boundary);
+        statuses.iter().filter(|(_, status)| is_behind(status)).map(|&(id, _)| id).collect();
+    let are_all_there = behind.is_empty() && statuses.iter().all(|(_, status)| status.is_at_boundary);
     for id in behind {
         out.send(id, Recovery::Proceed { steps: foremost });
-        contacts.standing_mut(id).into_iter().for_each(|standing| standing.is_at_boundary = false);
+        contacts.status_mut(id).into_iter().for_each(|status| status.is_at_boundary = false);
     }
     let waiting: Vec<usize> =
         (0..view.nodes.len()).filter(|&at| view.nodes[at].state == NodeState::Waiting).collect();
@@ -100,7 +103,7 @@ pub fn admit(view: &mut View, steps: u64, contacts: &mut Contacts, out: &mut Out
         for at in waiting {
             let id = view.nodes[at].id;
             view.nodes[at].state = NodeState::Active;
-            view.nodes[at].admission = view.admissions;
+            view.nodes[at].admission = Some(view.admissions);
             view.finished.remove(&id.rank());
             view.record(EventKind::Admitted, id, format_args!("step {foremost}"));
         }

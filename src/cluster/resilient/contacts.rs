@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::{Error, error};
-use crate::protocol::recovery::{Join, Recovery, Standing};
+use crate::protocol::recovery::{Join, MemberStatus, Recovery};
 use crate::protocol::view::View;
 use crate::protocol::{Action, Control, Failure, LinkId, Message, NodeId, Outbox};
 
 pub struct Contact {
     pub join: Join,
-    pub standing: Standing,
+    pub status: MemberStatus,
     /// None while it waits for a place.
     pub id: Option<NodeId>,
     /// That of the last view that it was sent.
@@ -26,8 +26,8 @@ pub struct Contacts {
 impl Contacts {
     pub fn add(&mut self, link: LinkId, join: Join, out: &mut Outbox) {
         let past = join.past;
-        let standing = Standing { epoch: past.map_or(0, |past| past.epoch), ..Standing::default() };
-        self.by_link.insert(link, Contact { join, standing, id: None, sent_epoch: 0 });
+        let status = MemberStatus { epoch: past.map_or(0, |past| past.epoch), ..MemberStatus::default() };
+        self.by_link.insert(link, Contact { join, status, id: None, sent_epoch: 0 });
         past.into_iter().for_each(|past| self.admit(link, past.id, out));
     }
 
@@ -44,12 +44,12 @@ impl Contacts {
         self.by_link.get_mut(&link)
     }
 
-    pub fn standing(&self, id: NodeId) -> Option<&Standing> {
-        self.links.get(&id).map(|link| &self.by_link[link].standing)
+    pub fn status(&self, id: NodeId) -> Option<&MemberStatus> {
+        self.links.get(&id).map(|link| &self.by_link[link].status)
     }
 
-    pub fn standing_mut(&mut self, id: NodeId) -> Option<&mut Standing> {
-        self.by_link.get_mut(self.links.get(&id)?).map(|contact| &mut contact.standing)
+    pub fn status_mut(&mut self, id: NodeId) -> Option<&mut MemberStatus> {
+        self.by_link.get_mut(self.links.get(&id)?).map(|contact| &mut contact.status)
     }
 
     /// Those with ids.

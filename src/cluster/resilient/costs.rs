@@ -35,7 +35,7 @@ impl Costs {
 
 /// Gives each event the longest pause that a worker has told of.
 pub fn add_pauses(view: &mut View, contacts: &Contacts) {
-    for pause in contacts.members().flat_map(|(_, contact)| &contact.standing.pauses) {
+    for pause in contacts.members().flat_map(|(_, contact)| &contact.status.pauses) {
         if let Some(event) = view.history.iter_mut().find(|event| event.number == pause.event) {
             event.times.pause = event.times.pause.max(Some(pause.length));
         }

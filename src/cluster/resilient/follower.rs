@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, Result, bail};
-use crate::protocol::recovery::{BrokenLink, Join, Past, Pause, Recovery, Standing, StoreStanding};
+use crate::protocol::recovery::{BrokenLink, Join, MemberStatus, Past, Pause, Recovery, StoreStatus};
 use crate::protocol::view::{JobShape, NodeState, View};
 use crate::protocol::{Action, Address, Features, NodeId, Outbox, StoreId};
 
@@ -32,7 +32,7 @@ pub struct Follower {
     join: Join,
     /// Once it has been given a place.
     joined: Option<(NodeId, Arc<View>)>,
-    standing: Standing,
+    status: MemberStatus,
     /// A worker may begin this many steps even while they are held.
     allowed_steps: u64,
     wants_step: bool,
@@ -55,7 +55,7 @@ impl Follower {
         Some(Self {
             join,
             joined: None,
-            standing: Standing::default(),
+            status: MemberStatus::default(),
             allowed_steps: 0,
             wants_step: false,
             seen_admissions: 0,
@@ -82,8 +82,8 @@ impl Follower {
     }
 
     fn report(&mut self, out: &mut Outbox) {
-        self.standing.is_at_boundary = self.wants_step && self.standing.steps >= self.allowed_steps;
-        out.send(NodeId::SCHEDULER, Recovery::Standing(self.standing.clone()));
+        self.status.is_at_boundary = self.wants_step && self.status.steps >= self.allowed_steps;
+        out.send(NodeId::SCHEDULER, Recovery::MemberStatus(self.status.clone()));
     }
 
     /// Takes a message other than a view from the scheduler.
@@ -95,8 +95,8 @@ impl Follower {
                 .for_each(|view| out.send(NodeId::SCHEDULER, Recovery::View(view.clone()))),
             Recovery::Proceed { steps } => self.allowed_steps = self.allowed_steps.max(steps),
             Recovery::Release { store, admissions, count } => {
-                let own = self.standing.stores.get_mut(&store).filter(|own| own.barriers == count);
-                own.filter(|_| admissions == self.standing.admissions)
+                let own = self.status.stores.get_mut(&store).filter(|own| own.barriers == count);
+                own.filter(|_| admissions == self.status.admissions)
                     .into_iter()
                     .for_each(|own| own.is_in_barrier = false);
             }
@@ -128,20 +128,20 @@ impl Follower {
         let before = self.joined.replace((id, view.clone())).map(|(_, before)| before);
         if before.is_none() {
             out.push(Action::Become(id));
-            self.standing.is_late = self.state() == Some(NodeState::Late);
+            self.status.is_late = self.state() == Some(NodeState::Late);
             self.seen_admissions = view.admissions;
         } else if was_waiting && self.state() == Some(NodeState::Active) {
-            self.standing.steps = view.admitted_at;
-            self.seen_admissions = view.node(id).map_or(0, |node| node.admission.saturating_sub(1));
+            self.status.steps = view.admitted_at;
+            self.seen_admissions = view.node(id).and_then(|node| node.admission?.checked_sub(1)).unwrap_or(0);
         }
-        if std::mem::replace(&mut self.standing.admissions, view.admissions) != view.admissions {
-            self.standing.stores.values_mut().for_each(|store| store.barriers = store.is_in_barrier.into());
+        if std::mem::replace(&mut self.status.admissions, view.admissions) != view.admissions {
+            self.status.stores.values_mut().for_each(|store| store.barriers = store.is_in_barrier.into());
         }
-        self.standing.epoch = view.epoch;
-        self.standing
+        self.status.epoch = view.epoch;
+        self.status
             .broken_links
             .retain(|link| view.node(link.peer).is_some() && view.fed_on(link.lane).is_some());
-        self.standing.pauses.retain(|pause| pause.is_missing_from(&view));
+        self.status.pauses.retain(|pause| pause.is_missing_from(&view));
         if id.role() == Role::Worker {
             reach_owners(before.as_deref(), &view, out);
         }
@@ -156,50 +156,56 @@ impl Follower {
             0 => (view.owner(peer.rank()).server, view.owner(peer.rank()).lane),
             lane => (peer.without_lane(), lane),
         };
-        let is_known = self.standing.broken_links.iter().any(|link| (link.peer, link.lane) == (peer, lane));
+        let is_known = self.status.broken_links.iter().any(|link| (link.peer, link.lane) == (peer, lane));
         if view.node(peer).is_some() && view.fed_on(lane).is_some() && !is_known {
-            self.standing.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string() });
+            self.status.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string() });
             self.report(out);
         }
     }
 
     /// Says which copies this server has built, and which lanes it is ready to give up.
     pub fn set_copies(&mut self, built: BTreeSet<u32>, flushed: BTreeSet<u32>, out: &mut Outbox) {
-        if (&built, &flushed) != (&self.standing.built, &self.standing.flushed) {
-            self.standing.built = built;
-            self.standing.flushed = flushed;
+        if (&built, &flushed) != (&self.status.built, &self.status.flushed) {
+            self.status.built = built;
+            self.status.flushed = flushed;
             self.report(out);
         }
     }
 
     pub fn pauses(&self) -> &[Pause] {
-        &self.standing.pauses
+        &self.status.pauses
     }
 
     pub fn add_pause(&mut self, pause: Pause, out: &mut Outbox) {
-        self.standing.pauses.push(pause);
+        self.status.pauses.push(pause);
         self.report(out);
     }
 
     pub fn open_store(&mut self, store: StoreId, is_async: bool, out: &mut Outbox) {
-        self.standing.created = store + 1;
-        self.standing.stores.insert(store, StoreStanding { is_async, ..StoreStanding::default() });
+        self.status.created = store + 1;
+        self.status.stores.insert(store, StoreStatus { is_async, ..StoreStatus::default() });
         self.report(out);
     }
 
     pub fn leave_store(&mut self, store: StoreId, out: &mut Outbox) {
-        self.standing.stores.remove(&store);
+        self.status.stores.remove(&store);
+        self.report(out);
+    }
+
+    /// Says that this worker begins or ends the load of a checkpoint.
+    pub fn note_load(&mut self, begins: bool, out: &mut Outbox) {
+        self.status.loads = if begins { self.status.loads + 1 } else { self.status.loads.saturating_sub(1) };
         self.report(out);
     }
 
     /// Whether this worker could exit now without being taken for lost, or has other stores.
     pub fn has_settled(&self) -> bool {
-        !self.standing.is_idle() || self.state() == Some(NodeState::Idle)
+        !self.status.is_idle() || self.state() == Some(NodeState::Idle)
     }
 
     /// A late worker passes at once.
     pub fn enter_barrier(&mut self, store: StoreId, out: &mut Outbox) {
-        if let Some(own) = self.standing.stores.get_mut(&store).filter(|_| !self.standing.is_late) {
+        if let Some(own) = self.status.stores.get_mut(&store).filter(|_| !self.status.is_late) {
             own.barriers += 1;
             own.is_in_barrier = true;
             self.report(out);
@@ -207,11 +213,11 @@ impl Follower {
     }
 
     pub fn is_in_barrier(&self, store: StoreId) -> bool {
-        self.standing.stores.get(&store).is_some_and(|own| own.is_in_barrier)
+        self.status.stores.get(&store).is_some_and(|own| own.is_in_barrier)
     }
 
     pub fn is_late(&self) -> bool {
-        self.standing.is_late
+        self.status.is_late
     }
 
     /// The ranks of the workers that take part in rounds.
@@ -232,10 +238,9 @@ impl Follower {
     }
 
     pub fn may_begin_step(&self) -> bool {
-        let is_in = matches!(self.state(), Some(NodeState::Active | NodeState::Idle));
+        let is_in = self.joined.as_ref().and_then(|(id, view)| view.node(*id)?.admission).is_some();
         is_in
-            && (self.standing.steps < self.allowed_steps
-                || self.view().is_some_and(|view| !view.holds_steps()))
+            && (self.status.steps < self.allowed_steps || self.view().is_some_and(|view| !view.holds_steps()))
     }
 
     /// Begins the next step, if that is allowed.
@@ -243,15 +248,15 @@ impl Follower {
         let (id, view) = self.joined.clone().filter(|_| self.may_begin_step())?;
         let members = self.members();
         let step = Step {
-            number: self.standing.steps,
+            number: self.status.steps,
             workers: members.len() as u32,
             place: members.partition_point(|&rank| rank < id.rank()) as u32,
-            newcomers: view.participants().filter(|node| node.admission > self.seen_admissions).count()
+            newcomers: view.participants().filter(|node| node.admission > Some(self.seen_admissions)).count()
                 as u32,
-            is_newcomer: std::mem::take(&mut self.standing.is_late),
+            is_newcomer: std::mem::take(&mut self.status.is_late),
         };
         self.seen_admissions = view.admissions;
-        self.standing.steps += 1;
+        self.status.steps += 1;
         self.wants_step = false;
         self.report(out);
         Some(step)

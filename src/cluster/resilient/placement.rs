@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::base::settings::Role;
 use crate::base::{Result, ensure};
 use crate::protocol::NodeId;
-use crate::protocol::recovery::Standing;
+use crate::protocol::recovery::MemberStatus;
 use crate::protocol::view::{EventKind, NodeState, ShardCopies, ShardCopy, View};
 
 /// How many copies each server has, and how many shards it owns.
@@ -130,11 +130,11 @@ pub fn remove_server(view: &mut View, server: NodeId) -> Result<()> {
 }
 
 /// Takes the next steps towards a full and even placement.
-pub fn improve<'a>(view: &mut View, standing: impl Fn(NodeId) -> Option<&'a Standing>) {
+pub fn improve<'a>(view: &mut View, status: impl Fn(NodeId) -> Option<&'a MemberStatus>) {
     let shards = 0..view.shards.len();
     for shard in shards.clone() {
-        finish_building(view, shard, &standing);
-        finish_handover(view, shard, &standing);
+        finish_building(view, shard, &status);
+        finish_handover(view, shard, &status);
     }
     let wanted = staying_servers(view).count().min(view.shape.replicas as usize);
     for shard in shards.clone() {
@@ -157,18 +157,18 @@ fn is_settled(view: &View, shard: usize) -> bool {
     !is_handing_over && copies.iter().all(|copy| copy.is_built)
 }
 
-fn finish_building<'a>(view: &mut View, shard: usize, standing: impl Fn(NodeId) -> Option<&'a Standing>) {
+fn finish_building<'a>(view: &mut View, shard: usize, status: impl Fn(NodeId) -> Option<&'a MemberStatus>) {
     let Some(copy) = view.shards[shard].copies.last_mut().filter(|copy| !copy.is_built) else { return };
-    if standing(copy.server).is_some_and(|standing| standing.built.contains(&copy.id)) {
+    if status(copy.server).is_some_and(|status| status.built.contains(&copy.id)) {
         copy.is_built = true;
         let server = copy.server;
         view.record(EventKind::Copied, server, format_args!("shard {shard}"));
     }
 }
 
-fn finish_handover<'a>(view: &mut View, shard: usize, standing: impl Fn(NodeId) -> Option<&'a Standing>) {
+fn finish_handover<'a>(view: &mut View, shard: usize, status: impl Fn(NodeId) -> Option<&'a MemberStatus>) {
     let owner = view.owner(shard as u32);
-    let is_flushed = standing(owner.server).is_some_and(|standing| standing.flushed.contains(&owner.lane));
+    let is_flushed = status(owner.server).is_some_and(|status| status.flushed.contains(&owner.lane));
     if view.shards[shard].is_handing_over && is_flushed {
         let place = better_owner(view, shard, &Loads::of(view)).unwrap_or(0);
         view.shards[shard].copies.rotate_left(place);

@@ -23,7 +23,9 @@ fn insert(view: &mut View, join: &Join, rank: u32, state: NodeState) -> NodeId {
     let id = if join.role == Role::Worker { NodeId::worker(rank) } else { NodeId::server(rank) };
     let id = id.with_incarnation(join.incarnation);
     let at = view.nodes.partition_point(|node| node.id < id);
-    view.nodes.insert(at, ViewNode { id, address: join.address.clone(), state, admission: 0 });
+    let admission = (state != NodeState::Late).then_some(0);
+    view.nodes
+        .insert(at, ViewNode { id, address: join.address.clone(), state, admission, is_loading: false });
     id
 }
 
@@ -41,6 +43,7 @@ pub fn first_view(shape: JobShape, job: u64, contacts: &Contacts) -> View {
         admitted_at: 0,
         steps: 0,
         finished: BTreeSet::new(),
+        finished_steps: 0,
         history: Vec::new(),
         scheduler_started_ms: 0,
     };
@@ -81,7 +84,7 @@ pub fn let_in(view: &mut View, contacts: &mut Contacts, out: &mut Outbox) {
 /// Whether the job can go on without this node.
 pub fn can_spare(view: &View, id: NodeId) -> bool {
     match id.role() {
-        Role::Worker => view.shape.min_workers.is_some(),
+        Role::Worker => view.shape.min_workers.is_some() && view.node(id).is_none_or(|node| !node.is_loading),
         _ => {
             view.shards.iter().all(|shard| shard.copies.iter().any(|copy| copy.is_built && copy.server != id))
         }
@@ -96,15 +99,17 @@ pub fn remove(
     contacts: &mut Contacts,
     out: &mut Outbox,
 ) -> Result<(), Failure> {
-    let Some(state) = view.node(id).map(|node| node.state) else { return Ok(()) };
+    let Some(&ViewNode { state, admission, is_loading, .. }) = view.node(id) else { return Ok(()) };
     if state == NodeState::Idle {
-        view.finished.insert(id.rank());
+        view.finished.extend(admission.map(|_| id.rank()));
         view.record(EventKind::Finished, id, "");
     } else {
         view.record(EventKind::Lost, id, cause);
         if id.role() == Role::Server {
             placement::remove_server(view, id)
                 .map_err(|last| Failure::loss(id, &error!("{cause}; {last}")))?;
+        } else if is_loading {
+            return Err(Failure::loss(id, &error!("{cause}; it was loading a checkpoint")));
         } else if !can_spare(view, id) {
             return Err(Failure::loss(id, cause));
         }

@@ -103,13 +103,13 @@ impl ResilientScheduler {
         let Some(contact) = self.contacts.on_link(link) else { return Ok(()) };
         match (control, contact.id) {
             (Control::Recovery(recovery), _) => match *recovery {
-                Recovery::Standing(standing) => {
-                    self.steps = self.steps.max(standing.steps.min(1 << 61));
-                    contact.standing = standing;
+                Recovery::MemberStatus(status) => {
+                    self.steps = self.steps.max(status.steps.min(1 << 61));
+                    contact.status = status;
                 }
                 Recovery::View(view) => {
                     view.check(self.shape)?;
-                    contact.standing.epoch = contact.standing.epoch.min(view.epoch);
+                    contact.status.epoch = contact.status.epoch.min(view.epoch);
                     if let Phase::Rebuilding(asked) = &mut self.phase {
                         *asked = None;
                         if self.views.as_ref().is_none_or(|(known, _)| known.epoch < view.epoch) {
@@ -134,7 +134,7 @@ impl ResilientScheduler {
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
         let Some((view, _)) = self.views.as_ref().filter(|(view, _)| !view.is_short()) else { return };
-        let active = view.participants().filter(|node| node.state == NodeState::Active).map(|node| node.id);
+        let active = view.active_workers().map(|node| node.id);
         let Some(error) = self.deadlock.review(&active.collect::<Vec<_>>(), out) else { return };
         let waiting: Vec<_> =
             view.nodes.iter().filter(|node| node.state == NodeState::Waiting).map(|node| node.id).collect();
@@ -202,9 +202,9 @@ impl ResilientScheduler {
     fn rebuild(&mut self, now: Duration, out: &mut Outbox) {
         let Phase::Rebuilding(asked) = &mut self.phase else { return };
         let known = self.views.as_ref().map_or(0, |(view, _)| view.epoch);
-        let latest = self.contacts.members().map(|(id, contact)| (contact.standing.epoch, id)).max();
+        let latest = self.contacts.members().map(|(id, contact)| (contact.status.epoch, id)).max();
         if let Some((_, id)) = latest.filter(|&(epoch, _)| epoch > known) {
-            if asked.is_none_or(|asked| self.contacts.standing(asked).is_none()) {
+            if asked.is_none_or(|asked| self.contacts.status(asked).is_none()) {
                 out.send(*asked.insert(id), Recovery::AskView);
             }
             return;
@@ -243,7 +243,7 @@ impl ResilientScheduler {
             removal?;
             roster::let_in(view, contacts, out);
         }
-        placement::improve(view, |id| contacts.standing(id));
+        placement::improve(view, |id| contacts.status(id));
         roster::release_drained(view, contacts, out);
         if *view == **sent {
             boundary::release_barriers(view, contacts, out);
@@ -277,9 +277,10 @@ impl ResilientScheduler {
                 .history
                 .iter()
                 .rfind(|event| event.kind == EventKind::Lost && event.node.role() == Role::Worker);
+            let workers =
+                if view.is_deserted() { 0 } else { view.participants().count() + view.finished.len() };
             let error = error!(
-                "the job has had {} of the {} workers that it needs (KVSCOPE_MIN_WORKERS) for {:?} (KVSCOPE_HEARTBEAT_TIMEOUT){}",
-                view.participants().count() + view.finished.len(),
+                "the job has had {workers} of the {} workers that it needs (KVSCOPE_MIN_WORKERS) for {:?} (KVSCOPE_HEARTBEAT_TIMEOUT){}",
                 self.shape.min_workers.unwrap_or(0),
                 self.patience,
                 loss.map_or(String::new(), |loss| format!(", since {loss}"))

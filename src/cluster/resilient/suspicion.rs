@@ -26,7 +26,7 @@ pub struct Suspicion {
     patience: Duration,
     absences: BTreeMap<NodeId, Absence>,
     /// The lanes between two members that are broken, and when one of the two has to go.
-    quarrels: BTreeMap<(NodeId, u32), Duration>,
+    cut_lanes: BTreeMap<(NodeId, u32), Duration>,
     last_review: Duration,
     /// Until then, closed links may only mean that members have given up on a scheduler that stood still.
     doubts_until: Duration,
@@ -37,7 +37,7 @@ impl Suspicion {
         Self {
             patience,
             absences: BTreeMap::new(),
-            quarrels: BTreeMap::new(),
+            cut_lanes: BTreeMap::new(),
             last_review: Duration::ZERO,
             doubts_until: Duration::ZERO,
         }
@@ -66,7 +66,7 @@ impl Suspicion {
         if now - std::mem::replace(&mut self.last_review, now) > self.patience / 2 {
             self.doubts_until = now + self.grace();
         }
-        self.absences.retain(|&id, _| view.node(id).is_some() && contacts.standing(id).is_none());
+        self.absences.retain(|&id, _| view.node(id).is_some() && contacts.status(id).is_none());
         let (grace, last_chance) = (self.grace(), now + self.patience);
         // If all have fallen silent, it is more likely that this node is cut off.
         let is_alone = contacts.members().next().is_none();
@@ -78,23 +78,25 @@ impl Suspicion {
             }
             deadline.get_or_insert(if is_silent { now + grace } else { now.max(self.doubts_until) });
         }
-        for node in view.nodes.iter().filter(|node| contacts.standing(node.id).is_none()) {
+        for node in view.nodes.iter().filter(|node| contacts.status(node.id).is_none()) {
             let cause = || error!("it has not come back to the restarted scheduler");
             self.absences
                 .entry(node.id)
                 .or_insert_with(|| Absence { cause: cause(), deadline: Some(last_chance) });
         }
-        let mut quarrels = BTreeMap::new();
+        let mut cut_lanes = BTreeMap::new();
         for (_, peer, lane, _) in broken_lanes(view, contacts) {
             match self.absences.get_mut(&peer) {
                 Some(absence) => absence.deadline = absence.deadline.min(Some(now + REDIAL_TIME)),
                 None => {
-                    _ = quarrels
-                        .insert((peer, lane), *self.quarrels.get(&(peer, lane)).unwrap_or(&(now + 2 * grace)))
+                    _ = cut_lanes.insert(
+                        (peer, lane),
+                        *self.cut_lanes.get(&(peer, lane)).unwrap_or(&(now + 2 * grace)),
+                    )
                 }
             }
         }
-        self.quarrels = quarrels;
+        self.cut_lanes = cut_lanes;
     }
 
     /// A node that is lost by `now`, and why. Once it has been removed, there may be another.
@@ -104,7 +106,7 @@ impl Suspicion {
         if let Some((id, absence)) = self.absences.extract_if(.., is_due).next() {
             return Some((id, absence.cause));
         }
-        let is_due = |peer, lane| self.quarrels.get(&(peer, lane)).is_some_and(|&due| due <= now);
+        let is_due = |peer, lane| self.cut_lanes.get(&(peer, lane)).is_some_and(|&due| due <= now);
         let (reporter, peer, _, cause) =
             broken_lanes(view, contacts).find(|&(_, peer, lane, _)| is_due(peer, lane))?;
         // Both live. The one with more broken lanes is the likelier cause, and a worker costs less to replace.
@@ -121,7 +123,7 @@ impl Suspicion {
             .absences
             .values()
             .filter_map(|absence| absence.deadline)
-            .chain(self.quarrels.values().copied());
+            .chain(self.cut_lanes.values().copied());
         deadlines.filter(|&deadline| deadline > now).fold(now + self.patience / 4, Duration::min)
     }
 }
@@ -132,12 +134,12 @@ fn broken_lanes<'a>(
     contacts: &'a Contacts,
 ) -> impl Iterator<Item = (NodeId, NodeId, u32, &'a str)> {
     let reports = contacts.members().flat_map(|(id, contact)| {
-        contact.standing.broken_links.iter().map(move |link| (id, link.peer, link.lane, &*link.cause))
+        contact.status.broken_links.iter().map(move |link| (id, link.peer, link.lane, &*link.cause))
     });
     reports.filter(|&(id, peer, lane, _)| {
         let is_needed = |id| view.node(id).is_some_and(|node| node.state != NodeState::Idle);
         // An idle worker is free to exit, but the sooner that is known the better.
-        let is_gone = contacts.standing(peer).is_none() && view.node(peer).is_some();
+        let is_gone = contacts.status(peer).is_none() && view.node(peer).is_some();
         view.fed_on(lane).is_some() && (is_gone || is_needed(id) && is_needed(peer))
     })
 }

@@ -23,9 +23,28 @@ pub struct Observer {
     job: Option<u64>,
 }
 
+/// What a launcher needs to know of a job that survives losses.
+pub struct Census {
+    /// Whether it has filled.
+    pub has_begun: bool,
+    /// The workers that have been let in, and have a store.
+    pub busy_workers: usize,
+}
+
 impl Observer {
     /// Connects to the scheduler at `HOST:PORT`.
     pub fn connect(scheduler: &str) -> Result<Self> {
+        Self::connect_within(scheduler, PATIENCE)
+    }
+
+    /// Asks the scheduler alone, and gives nothing unless that answers at once.
+    pub fn census(scheduler: &str) -> Option<Census> {
+        let view = Self::connect_within(scheduler, SHORT_PATIENCE).ok()?.scheduler.status().ok()?.view;
+        let busy_workers = view.as_ref().map_or(0, |view| view.active_workers().count());
+        Some(Census { has_begun: view.is_some(), busy_workers })
+    }
+
+    fn connect_within(scheduler: &str, patience: Duration) -> Result<Self> {
         let parts = scheduler.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) =
             parts.ok_or_else(|| error!("the scheduler's address {scheduler:?} is not HOST:PORT"))?;
@@ -33,7 +52,7 @@ impl Observer {
         let env = Environment::default();
         let transport =
             Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
-        let client = NodeClient::open(&address, &transport, PATIENCE)
+        let client = NodeClient::open(&address, &transport, patience)
             .context(|| format!("cannot reach a scheduler at {address}"))?;
         let scheduler = client.ok_or_else(|| {
             error!("the node at {address} is stock MXNet's; this needs kvscope's scheduler")

@@ -6,11 +6,11 @@ mod hang;
 mod job;
 mod local;
 mod resilience;
-mod roster;
 mod status;
+mod targets;
 mod traces;
 
-pub use self::job::Observer;
+pub use self::job::{Census, Observer};
 pub use self::local::local_schedulers;
 pub use self::resilience::{EventStatus, ResilienceStatus};
 pub use self::status::{JobStatus, NodeStatus};

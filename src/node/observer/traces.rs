@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::client::{NodeClient, PATIENCE};
 use super::hang::{self, NodeWatch};
 use super::job::{Observer, join};
-use super::roster::{Roster, Target};
+use super::targets::{Target, Targets};
 use crate::base::{Context, Error, Result, WriteSignalGuard, ensure};
 use crate::net::Transport;
 use crate::protocol::{Address, Inquiry, Registration};
@@ -146,10 +146,10 @@ impl Observer {
             "the job has not begun: it is waiting for {} more nodes",
             status.unregistered
         );
-        let mut roster = Roster::new(self.address.clone());
+        let mut members = Targets::new(self.address.clone());
         let ours = nodes.into_iter().filter(|node| !node.stock);
         let ours: Vec<Target> = match &status.view {
-            Some(view) => roster.follow(view),
+            Some(view) => members.follow(view),
             None => ours.map(|Registration { node, address, .. }| (node, address).into()).collect(),
         };
         let names: Vec<String> = ours.iter().map(|node| node.name.clone()).collect();
@@ -160,7 +160,7 @@ impl Observer {
         let newcomers = || {
             status.view.as_ref()?;
             std::thread::sleep(READ_PERIOD);
-            let mut newcomers = self.glance().map(|view| roster.follow(&view)).unwrap_or_default();
+            let mut newcomers = self.glance().map(|view| members.follow(&view)).unwrap_or_default();
             let left = duration.saturating_sub(began.elapsed());
             *remaining.lock() = left;
             newcomers.retain(|_| !left.is_zero() && !stop.load(Ordering::Relaxed));
@@ -183,7 +183,7 @@ impl Observer {
             }
             Ok(())
         })?;
-        if let Some(hang) = hang::diagnose(&names, &watches.into_inner()).filter(|_| !roster.has_changed()) {
+        if let Some(hang) = hang::diagnose(&names, &watches.into_inner()).filter(|_| !members.has_changed()) {
             let path = gathered.directory.path().join("observer.json");
             match hang::write_trace(hang, &path) {
                 Ok(()) => gathered.files.push(path),

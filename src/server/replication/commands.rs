@@ -10,7 +10,7 @@ use crate::server::host::BareHost;
 use crate::server::store::Store;
 
 /// Whether the shard's other copies must carry it out too.
-fn is_repeated(command: &Command) -> bool {
+fn is_replicated(command: &Command) -> bool {
     match command {
         Command::Optimizer { is_dry_run, .. } => !is_dry_run,
         Command::Store(command) => matches!(command, StoreCommand::Average(_) | StoreCommand::Leave),
@@ -47,7 +47,7 @@ pub fn execute(
             }
             reply
         }
-        _ if !is_repeated(&command) => commands.execute(from, command, &mut BareHost, store),
+        _ if !is_replicated(&command) => commands.execute(from, command, &mut BareHost, store),
         _ if commands.done.contains(id) => Ok(Vec::new()),
         _ => {
             let reply = commands.execute(from, command.clone(), &mut BareHost, store)?;

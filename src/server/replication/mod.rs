@@ -2,11 +2,11 @@
 //!
 //! The [`Replicas`] are the copies that the view gives this server. A `replica` that owns its shard serves workers, and
 //! logs each change. Its `chain` passes the log on, and holds every answer back until all later copies have what came
-//! before it. Those `repeat` the changes. A new copy is first sent a `snapshot`, a part at a time between them.
+//! before it. Those `apply` the changes. A new copy is first sent a `snapshot`, a part at a time between them.
 
+mod apply;
 mod chain;
 mod commands;
-mod repeat;
 mod replica;
 mod replicas;
 mod snapshot;

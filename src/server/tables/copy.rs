@@ -137,7 +137,7 @@ impl TableRounds {
     }
 
     /// Makes a change that the shard's owner has logged.
-    pub fn repeat(&mut self, change: &StoreChange, arrays: &[Buffer]) -> Result<()> {
+    pub fn apply_logged(&mut self, change: &StoreChange, arrays: &[Buffer]) -> Result<()> {
         match (change, arrays) {
             (StoreChange::TableCommands, [remembered]) => {
                 (self.done, self.set.optimizer_changes) = read_json(remembered)?

@@ -93,14 +93,15 @@ impl TableQueue {
         self.rounds.as_deref_mut()
     }
 
-    /// Drops the requests that it has not answered. Returns false while a task has the tables.
-    pub fn forget_requests(&mut self) -> bool {
+    /// Drops the requests that it has not answered, or has that done when the tables are back from their task.
+    pub fn forget_requests(&mut self) {
         self.arriving.clear();
         self.ready.clear();
         self.open_rounds.clear();
-        let is_at_home = self.at_home().map(TableRounds::forget_requests).is_some();
-        self.ready.extend((!is_at_home).then_some((TableWork::Forget, None)));
-        is_at_home
+        match self.at_home() {
+            Some(tables) => tables.forget_requests(),
+            None => self.ready.push_back((TableWork::Forget, None)),
+        }
     }
 
     /// Drops the unfinished requests of workers that are gone.

@@ -18,7 +18,7 @@ pub struct ReadRequest {
     /// For each segment.
     pub ids: Vec<Vec<u64>>,
     /// For each segment of a lookup for training.
-    pub uses: Vec<Vec<u32>>,
+    pub uses: Vec<Option<Vec<u32>>>,
     gradients: Vec<Range<usize>>,
     bytes: Reassembler,
     /// Why a step's ids could not be read. It still takes its place in its rounds, or they would stay one behind.
@@ -47,7 +47,9 @@ impl ReadRequest {
             Err(error) => return Err(error),
         };
         let of_training = ranges.iter().filter(|_| head.kind == RequestKind::Train);
-        let uses = of_training.map(|ranges| copy(&bytes, ranges.numbers.clone())).collect::<Result<_>>()?;
+        let uses = of_training
+            .map(|ranges| copy(&bytes, ranges.numbers.clone()).map(Some))
+            .collect::<Result<_>>()?;
         let gradients = ranges.into_iter().map(|ranges| ranges.numbers).collect();
         Ok(Self { head, ids, uses, gradients, bytes, failure })
     }

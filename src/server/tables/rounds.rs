@@ -187,8 +187,8 @@ impl TableRounds {
         let has_had_it = |round: &Round| policy.is_resilient && round.applied.contains(id);
         if request.head.kind.is_lookup() {
             // Its uses must not be counted twice.
-            if tables.iter().filter_map(|table| self.rounds.get(table)).any(has_had_it) {
-                request.uses.clear();
+            for (table, uses) in tables.iter().zip(&mut request.uses) {
+                uses.take_if(|_| self.rounds.get(table).is_some_and(has_had_it));
             }
             reply
                 .send_written(request.head.reply_len(), policy, out, |room| self.set.look_up(&request, room));

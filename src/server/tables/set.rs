@@ -153,7 +153,11 @@ impl TableSet {
             let rows = rest.split_off_mut(..ids.len() * segment.width as usize);
             jobs.push((
                 &*segment.table,
-                (ids, request.uses.get(at), rows.ok_or_else(|| error!("the reply's place is too small"))?),
+                (
+                    ids,
+                    request.uses.get(at).and_then(Option::as_ref),
+                    rows.ok_or_else(|| error!("the reply's place is too small"))?,
+                ),
             ));
         }
         let ids = request.ids.iter().map(Vec::len).sum();

@@ -104,7 +104,7 @@ impl Value {
     }
 
     /// Applies such a sum as another copy has, whose optimizer had made this `progress`.
-    pub fn repeat(
+    pub fn apply_logged(
         &mut self,
         dtype: DType,
         mut arrays: Vec<Buffer>,

@@ -45,6 +45,7 @@ fn the_checker_notices_a_broken_protocol() {
         (Flaw::AnswersAtOnce, "counted 0 times"),
         (Flaw::ForgetsPushes, "Key(1) was counted 2 times"),
         (Flaw::ForgetsSteps, "Table was counted 2 times"),
+        (Flaw::SkipsEntry, "was healthy, but was lost"),
     ] {
         let is_noticed =
             |seed| run::run(seed, Some(flaw)).violations.iter().any(|violation| violation.contains(sign));

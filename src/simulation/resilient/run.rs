@@ -50,6 +50,8 @@ struct Run {
     /// The nodes that a fault has touched, and those among all that have been replaced.
     harmed: BTreeSet<usize>,
     replaced: BTreeSet<usize>,
+    /// Whether all whole copies of some shard have ever been on harmed servers.
+    was_overwhelmed: bool,
     /// The latest that any scheduler has had.
     view: Option<View>,
     events: Vec<EventKind>,
@@ -69,6 +71,7 @@ pub fn run(seed: u64, flaw: Option<Flaw>) -> Verdict {
         workers_started: 0,
         harmed: BTreeSet::new(),
         replaced: BTreeSet::new(),
+        was_overwhelmed: false,
         view: None,
         events: Vec::new(),
         faults: Vec::new(),
@@ -78,6 +81,11 @@ pub fn run(seed: u64, flaw: Option<Flaw>) -> Verdict {
     (0..run.plan.workers).for_each(|_| run.start(Role::Worker));
     run.go();
     run.judge()
+}
+
+/// Whether a member's error is about the job, and not about a fault that it has found in itself.
+fn is_verdict(error: &str) -> bool {
+    error.starts_with("the job lost") || error.starts_with("the job has had")
 }
 
 impl Run {
@@ -124,6 +132,8 @@ impl Run {
                 Incident::Heal(from, to) => self.cluster.world.borrow_mut().unblock(from, to),
             }
         }
+        let violation = format!("the job is in a livelock at {}", self.cluster.now());
+        self.checker.borrow_mut().violations.push(violation);
     }
 
     fn is_over(&self) -> bool {
@@ -155,36 +165,39 @@ impl Run {
             }
         }
         self.view = Some(view);
+        self.was_overwhelmed |= !self.keeps_every_shard(&[]);
     }
 
     /// A node's incarnation is its place.
     fn note_loss(&mut self, id: NodeId, cause: &str) {
         let place = id.incarnation() as usize;
-        let has_given_up =
-            self.cluster.nodes[place].machine().outcome().is_some() && !cause.contains("boundary");
-        if !self.harmed.contains(&place) && !has_given_up {
+        // A member may have waited in vain for a scheduler, or have heard from an earlier one that the job was over.
+        let outcome = self.cluster.nodes[place].machine().outcome().filter(|_| self.harmed.contains(&0));
+        let has_left =
+            outcome.is_some_and(|outcome| outcome.err().is_none_or(|error| is_verdict(&error.to_string())));
+        if !self.harmed.contains(&place) && !has_left {
             self.checker.borrow_mut().violations.push(format!("{id} was healthy, but was lost: {cause}"));
         }
         self.replace(place);
     }
 
     fn replace(&mut self, place: usize) {
-        if (place == 0 || self.replaced.insert(place)) && (place == 0 || self.random.u8(..8) > 0) {
+        if place == 0 || (self.replaced.insert(place) && self.random.u8(..8) > 0) {
             self.schedule(TIMEOUT / 2, Incident::Start(self.cluster.nodes[place].role));
         }
     }
 
     /// Whether the job should survive the loss of these nodes, on top of those that are harmed already.
     fn can_lose(&self, places: &[usize]) -> bool {
-        let is_safe = |id: NodeId| {
-            ![&self.harmed, &places.iter().copied().collect()]
-                .iter()
-                .any(|set| set.contains(&(id.incarnation() as usize)))
-        };
+        let is_worker = |&place: &usize| self.cluster.nodes[place].role == Role::Worker;
+        self.keeps_every_shard(places) && (self.plan.min_workers.is_some() || !places.iter().any(is_worker))
+    }
+
+    fn keeps_every_shard(&self, lost: &[usize]) -> bool {
+        let is_safe =
+            |id: NodeId| !self.harmed.iter().chain(lost).any(|&place| place == id.incarnation() as usize);
         let shards = self.view.iter().flat_map(|view| &view.shards);
         shards.into_iter().all(|shard| shard.copies.iter().any(|copy| copy.is_built && is_safe(copy.server)))
-            && (self.plan.min_workers.is_some()
-                || places.iter().all(|&place| self.cluster.nodes[place].role != Role::Worker))
     }
 
     fn strike(&mut self) {
@@ -240,6 +253,7 @@ impl Run {
         if !["drain", "join"].contains(&fault) {
             self.harmed.insert(victim);
         }
+        self.was_overwhelmed |= !self.keeps_every_shard(&[]);
         self.faults.push(format!("{fault} {role} {victim} ({other}) at {}", self.cluster.now()));
         if self.faults.len() < self.plan.faults {
             self.schedule(TIMEOUT, Incident::Fault);
@@ -251,7 +265,7 @@ impl Run {
         let is_harmed = |role| self.harmed.iter().any(|&place| self.cluster.nodes[place].role == role);
         let has_lost_worker =
             failure.contains("KVSCOPE_MIN_WORKERS") || failure.starts_with("the job lost worker");
-        (failure.contains("the last copy of shard") && is_harmed(Role::Server))
+        (failure.contains("the last copy of shard") && self.was_overwhelmed)
             || (has_lost_worker && is_harmed(Role::Worker))
     }
 

@@ -32,6 +32,8 @@ enum Task {
     /// Look for these keys, and then take the answers, which were asked for in this view.
     Find(Vec<usize>),
     TakeFound(Vec<usize>, CallId, Arc<View>),
+    /// Compute for so many turns, and then begin a step.
+    Dawdle(u32),
     BeginStep,
     Barrier,
     AwaitBarrier,
@@ -118,7 +120,14 @@ impl Trainer {
             let optimizer = Command::Optimizer { keys: None, change, pushes: 0, is_dry_run: false };
             self.tasks.extend([Task::Call(optimizer), Task::Call(table::optimizer()?)]);
         }
-        self.tasks.extend([Task::Find(indices.collect()), Task::Drain, Task::Barrier, Task::BeginStep]);
+        self.tasks.extend([
+            Task::Find(indices.collect()),
+            Task::Drain,
+            Task::Barrier,
+            Task::Exchange(None),
+            Task::Drain,
+            Task::BeginStep,
+        ]);
         Ok(())
     }
 
@@ -228,7 +237,7 @@ impl Trainer {
         Ok(())
     }
 
-    fn begin_step(&mut self, worker: &mut Worker, out: &mut Outbox) -> bool {
+    fn begin_step(&mut self, worker: &mut Worker, random: &mut Rng, out: &mut Outbox) -> bool {
         let follower = worker.member.follower.as_mut().unwrap();
         let Some(step) = follower.begin_step(out) else {
             if !follower.is_at_boundary() {
@@ -247,7 +256,7 @@ impl Trainer {
         } else {
             self.tasks.extend([Task::Exchange(Some(step.number)), Task::Drain]);
             self.tasks.extend((self.plan.is_synchronous && step.number % 3 == 1).then_some(Task::Barrier));
-            self.tasks.push_back(Task::BeginStep);
+            self.tasks.push_back(Task::Dawdle([0, 0, 0, 100][random.usize(..4)]));
         }
         true
     }
@@ -281,7 +290,10 @@ impl Trainer {
                 Some(replies) => self.take_found(keys, &replies, view, worker, out)?,
                 None => return Ok(false),
             },
-            Task::BeginStep => return Ok(self.begin_step(worker, out)),
+            Task::Dawdle(turns) => {
+                self.tasks.push_front(turns.checked_sub(1).map_or(Task::BeginStep, Task::Dawdle))
+            }
+            Task::BeginStep => return Ok(self.begin_step(worker, random, out)),
             Task::Barrier => {
                 worker.member.enter_barrier(0, BarrierKind::Barrier, out);
                 self.tasks.push_front(Task::AwaitBarrier);

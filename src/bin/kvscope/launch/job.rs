@@ -11,9 +11,10 @@ use kvscope::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ports::Reservation;
-use super::preemption::{GRACE_VARIABLE, outlasted_signals};
+use super::process;
 use super::variables::{Variables, is_set_for};
-use super::{process, signals};
+use crate::preemption::{GRACE_VARIABLE, outlasted_signals};
+use crate::signals;
 
 /// Tells a node how many have had its place before it.
 pub const REPLACEMENT_VARIABLE: &str = "KVSCOPE_REPLACEMENT";
@@ -63,6 +64,8 @@ pub struct JobSpec {
     pub restart: u32,
     /// How long the workers have between a request to stop and their end.
     pub grace_period: Duration,
+    /// Whether a `server_line` starts with those signals ignored too. Its children would inherit that, so it must be asked for.
+    pub shields_server_line: bool,
     /// Absent if any loss ends the job.
     pub resilience: Option<Resilience>,
 }
@@ -135,7 +138,12 @@ impl JobSpec {
             command.env("KVSCOPE_LINGER", "inf");
         }
         // Slurm may signal every process of the job, and a server that is not ours knows no grace period.
-        if !matches!(node, NodeName::Worker(_)) {
+        let is_shielded = match node {
+            NodeName::Scheduler => true,
+            NodeName::Server(_) => self.server_line.is_none() || self.shields_server_line,
+            NodeName::Worker(_) => false,
+        };
+        if is_shielded {
             signals::ignore_in(&mut command, outlasted_signals(self.grace_period));
         }
         process::die_with_us(&mut command);

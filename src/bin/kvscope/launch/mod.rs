@@ -1,7 +1,7 @@
 //! `kvscope launch`: a whole job, on this machine or on a cluster.
 //!
 //! `options` gives a `job`, whose nodes are started here or by `remote`. The `supervisor` waits for them,
-//! and asks `recovery` what to do about one that is lost.
+//! and asks `replacement` what to do about one that is lost.
 //! This file restarts a failed job, and hands its traces to the merge.
 
 mod address;
@@ -12,11 +12,9 @@ mod job;
 mod node;
 mod options;
 mod ports;
-mod preemption;
 mod process;
-mod recovery;
 mod remote;
-mod signals;
+mod replacement;
 mod supervisor;
 mod torch;
 mod variables;
@@ -33,13 +31,12 @@ pub use self::agent::run_agent;
 use self::job::{JobSpec, NodeName};
 use self::node::SupervisedNode;
 pub use self::options::Options;
-pub use self::preemption::outlast_signals;
 use self::remote::RemoteLauncher;
-use self::signals::Signals;
 use self::supervisor::{JobOutcome, Supervisor};
 use self::torch::TorchRank;
 use crate::console::warn;
 use crate::limits;
+use crate::signals::Signals;
 use crate::traces::finish_capture;
 
 /// Runs the job to its end. Its profile is written even if it fails.
@@ -109,5 +106,5 @@ fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Resul
         }
         supervisor.add(SupervisedNode::local(node, command)?);
     }
-    Ok(supervisor.wait(scheduler.port()))
+    Ok(supervisor.wait(scheduler))
 }

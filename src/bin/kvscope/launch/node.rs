@@ -1,5 +1,5 @@
 //! One place in a job, such as `worker1`, and the process that now fills it: a local `process`, or one behind
-//! an `agent`. The `supervisor` watches it, and `recovery` has it started again.
+//! an `agent`. The `supervisor` watches it, and `replacement` has it started again.
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
@@ -14,7 +14,7 @@ use super::condition::Condition;
 use super::job::{NodeName, REPLACEMENT_VARIABLE};
 use super::process::{self, ProcessGroup};
 use super::remote::Login;
-use super::signals::Signals;
+use crate::signals::Signals;
 
 /// How a node ended.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl fmt::Display for NodeExit {
 
 enum NodeHandle {
     Local {
-        command: Command,
+        command: Box<Command>,
         process: ProcessGroup,
         /// Kept until its last lines have been printed and its orphans have died.
         predecessor: Option<ProcessGroup>,
@@ -71,7 +71,7 @@ impl SupervisedNode {
     /// Starts a node on this machine.
     pub fn local(name: NodeName, mut command: Command) -> Result<Self> {
         let process = start_process(name, &mut command)?;
-        Ok(Self::new(name, NodeHandle::Local { command, process, predecessor: None }))
+        Ok(Self::new(name, NodeHandle::Local { command: Box::new(command), process, predecessor: None }))
     }
 
     pub fn remote(name: NodeName, agent: AgentConnection, login: Option<Login>) -> Self {

@@ -12,9 +12,9 @@ use kvscope::{Error, Result};
 
 use super::hostfile::HostFile;
 use super::job::{JobSpec, Resilience};
-use super::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
 use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
+use crate::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
 
 const REPLICAS_VARIABLE: &str = "KVSCOPE_REPLICAS";
 const MIN_WORKERS_VARIABLE: &str = "KVSCOPE_MIN_WORKERS";
@@ -126,7 +126,8 @@ impl Options {
             port: self.port,
             profile_steps: self.profile_steps.clone(),
             restart: 0,
-            grace_period,
+            grace_period: grace_period.unwrap_or(DEFAULT_GRACE_PERIOD),
+            shields_server_line: grace_period.is_some(),
             resilience,
         })
     }
@@ -157,11 +158,12 @@ impl Options {
         }
     }
 
-    fn grace_period(&self, variables: &Variables) -> Result<Duration> {
+    fn grace_period(&self, variables: &Variables) -> Result<Option<Duration>> {
         match (self.grace_period, self.job_setting(variables, GRACE_VARIABLE)?) {
             (None, Some(text)) => parse_grace_period(&text)
+                .map(Some)
                 .map_err(|cause| Error::new(format!("{GRACE_VARIABLE} is {text:?}; {cause}"))),
-            (given, _) => Ok(given.unwrap_or(DEFAULT_GRACE_PERIOD)),
+            (given, _) => Ok(given),
         }
     }
 

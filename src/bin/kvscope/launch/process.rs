@@ -13,9 +13,9 @@ use rustix::process::{
 };
 
 use super::condition::{ProcessTree, children};
-use super::signals::{STOPS, WARNINGS};
 use crate::console::{LabelledOutput, OutputStream};
 use crate::limits::explain;
+use crate::signals::{STOPS, WARNINGS};
 
 /// A process's input and output.
 pub type Pipes = (ChildStdin, ChildStdout);

@@ -1,7 +1,8 @@
 //! Watches a job's nodes, and ends them all when the job fails or the launcher is told to stop. In a job that
-//! survives losses, it first offers each `node` that has ended badly to `recovery`.
+//! survives losses, it first offers each `node` that has ended badly to `replacement`.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL, SIGTERM};
@@ -11,9 +12,9 @@ use super::agent::connection::AgentConnection;
 use super::job::{JobSpec, NodeName};
 use super::node::SupervisedNode;
 use super::process::{self, ProcessGroup};
-use super::recovery::Recovery;
-use super::signals::{Signals, WARNINGS};
+use super::replacement::ReplacementPolicy;
 use crate::console::warn;
+use crate::signals::{Signals, WARNINGS};
 
 /// How long the other nodes get to report a failure and exit, and then to obey a signal.
 const GRACE: Duration = Duration::from_secs(2);
@@ -36,7 +37,7 @@ pub struct Supervisor<'a> {
     signals: &'a Signals,
     scheduler_port: u16,
     /// Present while the job runs, if it survives losses.
-    recovery: Option<Recovery>,
+    policy: Option<ReplacementPolicy>,
     /// The nodes that have failed, in order.
     failures: Vec<usize>,
     /// The first request to stop.
@@ -65,7 +66,7 @@ impl<'a> Supervisor<'a> {
             spawners: Vec::new(),
             signals,
             scheduler_port: 0,
-            recovery: None,
+            policy: None,
             failures: Vec::new(),
             interruption: None,
             is_hurried: false,
@@ -90,24 +91,27 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Waits for the job to end.
-    pub fn wait(mut self, scheduler_port: u16) -> JobOutcome {
+    pub fn wait(mut self, scheduler: SocketAddr) -> JobOutcome {
         // If we die now, the agents notice and the spawners follow them. One that was signalled would
         // kill its agents before they had tidied up.
         self.spawners.iter_mut().for_each(ProcessGroup::release);
-        self.scheduler_port = scheduler_port;
-        self.recovery = self.job.resilience.map(Recovery::new);
+        self.scheduler_port = scheduler.port();
+        self.policy = self.job.resilience.map(|limits| ReplacementPolicy::new(limits, scheduler));
         self.wait_for_verdict();
         if self.interruption.is_some() && !self.job.grace_period.is_zero() {
             self.let_workers_save();
         }
         let failure = self.root_failure().and_then(SupervisedNode::failure);
-        let recovery = self.recovery.take();
-        if !self.is_aborting() && !self.has_ended() && !recovery.as_ref().is_some_and(Recovery::is_finished) {
+        let policy = self.policy.take();
+        if !self.is_aborting()
+            && !self.has_ended()
+            && !policy.as_ref().is_some_and(ReplacementPolicy::is_finished)
+        {
             warn("the workers have exited without ending their job; did they create a distributed store?");
         }
-        let is_needed = |node| recovery.as_ref().is_none_or(|recovery| !recovery.can_spare(node));
+        let is_needed = |node| policy.as_ref().is_none_or(|policy| !policy.can_spare(node));
         let needed: Vec<bool> = self.nodes.iter().map(is_needed).collect();
-        let losses = recovery.map(|recovery| recovery.into_losses(&self.nodes)).unwrap_or_default();
+        let losses = policy.map(|policy| policy.into_losses(&self.nodes)).unwrap_or_default();
         self.stop_nodes();
         let failure = match self.lost_hosts(&needed) {
             // The nodes that failed had only noticed the silence.
@@ -131,14 +135,14 @@ impl<'a> Supervisor<'a> {
     /// Waits until the job has finished, has failed or is interrupted.
     fn wait_for_verdict(&mut self) {
         self.wait_until(Duration::MAX, |job| {
-            let is_deciding = job.recovery.as_ref().is_some_and(Recovery::is_deciding);
+            let is_deciding = job.policy.as_ref().is_some_and(ReplacementPolicy::is_deciding);
             job.is_aborting() || (!is_deciding && job.workers().all(|worker| job.is_over(worker)))
         });
         self.wait_until(SHUTDOWN_TIMEOUT, |job| {
             job.is_aborting() || job.nodes.iter().all(|node| job.is_over(node))
         });
         if !self.is_aborting() {
-            self.failures.extend(self.recovery.as_ref().and_then(|recovery| recovery.shortfall(&self.nodes)));
+            self.failures.extend(self.policy.as_ref().and_then(|policy| policy.shortfall(&self.nodes)));
         }
         let is_settled =
             |job: &Self| job.failures.is_empty() || job.interruption.is_some() || job.has_ended();
@@ -190,7 +194,7 @@ impl<'a> Supervisor<'a> {
     /// Whether the node has ended, or never will by itself.
     fn is_over(&self, node: &SupervisedNode) -> bool {
         node.exit.is_some()
-            || self.recovery.as_ref().is_some_and(|recovery| recovery.is_leftover(&self.nodes, node))
+            || self.policy.as_ref().is_some_and(|policy| policy.is_leftover(&self.nodes, node))
     }
 
     fn workers(&self) -> impl Iterator<Item = &SupervisedNode> {
@@ -220,7 +224,7 @@ impl<'a> Supervisor<'a> {
                 return true;
             }
             let Some(left) = limit.checked_sub(started.elapsed()) else { return false };
-            let is_polling = self.recovery.is_some() || self.interruption.is_some();
+            let is_polling = self.policy.is_some() || self.interruption.is_some();
             match self.signals.next(if is_polling { left.min(POLL_PERIOD) } else { left }) {
                 Some(SIGCHLD) | None => {}
                 Some(signal) if WARNINGS.contains(&signal) => {
@@ -238,16 +242,16 @@ impl<'a> Supervisor<'a> {
         for at in 0..self.nodes.len() {
             let node = &mut self.nodes[at];
             if node.notice_exit(&mut self.spawners, self.signals) && !node.has_succeeded() {
-                let recovery = self.recovery.as_mut().filter(|_| self.interruption.is_none());
-                if !recovery.is_some_and(|recovery| recovery.accept(&self.nodes, at)) {
+                let policy = self.policy.as_mut().filter(|_| self.interruption.is_none());
+                if !policy.is_some_and(|policy| policy.accept(&self.nodes, at)) {
                     self.failures.push(at);
                 }
             }
         }
         if !self.is_aborting()
-            && let Some(recovery) = &mut self.recovery
+            && let Some(policy) = &mut self.policy
         {
-            self.failures.extend(recovery.advance(&mut self.nodes));
+            self.failures.extend(policy.advance(&mut self.nodes));
         }
     }
 
@@ -261,7 +265,7 @@ impl<'a> Supervisor<'a> {
                 && node.is_worker()
                 && node.exit.is_some()
                 && !node.condition.is_gone;
-            if may_be_saving || self.recovery.as_ref().is_some_and(|recovery| recovery.watches(node)) {
+            if may_be_saving || self.policy.as_ref().is_some_and(|policy| policy.watches(node)) {
                 node.inspect(self.scheduler_port);
             }
         }

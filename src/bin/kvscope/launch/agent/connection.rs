@@ -20,7 +20,7 @@ use crate::console::{LabelledOutput, OutputStream, warn};
 use crate::launch::condition::Condition;
 use crate::launch::job::NodeName;
 use crate::launch::node::NodeExit;
-use crate::launch::signals::STOPS;
+use crate::signals::STOPS;
 
 /// What an agent is to run.
 pub struct RemoteTask {

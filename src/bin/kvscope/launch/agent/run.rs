@@ -24,10 +24,10 @@ use super::channel::{
 use crate::console::{OutputStream, warn};
 use crate::launch::job::REPLACEMENT_VARIABLE;
 use crate::launch::process::{self, ProcessGroup};
-use crate::launch::signals::Signals;
 use crate::launch::variables::is_set_for;
 use crate::launch::{address, ports};
 use crate::limits;
+use crate::signals::Signals;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last lines may take to reach the launcher.

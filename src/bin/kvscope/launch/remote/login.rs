@@ -12,7 +12,7 @@ use super::rendezvous::greet_through;
 use crate::console::warn;
 use crate::launch::agent::connection::{AgentConnection, PendingAgent, RemoteTask};
 use crate::launch::process::ProcessGroup;
-use crate::launch::signals::Signals;
+use crate::signals::Signals;
 
 /// The pause after an attempt that fails doubles, from the first to the second of these.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);

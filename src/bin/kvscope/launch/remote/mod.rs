@@ -27,9 +27,9 @@ use super::hostfile::{HostEntry, HostFile};
 use super::job::{JobSpec, NodeName, own_path};
 use super::node::SupervisedNode;
 use super::ports::{self, Reservation};
-use super::signals::{self, Signals, WARNINGS};
 use super::supervisor::{JobOutcome, Supervisor};
 use super::torch::TorchRank;
+use crate::signals::{self, Signals, WARNINGS};
 
 /// Who places the nodes. Without hosts, mpirun and srun choose their own.
 pub enum RemoteLauncher {
@@ -197,7 +197,7 @@ impl Attempt<'_> {
             let agent = AgentConnection::start(&task, 0, agent, self.signals.sender())?;
             self.supervisor.add(SupervisedNode::remote(node, agent, ssh.map(|ssh| Login::new(ssh, task))));
         }
-        Ok(self.supervisor.wait(plan.scheduler.port()))
+        Ok(self.supervisor.wait(plan.scheduler))
     }
 }
 

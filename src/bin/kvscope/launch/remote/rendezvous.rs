@@ -18,9 +18,9 @@ use crate::launch::address;
 use crate::launch::agent::channel::AgentHello;
 use crate::launch::agent::connection::PendingAgent;
 use crate::launch::process::{Pipes, ProcessGroup};
-use crate::launch::signals::Signals;
 use crate::launch::supervisor::Supervisor;
 use crate::limits::explain;
+use crate::signals::Signals;
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 /// How long a caller may take over its hello.

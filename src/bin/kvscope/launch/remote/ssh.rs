@@ -11,7 +11,7 @@ use super::spawner::{Spawner, agent_command};
 use crate::launch::hostfile::{HostEntry, HostFile, in_worker_order};
 use crate::launch::job::JobSpec;
 use crate::launch::process;
-use crate::launch::signals::{self, STOPS, WARNINGS};
+use crate::signals::{self, STOPS, WARNINGS};
 use crate::text::shell_line;
 
 /// By default an sshd begins to drop connections once ten are logging in.

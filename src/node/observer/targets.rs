@@ -21,7 +21,7 @@ impl From<(String, Address)> for Target {
     }
 }
 
-pub struct Roster {
+pub struct Targets {
     scheduler: Address,
     /// When the scheduler of the last view started.
     scheduler_started_ms: Option<u64>,
@@ -30,7 +30,7 @@ pub struct Roster {
     changes: usize,
 }
 
-impl Roster {
+impl Targets {
     pub fn new(scheduler: Address) -> Self {
         Self { scheduler, scheduler_started_ms: None, members: BTreeMap::new(), changes: 0 }
     }

@@ -1,4 +1,4 @@
-//! The signals that a job may be sent, and the one queue on which the `supervisor` or an `agent` waits.
+//! The signals that a job may be sent, and the one queue on which the launcher or one of its agents waits.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

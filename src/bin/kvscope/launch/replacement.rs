@@ -3,7 +3,10 @@
 //!
 //! Whether the job can go on is the scheduler's decision, which it gives by its own exit.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
+
+use kvscope::internal::{Census, Observer};
 
 use super::job::{NodeName, Resilience};
 use super::node::{NodeExit, SupervisedNode};
@@ -20,8 +23,9 @@ const LAST_MOMENTS: Duration = Duration::from_secs(2);
 /// How long a host may then be silent.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 
-pub struct Recovery {
+pub struct ReplacementPolicy {
     limits: Resilience,
+    scheduler: SocketAddr,
     started: Instant,
     replaced: u32,
     short_lives: u32,
@@ -30,6 +34,8 @@ pub struct Recovery {
     /// A line for each loss.
     losses: Vec<String>,
     last_lost_worker: Option<usize>,
+    /// Whether that one had outlived all the others.
+    has_lost_last_worker: bool,
     finished: Option<Instant>,
 }
 
@@ -45,16 +51,18 @@ fn finished_workers(nodes: &[SupervisedNode]) -> usize {
     workers(nodes).filter(|worker| worker.has_succeeded()).count()
 }
 
-impl Recovery {
-    pub fn new(limits: Resilience) -> Self {
+impl ReplacementPolicy {
+    pub fn new(limits: Resilience, scheduler: SocketAddr) -> Self {
         Self {
             limits,
+            scheduler,
             started: Instant::now(),
             replaced: 0,
             short_lives: 0,
             suspects: Vec::new(),
             losses: Vec::new(),
             last_lost_worker: None,
+            has_lost_last_worker: false,
             finished: None,
         }
     }
@@ -105,9 +113,24 @@ impl Recovery {
                 }
                 warn(error);
             }
+            if nodes[at].exit.is_some() && self.can_never_begin(nodes, at) {
+                return Some(at);
+            }
         }
         let has_no_workers = self.suspects.is_empty() && workers(nodes).all(|worker| worker.exit.is_some());
         self.last_lost_worker.filter(|_| has_no_workers && finished_workers(nodes) == 0)
+    }
+
+    fn census(&self) -> Option<Census> {
+        Observer::census(&self.scheduler.to_string())
+    }
+
+    /// Whether the job is still to fill, and cannot without this node.
+    fn can_never_begin(&self, nodes: &[SupervisedNode], lost: usize) -> bool {
+        let running = workers(nodes).filter(|worker| worker.exit.is_none()).count();
+        let is_needed = !nodes[lost].is_worker() || running < self.least_workers(nodes);
+        // A restarted scheduler knows of no job at first.
+        is_needed && scheduler(nodes).predecessors == 0 && self.census().is_some_and(|job| !job.has_begun)
     }
 
     /// A scheduler that was lost as the workers left has a successor that nobody will join.
@@ -115,21 +138,31 @@ impl Recovery {
         let scheduler = scheduler(nodes);
         let was_lost = scheduler.predecessors > 0 || (scheduler.exit.is_some() && scheduler.code().is_none());
         let have_left = workers(nodes).all(|worker| worker.exit.is_some() || worker.is_joining());
-        scheduler.has_succeeded() || (was_lost && have_left && self.has_enough_finished(nodes))
+        // A replacement in a container of its own seems to be joining for ever.
+        let has_workers = || self.census().is_some_and(|job| job.busy_workers > 0);
+        scheduler.has_succeeded()
+            || (was_lost && have_left && self.has_enough_finished(nodes) && !has_workers())
     }
 
     fn has_enough_finished(&self, nodes: &[SupervisedNode]) -> bool {
-        finished_workers(nodes) >= self.limits.min_workers.map_or(workers(nodes).count(), usize::from)
+        finished_workers(nodes) >= self.least_workers(nodes)
+    }
+
+    fn least_workers(&self, nodes: &[SupervisedNode]) -> usize {
+        self.limits.min_workers.map_or(workers(nodes).count(), usize::from)
     }
 
     fn replace(&mut self, nodes: &mut [SupervisedNode], at: usize) -> kvscope::Result<()> {
-        let have_left = finished_workers(nodes) > 0 && workers(nodes).all(|worker| worker.exit.is_some());
+        let have_left = workers(nodes).all(|worker| worker.exit.is_some());
+        // A worker may have had work left that those which finished had not.
+        let is_needless = have_left && finished_workers(nodes) > 0 && !nodes[at].is_worker();
         let node = &mut nodes[at];
         node.clear();
         if node.is_worker() {
             self.last_lost_worker = Some(at);
+            self.has_lost_last_worker = have_left;
         }
-        let (is_restarted, action) = if self.finished.is_some() || have_left {
+        let (is_restarted, action) = if self.finished.is_some() || is_needless {
             (false, "the job is ending".to_owned())
         } else if node.name == NodeName::Scheduler {
             (true, "restarting it".to_owned())
@@ -180,13 +213,16 @@ impl Recovery {
         let waits_for_workers = !node.is_worker() && !scheduler(nodes).has_succeeded();
         node.exit.is_none()
             && self.finished.is_some_and(|time| time.elapsed() > LAST_MOMENTS)
-            && (waits_for_workers || node.is_joining() || is_unresponsive(node))
+            && (waits_for_workers || node.is_joining() || is_unresponsive(node, MAX_SILENCE))
     }
 
-    /// The lost worker to blame, if too few finished and the scheduler has not approved of that.
+    /// The lost worker to blame, if too few finished or it was the last, and the scheduler has not approved of that.
     pub fn shortfall(&self, nodes: &[SupervisedNode]) -> Option<usize> {
         let is_approved = self.is_finished() && finished_workers(nodes) > 0;
-        self.last_lost_worker.filter(|_| !is_approved && !self.has_enough_finished(nodes))
+        let is_gone = |at: usize| nodes[at].exit.is_some() && !nodes[at].has_succeeded();
+        self.last_lost_worker.filter(|&at| {
+            !is_approved && (!self.has_enough_finished(nodes) || self.has_lost_last_worker && is_gone(at))
+        })
     }
 
     /// Completes the list of losses when the job is over, and returns it.
@@ -197,7 +233,7 @@ impl Recovery {
             }
         }
         for node in nodes.iter().filter(|node| node.exit.is_none()) {
-            if is_unresponsive(node) {
+            if is_unresponsive(node, LAST_MOMENTS) {
                 self.record(node, "ended with the job");
             } else if node.is_joining() && self.is_finished() {
                 warn(format!("the job finished before the new {} joined it", node.place()));
@@ -207,6 +243,6 @@ impl Recovery {
     }
 }
 
-fn is_unresponsive(node: &SupervisedNode) -> bool {
-    node.condition.is_frozen || node.silence() > MAX_SILENCE
+fn is_unresponsive(node: &SupervisedNode, patience: Duration) -> bool {
+    node.condition.is_frozen || node.silence() > patience
 }

@@ -15,7 +15,7 @@ use crate::server::value::{Rule, Value};
 
 impl Shard {
     /// Unless the copy `is_built`, a key that it lacks is still to come, with this change in it.
-    pub(super) fn repeat<H>(
+    pub(super) fn apply_logged<H>(
         &mut self,
         node: &Node<H>,
         id: StoreId,
@@ -50,17 +50,18 @@ impl Shard {
                     return Ok(());
                 };
                 let policy = store.policy.clone();
-                let apply =
-                    |value: &mut Value| value.repeat(dtype, arrays, progress, &policy.rule, &policy.pool);
-                store.count_repeated(slot, pushes);
-                store.key(slot).map_or(Ok(()), |key| key.repeat_round(apply, pushes))?;
+                let apply = |value: &mut Value| {
+                    value.apply_logged(dtype, arrays, progress, &policy.rule, &policy.pool)
+                };
+                store.count_logged(slot, pushes);
+                store.key(slot).map_or(Ok(()), |key| key.apply_logged_round(apply, pushes))?;
             }
             StoreChange::TableCommands
             | StoreChange::TableCommand(_)
             | StoreChange::Table { .. }
             | StoreChange::Rows(_) => {
                 let tables = store.tables.get_or_insert_with(|| node.new_tables(number, id));
-                tables.at_home().map_or(Ok(()), |tables| tables.repeat(change, &arrays))?;
+                tables.at_home().map_or(Ok(()), |tables| tables.apply_logged(change, &arrays))?;
             }
             StoreChange::Free => self.free(id, &mut Outbox::default()),
         }

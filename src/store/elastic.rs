@@ -3,13 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::dist::Dist;
-use super::interface::{Store, Teamwork};
+use super::interface::{Elastic, Store};
 use crate::base::json::read_json;
 use crate::base::{Result, ensure};
 use crate::cluster::Step;
 use crate::protocol::{Command, NodeId, StoreCommand};
 
-impl Teamwork for Dist {
+impl Elastic for Dist {
     fn next_step(&self) -> Result<Step> {
         if self.job.is_resilient() {
             return self.job.begin_step_together();

@@ -34,7 +34,7 @@ pub struct KVScopeStep {
 pub unsafe extern "C" fn KVScopeNextStep(handle: KVStoreHandle, out: *mut KVScopeStep) -> c_int {
     api!(KVScopeNextStep, || {
         let struct_size = unsafe { versioned(out.cast_const(), 1, "out") }?[0].struct_size;
-        let step = store(handle)?.teamwork(ABILITY)?.next_step()?;
+        let step = store(handle)?.elastic(ABILITY)?.next_step()?;
         unsafe { pointer::out(out, "out") }?.set(KVScopeStep {
             struct_size,
             step: step.number,
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn KVScopeGetMembers(
 ) -> c_int {
     api!(KVScopeGetMembers, || {
         let (room, count) = unsafe { (slice_mut(ranks, capacity, "ranks")?, pointer::out(count, "count")?) };
-        let members = store(handle)?.teamwork(ABILITY)?.members();
+        let members = store(handle)?.elastic(ABILITY)?.members();
         room.iter_mut().zip(&members).for_each(|(place, &rank)| *place = rank);
         count.set(members.len())
     })
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn KVScopeGetMembers(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeIsLate(handle: KVStoreHandle, out: *mut c_int) -> c_int {
     api!(KVScopeIsLate, || unsafe { pointer::out(out, "out") }?
-        .set(store(handle)?.teamwork(ABILITY).is_ok_and(|teamwork| teamwork.is_late()).into()))
+        .set(store(handle)?.elastic(ABILITY).is_ok_and(|elastic| elastic.is_late()).into()))
 }
 
 /// Waits for this worker's operations, and stores how many workers pushed in the last round of a key or a table. An
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn KVScopeGetContributors(
     out: *mut u32,
 ) -> c_int {
     api!(KVScopeGetContributors, || unsafe {
-        pointer::out(out, "out")?.set(store(handle)?.teamwork(ABILITY)?.contributors(text(key, "key")?)?)
+        pointer::out(out, "out")?.set(store(handle)?.elastic(ABILITY)?.contributors(text(key, "key")?)?)
     })
 }
 
@@ -99,6 +99,6 @@ pub unsafe extern "C" fn KVScopeAverageKeys(
 ) -> c_int {
     api!(KVScopeAverageKeys, || {
         let keys = (!keys.is_null()).then(|| unsafe { texts(num, keys, "keys") }).transpose()?;
-        store(handle)?.teamwork(ABILITY)?.average(keys.as_deref())
+        store(handle)?.elastic(ABILITY)?.average(keys.as_deref())
     })
 }

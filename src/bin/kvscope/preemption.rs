@@ -1,5 +1,5 @@
 //! How a scheduler or a server outlasts the signals by which Slurm or Kubernetes warns a job, so that the
-//! workers can still save. The `supervisor` and the `agent` pass those signals on to the workers.
+//! workers can still save. The launcher passes those signals on to the workers.
 
 use std::time::{Duration, Instant};
 
@@ -7,8 +7,8 @@ use kvscope::{Error, Result};
 use signal_hook::consts::SIGINT;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::signals::{STOPS, Signals, WARNINGS};
 use crate::console::warn;
+use crate::signals::{STOPS, Signals, WARNINGS};
 
 pub const GRACE_VARIABLE: &str = "KVSCOPE_GRACE_PERIOD";
 /// What Kubernetes, Slurm and torchrun themselves allow between `SIGTERM` and `SIGKILL`.
