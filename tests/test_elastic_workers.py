@@ -175,12 +175,12 @@ def test_a_newcomer_does_not_inherit_the_round_that_only_a_lost_worker_had_begun
     def work(kv):
         kv.init(0, ones())
         kv.pull(0)
-        while (now := kv.next_step()).step < 3:
-            if now.step == 1 and not now.is_newcomer and kv.rank == 1:
+        while (now := kv.next_step()).number < 3:
+            if now.number == 1 and not now.is_newcomer and kv.rank == 1:
                 kv.push(0, 100 * ones())
                 Path("pushed").touch()
                 wait_until(lambda: False)
-            assert only(kv.pushpull(0, (now.step + 1) * ones())) == 2 * (now.step + 1)
+            assert only(kv.pushpull(0, (now.number + 1) * ones())) == 2 * (now.number + 1)
             wait_until(lambda: kv.rank == 1 or os.path.exists("lost"))
 
     job = cluster.start(work, workers=2, env=resilient(min_workers=2))

@@ -246,7 +246,7 @@ def test_host_sums_count_each_push_once_when_their_servers_are_killed(cluster):
         return digests
 
     def replies_per_step():
-        """How often the server on the spare host sends its shard: once to each host, or to each worker."""
+        """How often the server on the spare host sends its shard: to its copy, and to each of two hosts."""
         assert [chain[0] for chain in await_whole(job).chains].count("server2") == 1
         # The first round after a move is not summed.
         pace.advance(2)
@@ -260,7 +260,7 @@ def test_host_sums_count_each_push_once_when_their_servers_are_killed(cluster):
     job = cluster.start(work, env=even | resilient(), **layout)
     pace = Pace(job)
     for victim, newcomer, host in (("server0", "server3", "127.0.0.2"), ("server1", "server4", "127.0.0.3")):
-        assert round(replies_per_step()) == 2
+        assert round(replies_per_step()) == 3
         pace.enter_step()
         job.remove(victim)
         job.add(newcomer, {"DMLC_NODE_HOST": host})

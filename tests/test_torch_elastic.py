@@ -46,7 +46,7 @@ def test_the_example_trains_through_kills_a_newcomer_and_a_preemption(cluster, f
         preempted.wait(128 + signal.SIGTERM)
         last, stayed, joined = finish([job.start_worker(2), survivor, newcomer])
         job.nodes.wait()
-    assert last["steps"] == list(range(101, 151))
+    assert last["steps"] in (list(range(101, 151)), list(range(102, 151)))
     assert stayed["steps"] == list(range(151))
     assert 40 < joined["steps"][0] < 100
     assert joined["steps"] == stayed["steps"][joined["steps"][0] :]

@@ -87,12 +87,12 @@ impl Shard {
             commands.forget_checkpoints();
             (0..store.len())
                 .for_each(|slot| store.key(slot).into_iter().for_each(|key| key.forget_requests()));
-            store.tables.iter_mut().for_each(TableQueue::forget_requests);
+            store.tables.iter_mut().for_each(|tables| tables.forget_requests());
         }
     }
 
     pub fn has_busy_tables(&self) -> bool {
-        self.stores.values().flat_map(|(store, _)| &store.tables).any(TableQueue::is_busy)
+        self.stores.values().flat_map(|(store, _)| &store.tables).any(|tables| tables.is_busy())
     }
 
     /// Takes back a task that has run.
