@@ -133,7 +133,11 @@ impl ResilientScheduler {
     }
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
-        let Some((view, _)) = self.views.as_ref().filter(|(view, _)| !view.is_short()) else { return };
+        // Workers may be waiting for this scheduler to rebuild its state, or for newcomers.
+        let is_running = matches!(self.phase, Phase::Running);
+        let Some((view, _)) = self.views.as_ref().filter(|(view, _)| is_running && !view.is_short()) else {
+            return;
+        };
         let active = view.active_workers().map(|node| node.id);
         let Some(error) = self.deadlock.review(&active.collect::<Vec<_>>(), out) else { return };
         let waiting: Vec<_> =

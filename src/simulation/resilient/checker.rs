@@ -20,12 +20,15 @@ pub enum Target {
 /// For each worker, how many of its pushes to one target have been something. They always are in order.
 pub type Counts = [u32; WORKERS];
 
+/// How many admissions there have been, and the step's number. A job that has lost all its workers may repeat a number.
+pub type StepId = (u32, u64);
+
 #[derive(Default)]
 pub struct Checker {
     issued: BTreeMap<Target, Counts>,
     answered: BTreeMap<Target, Counts>,
     /// What a synchronous key held after each of the job's steps.
-    rounds: BTreeMap<(usize, u64), Vec<f64>>,
+    rounds: BTreeMap<(usize, StepId), Vec<f64>>,
     /// By shard and lane: its owner, where in the log that was first seen, and how much of the log it has answered for.
     tenures: BTreeMap<(u32, u32), (NodeId, u64, u64)>,
     pub violations: Vec<String>,
@@ -85,9 +88,9 @@ impl Checker {
     }
 
     /// All workers must get the same from one step's round.
-    pub fn check_round(&mut self, key: usize, step: u64, values: &[f64]) {
+    pub fn check_round(&mut self, key: usize, step: StepId, values: &[f64]) {
         if self.rounds.entry((key, step)).or_insert_with(|| values.to_vec()) != values {
-            self.violations.push(format!("workers got different values of key {key} in step {step}"));
+            self.violations.push(format!("workers got different values of key {key} in step {step:?}"));
         }
     }
 

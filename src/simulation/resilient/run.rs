@@ -52,6 +52,8 @@ struct Run {
     replaced: BTreeSet<usize>,
     /// Whether all whole copies of some shard have ever been on harmed servers.
     was_overwhelmed: bool,
+    /// One leaves the members time to wait for the scheduler, but two may not.
+    scheduler_faults: usize,
     /// The latest that any scheduler has had.
     view: Option<View>,
     events: Vec<EventKind>,
@@ -72,6 +74,7 @@ pub fn run(seed: u64, flaw: Option<Flaw>) -> Verdict {
         harmed: BTreeSet::new(),
         replaced: BTreeSet::new(),
         was_overwhelmed: false,
+        scheduler_faults: 0,
         view: None,
         events: Vec::new(),
         faults: Vec::new(),
@@ -252,6 +255,7 @@ impl Run {
         };
         if !["drain", "join"].contains(&fault) {
             self.harmed.insert(victim);
+            self.scheduler_faults += usize::from(victim == 0);
         }
         self.was_overwhelmed |= !self.keeps_every_shard(&[]);
         self.faults.push(format!("{fault} {role} {victim} ({other}) at {}", self.cluster.now()));
@@ -266,6 +270,7 @@ impl Run {
         let has_lost_worker =
             failure.contains("KVSCOPE_MIN_WORKERS") || failure.starts_with("the job lost worker");
         (failure.contains("the last copy of shard") && self.was_overwhelmed)
+            || (failure.contains("did not fill") && self.scheduler_faults > 1)
             || (has_lost_worker && is_harmed(Role::Worker))
     }
 

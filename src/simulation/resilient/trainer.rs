@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use fastrand::Rng;
 
-use super::checker::{Checker, Counts, Target, WORKERS};
+use super::checker::{Checker, Counts, StepId, Target, WORKERS};
 use super::plan::Plan;
 use super::table::{self, TablePart};
 use crate::base::json::read_json;
@@ -38,7 +38,7 @@ enum Task {
     Barrier,
     AwaitBarrier,
     /// Start a step's transfers, or with no step only reads.
-    Exchange(Option<u64>),
+    Exchange(Option<StepId>),
     /// Wait for all that has been started, and check it.
     Drain,
     Leave,
@@ -47,7 +47,7 @@ enum Task {
 
 /// Something that has been started, with the pushes that had been answered by then.
 enum Started {
-    Key { key: usize, step: Option<u64>, output: Array, required: Counts },
+    Key { key: usize, step: Option<StepId>, output: Array, required: Counts },
     Table { kind: RequestKind, parts: Vec<TablePart>, required: Counts },
 }
 
@@ -160,7 +160,7 @@ impl Trainer {
 
     fn exchange(
         &mut self,
-        step: Option<u64>,
+        step: Option<StepId>,
         worker: &mut Worker,
         random: &mut Rng,
         out: &mut Outbox,
@@ -254,7 +254,8 @@ impl Trainer {
                 Task::Call(Command::Store(StoreCommand::Leave)),
             ]);
         } else {
-            self.tasks.extend([Task::Exchange(Some(step.number)), Task::Drain]);
+            let admissions = follower.view().unwrap().admissions;
+            self.tasks.extend([Task::Exchange(Some((admissions, step.number))), Task::Drain]);
             self.tasks.extend((self.plan.is_synchronous && step.number % 3 == 1).then_some(Task::Barrier));
             self.tasks.push_back(Task::Dawdle([0, 0, 0, 100][random.usize(..4)]));
         }

@@ -153,8 +153,8 @@ impl Replica {
         if self.duty == Duty::Owner {
             for id in Vec::from_iter(self.shard.stores.keys().copied()) {
                 self.review_store(id, view);
-                self.free_if_unused(id, view);
             }
+            self.free_unused_stores(view);
             self.publish(node, out);
         }
     }

@@ -1,5 +1,6 @@
 //! A copy that answers the workers. It also decides when a store begins and ends, and whom its rounds wait for.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Replica;
@@ -71,7 +72,7 @@ impl Replica {
                 answer(from, tag, outcome, &mut self.output);
                 if is_leaving {
                     self.review_store(tag.store, view);
-                    self.free_if_unused(tag.store, view);
+                    self.free_unused_stores(view);
                 }
             }
             Message::Batch(_) => {}
@@ -103,15 +104,19 @@ impl Replica {
         if !stores.contains_key(&id) && !self.freed.contains(&id) && stores.len() < 2 * MAX_OPEN_STORES {
             self.shard.open(id);
             self.review_store(id, view);
+            self.free_unused_stores(view);
         }
     }
 
-    pub(super) fn free_if_unused(&mut self, id: StoreId, view: &View) {
-        let Some((_, commands)) = self.shard.stores.get(&id) else { return };
-        // Below its minimum, the job waits for workers that will need the store.
-        if !view.is_short()
-            && view.with_role(Role::Worker).all(|worker| commands.leavers.contains(&worker.id))
-        {
+    /// Frees the stores that every worker has left. An elastic job keeps its latest, for a worker that may yet come.
+    pub(super) fn free_unused_stores(&mut self, view: &View) {
+        let stores = self.shard.stores.iter().rev().skip(view.shape.min_workers.is_some().into());
+        let is_left = |leavers: &BTreeSet<NodeId>| {
+            view.with_role(Role::Worker).all(|worker| leavers.contains(&worker.id))
+        };
+        // Below its minimum, the job waits for workers that will need them all.
+        let unused = stores.filter(|(_, (_, commands))| !view.is_short() && is_left(&commands.leavers));
+        for id in Vec::from_iter(unused.map(|(&id, _)| id)) {
             self.freed.insert(id);
             self.shard.free(id, &mut self.output);
             self.output.log(id, StoreChange::Free, Vec::new());
