@@ -34,6 +34,7 @@ TINY = {
     r"scripts/bench([^#\n]*)": r'scripts/bench latency\1 --quick -r 1 --only tcp --json "$READER/bench.json" '
     r'--plot "$READER/bench.svg" ',
     r"target/bench.json": '"$READER/bench.json"',
+    r"scripts/churn[^#\n]*": r"\g<0> --help ",
     r"scripts/chaos[^#\n]*": r"\g<0> --runs 1 --only faults ",
     # On a busy machine a healthy job may be blamed, so only the verdict's presence counts.
     r"scripts/evaluate[^#\n]*": r'grep "blame a node" <(\g<0> --suite store --only healthy --seed 1 '
