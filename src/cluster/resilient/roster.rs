@@ -58,6 +58,11 @@ pub fn first_view(shape: JobShape, job: u64, contacts: &Contacts) -> View {
     view
 }
 
+/// Whether nobody is left who could have set the job up, so that a newcomer must.
+fn needs_founder(view: &View) -> bool {
+    view.steps == 0 && view.participants().next().is_none() && view.finished.is_empty()
+}
+
 /// Gives places to the applicants. One whose rank is taken waits, since it may be the first to know of a loss.
 pub fn let_in(view: &mut View, contacts: &mut Contacts, out: &mut Outbox) {
     let applicants: Vec<(LinkId, Join)> =
@@ -70,10 +75,7 @@ pub fn let_in(view: &mut View, contacts: &mut Contacts, out: &mut Outbox) {
         } else if join.role == Role::Worker && view.shape.min_workers.is_none() {
             contacts.turn_away(link, &error!("only a job with KVSCOPE_MIN_WORKERS takes more workers"), out);
         } else if let Some(rank) = free_rank(view, &join, limit) {
-            // With nobody left who could have set the job up, a newcomer must.
-            let is_founder =
-                view.steps == 0 && view.participants().next().is_none() && view.finished.is_empty();
-            let is_late = join.role == Role::Worker && !is_founder;
+            let is_late = join.role == Role::Worker && !needs_founder(view);
             let id = insert(view, &join, rank, if is_late { NodeState::Late } else { NodeState::Active });
             view.record(EventKind::Joined, id, &join.address);
             contacts.admit(link, id, out);
@@ -116,7 +118,10 @@ pub fn remove(
     }
     view.nodes.retain(|node| node.id != id);
     dismiss(view, id, contacts, out);
-    Ok(())
+    // A late worker has skipped the set-up.
+    let stranded = view.with_role(Role::Worker).next().filter(|_| needs_founder(view)).map(|node| node.id);
+    let cause = error!("the workers that were to set the job up have been lost");
+    stranded.map_or(Ok(()), |late| remove(view, late, &cause, contacts, out))
 }
 
 /// Tells a node that is not in the view why not.

@@ -124,8 +124,7 @@ impl ResilientScheduler {
                 id.into_iter().for_each(|id| self.suspicion.note_departure(id, failure.error.clone()));
             }
             (Control::Stuck { question, waiting_for }, Some(id)) => {
-                self.deadlock.hear(id, question, waiting_for);
-                self.review_deadlock(out);
+                self.deadlock.hear(id, question, waiting_for)
             }
             _ => {}
         }
@@ -133,11 +132,11 @@ impl ResilientScheduler {
     }
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
-        // Workers may be waiting for this scheduler to rebuild its state, or for newcomers.
-        let is_running = matches!(self.phase, Phase::Running);
-        let Some((view, _)) = self.views.as_ref().filter(|(view, _)| is_running && !view.is_short()) else {
+        let Some((view, _)) = &self.views else { return };
+        // Workers may be waiting for newcomers, or for the verdict on a member that is absent.
+        if view.is_short() || view.nodes.iter().any(|node| self.contacts.status(node.id).is_none()) {
             return;
-        };
+        }
         let active = view.active_workers().map(|node| node.id);
         let Some(error) = self.deadlock.review(&active.collect::<Vec<_>>(), out) else { return };
         let waiting: Vec<_> =
@@ -341,6 +340,7 @@ impl Machine for ResilientScheduler {
         let mut deadline = self.gather(now, out);
         if matches!(self.phase, Phase::Running) {
             self.govern(now, out).unwrap_or_else(|failure| self.end(Err(failure), out));
+            self.review_deadlock(out);
             deadline = self.review_end(now, out);
         }
         deadline.into_iter().chain([self.suspicion.deadline(now)]).min()

@@ -178,6 +178,11 @@ impl Run {
         let outcome = self.cluster.nodes[place].machine().outcome().filter(|_| self.harmed.contains(&0));
         let has_left =
             outcome.is_some_and(|outcome| outcome.err().is_none_or(|error| is_verdict(&error.to_string())));
+        // A late worker has to go with the last of those.
+        let is_stranded = cause.contains("were to set the job up");
+        if is_stranded {
+            self.harmed.insert(place);
+        }
         if !self.harmed.contains(&place) && !has_left {
             self.checker.borrow_mut().violations.push(format!("{id} was healthy, but was lost: {cause}"));
         }
