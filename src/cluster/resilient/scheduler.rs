@@ -99,7 +99,7 @@ impl ResilientScheduler {
         self.contacts.add(link, join, out);
     }
 
-    fn hear(&mut self, link: LinkId, control: Control, out: &mut Outbox) -> Result<()> {
+    fn hear(&mut self, link: LinkId, control: Control) -> Result<()> {
         let Some(contact) = self.contacts.on_link(link) else { return Ok(()) };
         match (control, contact.id) {
             (Control::Recovery(recovery), _) => match *recovery {
@@ -319,7 +319,7 @@ impl Machine for ResilientScheduler {
                     self.join(peer.link, join, out);
                 }
             }
-            control => self.hear(peer.link, control, out)?,
+            control => self.hear(peer.link, control)?,
         }
         Ok(())
     }

@@ -8,7 +8,6 @@ use bytemuck::{Pod, cast_slice_mut, try_cast_slice};
 use crate::base::limits::ensure_memory;
 use crate::base::{Error, Result, ensure, error};
 use crate::protocol::tables::{RequestKind, TableRequest, frame_len, unframe};
-use crate::shm::revoked;
 use crate::table::Contribution;
 use crate::transfer::Reassembler;
 
@@ -58,8 +57,8 @@ impl ReadRequest {
     /// It is an error to have been revoked, if that `is_checked` here.
     pub fn contribution(&self, segment: usize, is_checked: bool) -> Option<Result<Contribution<'_>>> {
         self.head.segments[segment].ids?;
-        if is_checked && self.is_revoked() {
-            return Some(Err(revoked()));
+        if is_checked && let Err(revoked) = self.bytes.check_intact() {
+            return Some(Err(revoked));
         }
         let rows = self.rows(self.gradients[segment].clone(), 4 * self.head.segments[segment].width as usize);
         Some(rows.map(|rows| Contribution { ids: &self.ids[segment], rows }))

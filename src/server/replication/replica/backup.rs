@@ -1,22 +1,12 @@
 //! A copy that takes the log from the one before it, applies it, and passes it on.
 
-use std::sync::Arc;
-
-use super::Replica;
+use super::{Arriving, Replica};
 use crate::base::{Buffer, Bytes, Result, bail, ensure, error};
 use crate::protocol::change::{Change, StoreChange};
 use crate::protocol::recovery::Recovery;
 use crate::protocol::{Message, Outbox};
 use crate::server::node::Node;
 use crate::server::replication::chain::{Chain, Entry};
-
-/// An entry whose arrays are still arriving.
-pub struct Arriving {
-    position: Option<u64>,
-    change: Arc<Change>,
-    arrays: Vec<Buffer>,
-    count: usize,
-}
 
 impl Replica {
     /// Takes a message from the copy before it. An error ends the link.

@@ -1,17 +1,11 @@
 //! Sends a new successor its snapshot, between the entries of the log.
 
-use super::Replica;
+use super::{Build, Replica};
 use crate::protocol::change::{Change, LogEntry};
-use crate::protocol::{Action, NodeId, Outbox};
+use crate::protocol::{Action, Outbox};
 use crate::server::node::Node;
 use crate::server::replication::chain::Entry;
 use crate::server::replication::snapshot::Snapshot;
-
-/// A new successor that is not whole yet.
-pub enum Build {
-    Due(NodeId),
-    Sending(Snapshot),
-}
 
 impl Replica {
     /// Keeps the tables from their thread, or gives them back. Returns whether no task has any.

@@ -8,11 +8,11 @@ mod owner;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use self::backup::Arriving;
-use self::build::Build;
 use super::chain::{Chain, Entry};
+use super::snapshot::Snapshot;
 use crate::base::settings::Role;
-use crate::base::{ErrorKind, Result};
+use crate::base::{Buffer, ErrorKind, Result};
+use crate::protocol::change::Change;
 use crate::protocol::recovery::Recovery;
 use crate::protocol::view::{ShardCopies, View};
 use crate::protocol::{Action, CopyStatus, Message, NodeId, Outbox, Refused, StoreId};
@@ -26,6 +26,20 @@ enum Duty {
     Owner,
     /// An owner that takes no more requests.
     Stopped,
+}
+
+/// A new successor that is not whole yet.
+enum Build {
+    Due(NodeId),
+    Sending(Snapshot),
+}
+
+/// An entry whose arrays are still arriving.
+struct Arriving {
+    position: Option<u64>,
+    change: Arc<Change>,
+    arrays: Vec<Buffer>,
+    count: usize,
 }
 
 pub struct Replica {
