@@ -55,7 +55,8 @@ impl DeadlockWatch {
         let movement = operations.finished()
             + member.barriers_passed()
             + self.wakings
-            + member.view().map_or(0, |view| view.epoch);
+            + member.view().map_or(0, |view| view.epoch)
+            + member.follower.as_ref().map_or(0, |follower| follower.greetings);
         let is_moving = has_own_call || operations.engine.gpus.are_busy();
         let movement = (self.is_blocked && is_waiting && !is_moving).then_some(movement);
         if self.since.map(|(_, seen)| seen) != movement {

@@ -38,6 +38,8 @@ pub struct Follower {
     wants_step: bool,
     /// How many admissions there had been at its last step.
     seen_admissions: u32,
+    /// How many links to a scheduler it has had.
+    pub greetings: u64,
 }
 
 impl Follower {
@@ -59,6 +61,7 @@ impl Follower {
             allowed_steps: 0,
             wants_step: false,
             seen_admissions: 0,
+            greetings: 0,
         })
     }
 
@@ -76,6 +79,7 @@ impl Follower {
 
     /// Introduces this node on a new link to the scheduler.
     pub fn greet(&mut self, out: &mut Outbox) {
+        self.greetings += 1;
         let past = self.joined.as_ref().map(|(id, view)| Past { id: *id, job: view.job, epoch: view.epoch });
         out.send(NodeId::SCHEDULER, Recovery::Join(Join { past, ..self.join.clone() }));
         self.report(out);

@@ -96,6 +96,10 @@ impl ResilientScheduler {
         if join.past.is_some() && matches!(self.phase, Phase::Gathering(..)) {
             self.phase = Phase::Rebuilding(None);
         }
+        // What a worker was waiting for may have been lost with its last link.
+        if let Some(past) = join.past {
+            self.deadlock.hear(past.id, 0, None);
+        }
         self.contacts.add(link, join, out);
     }
 
@@ -133,8 +137,9 @@ impl ResilientScheduler {
 
     fn review_deadlock(&mut self, out: &mut Outbox) {
         let Some((view, _)) = &self.views else { return };
-        // Workers may be waiting for newcomers, or for the verdict on a member that is absent.
-        if view.is_short() || view.nodes.iter().any(|node| self.contacts.status(node.id).is_none()) {
+        // Workers may be waiting for newcomers, or for a member that is absent or has yet to see this view.
+        let is_current = |id| self.contacts.status(id).is_some_and(|status| status.epoch == view.epoch);
+        if view.is_short() || !view.nodes.iter().all(|node| is_current(node.id)) {
             return;
         }
         let active = view.active_workers().map(|node| node.id);

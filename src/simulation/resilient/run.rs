@@ -178,9 +178,11 @@ impl Run {
         let outcome = self.cluster.nodes[place].machine().outcome().filter(|_| self.harmed.contains(&0));
         let has_left =
             outcome.is_some_and(|outcome| outcome.err().is_none_or(|error| is_verdict(&error.to_string())));
-        // A late worker has to go with the last of those.
-        let is_stranded = cause.contains("were to set the job up");
-        if is_stranded {
+        // A late worker goes with the last of those, and a broken link may cost either of its ends.
+        let harmed = || self.harmed.iter().filter_map(|&place| self.cluster.nodes[place].id);
+        if cause.contains("were to set the job up")
+            || harmed().any(|other| cause.contains(&format!("link with {other} ")))
+        {
             self.harmed.insert(place);
         }
         if !self.harmed.contains(&place) && !has_left {
@@ -272,10 +274,11 @@ impl Run {
     /// Whether a job may fail in this way, given what has been done to it.
     fn is_justified(&self, failure: &str) -> bool {
         let is_harmed = |role| self.harmed.iter().any(|&place| self.cluster.nodes[place].role == role);
+        let has_missed_scheduler = failure.contains("did not fill") || failure.contains("has not come back");
         let has_lost_worker =
             failure.contains("KVSCOPE_MIN_WORKERS") || failure.starts_with("the job lost worker");
         (failure.contains("the last copy of shard") && self.was_overwhelmed)
-            || (failure.contains("did not fill") && self.scheduler_faults > 1)
+            || (has_missed_scheduler && self.scheduler_faults > 1)
             || (has_lost_worker && is_harmed(Role::Worker))
     }
 
