@@ -141,4 +141,6 @@ pub struct BrokenLink {
     pub peer: NodeId,
     pub lane: u32,
     pub cause: String,
+    /// Whether the peer fell silent. The other end then only finds the link closed.
+    pub was_silent: bool,
 }

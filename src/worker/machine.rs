@@ -32,7 +32,7 @@ pub struct Worker {
     pub operations: Operations,
     pub calls: Calls,
     pub deadlock: DeadlockWatch,
-    pub(super) pauses: PauseWatch,
+    pauses: PauseWatch,
     next_store: StoreId,
     /// Why a server may still write this worker's arrays, although the job is over.
     pub hazard: Option<Error>,
@@ -240,7 +240,7 @@ impl Machine for Worker {
         self.operations.advance(&self.member, out);
         self.operations.stamp(now);
         if self.member.follower.is_some() {
-            self.measure_pauses(now, out);
+            self.pauses.advance(now, &mut self.member, &mut self.operations, &self.calls, out);
         }
         next.into_iter()
             .chain(held)

@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
-use super::machine::Worker;
-use super::operations::Watermark;
+use super::calls::Calls;
+use super::operations::{Operations, Watermark};
+use crate::cluster::Member;
 use crate::protocol::Outbox;
 use crate::protocol::recovery::Pause;
 use crate::protocol::view::{EventKind, View};
@@ -77,29 +78,33 @@ impl PauseWatch {
             }
         }
     }
-}
 
-impl Worker {
     /// Call it in every turn of a job that survives losses.
-    pub(super) fn measure_pauses(&mut self, now: Duration, out: &mut Outbox) {
-        let Self { member, operations, calls, pauses: watch, .. } = self;
+    pub fn advance(
+        &mut self,
+        now: Duration,
+        member: &mut Member,
+        operations: &mut Operations,
+        calls: &Calls,
+        out: &mut Outbox,
+    ) {
         let Some((follower, view)) = member.follower.as_ref().zip(member.view()) else { return };
         let is_waiting = operations.are_in_flight()
             || !operations.exchanges.is_empty()
             || calls.len() > 0
             || member.open_barrier().is_some()
             || (follower.is_at_boundary() && !follower.may_begin_step());
-        let ended = watch.follow_waits(now, operations.finished() + member.barriers_passed(), is_waiting);
-        if watch.epoch != view.epoch {
-            watch.follow_view(view, follower.is_late());
+        let ended = self.follow_waits(now, operations.finished() + member.barriers_passed(), is_waiting);
+        if self.epoch != view.epoch {
+            self.follow_view(view, follower.is_late());
             operations.labels.follow(view, follower.id());
         }
-        let Some(open) = &mut watch.open else { return };
+        let Some(open) = &mut self.open else { return };
         open.longest = ended.filter(|wait| wait.length() > open.longest.length()).unwrap_or(open.longest);
         if ended.is_some() && open.affected.as_ref().is_some_and(|affected| operations.has_passed(affected)) {
             let pause = Pause { event: open.event, start: open.longest.start, length: open.longest.length() };
-            watch.open = None;
-            watch.recent = Wait::default();
+            self.open = None;
+            self.recent = Wait::default();
             member.follower.iter_mut().for_each(|follower| follower.add_pause(pause, out));
         } else if is_waiting && open.affected.is_none() {
             open.affected = Some(operations.watermark(None));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, Result, bail};
+use crate::base::{Error, ErrorKind, Result, bail};
 use crate::protocol::recovery::{BrokenLink, Join, MemberStatus, Past, Pause, Recovery, StoreStatus};
 use crate::protocol::view::{JobShape, NodeState, View};
 use crate::protocol::{Action, Address, Features, NodeId, Outbox, StoreId};
@@ -162,7 +162,8 @@ impl Follower {
         };
         let is_known = self.status.broken_links.iter().any(|link| (link.peer, link.lane) == (peer, lane));
         if view.node(peer).is_some() && view.fed_on(lane).is_some() && !is_known {
-            self.status.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string() });
+            let was_silent = cause.kind() == ErrorKind::TryAgain;
+            self.status.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string(), was_silent });
             self.report(out);
         }
     }

@@ -1,6 +1,6 @@
 //! Decides which nodes are lost, from their links to the scheduler and from what other members say of theirs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::contacts::Contacts;
@@ -8,6 +8,7 @@ use super::roster::can_spare;
 use crate::base::settings::Role;
 use crate::base::{Error, ErrorKind, error};
 use crate::protocol::NodeId;
+use crate::protocol::recovery::BrokenLink;
 use crate::protocol::view::{NodeState, View};
 
 /// A member that lives dials a restarted scheduler well within this.
@@ -85,7 +86,7 @@ impl Suspicion {
                 .or_insert_with(|| Absence { cause: cause(), deadline: Some(last_chance) });
         }
         let mut cut_lanes = BTreeMap::new();
-        for (_, peer, lane, _) in broken_lanes(view, contacts) {
+        for (_, &BrokenLink { peer, lane, .. }) in broken_lanes(view, contacts) {
             match self.absences.get_mut(&peer) {
                 Some(absence) => absence.deadline = absence.deadline.min(Some(now + REDIAL_TIME)),
                 None => {
@@ -106,13 +107,20 @@ impl Suspicion {
         if let Some((id, absence)) = self.absences.extract_if(.., is_due).next() {
             return Some((id, absence.cause));
         }
-        let is_due = |peer, lane| self.cut_lanes.get(&(peer, lane)).is_some_and(|&due| due <= now);
-        let (reporter, peer, _, cause) =
-            broken_lanes(view, contacts).find(|&(_, peer, lane, _)| is_due(peer, lane))?;
-        // Both live. The one with more broken lanes is the likelier cause, and a worker costs less to replace.
-        let broken =
-            |id| broken_lanes(view, contacts).filter(|&(one, other, ..)| one == id || other == id).count();
-        let blame = |id: NodeId| (can_spare(view, id), broken(id), id.role() == Role::Worker);
+        let is_due =
+            |link: &BrokenLink| self.cut_lanes.get(&(link.peer, link.lane)).is_some_and(|&due| due <= now);
+        let (reporter, &BrokenLink { peer, ref cause, .. }) =
+            broken_lanes(view, contacts).find(|(_, link)| is_due(link))?;
+        // Both live. The likelier cause is cut off from more hosts, or fell silent. And a worker costs less to replace.
+        let blame = |id: NodeId| {
+            let own =
+                || broken_lanes(view, contacts).filter(move |&(from, link)| from == id || link.peer == id);
+            let silences = own().filter(|(_, link)| link.peer == id && link.was_silent).count();
+            let others =
+                own().filter_map(|(from, link)| view.node(if from == id { link.peer } else { from }));
+            let hosts: BTreeSet<_> = others.map(|node| &node.address.host).collect();
+            (can_spare(view, id), hosts.len(), silences, id.role() == Role::Worker)
+        };
         let (lost, other) = if blame(reporter) > blame(peer) { (reporter, peer) } else { (peer, reporter) };
         Some((lost, error!("its link with {other} has failed: {cause}")))
     }
@@ -128,15 +136,15 @@ impl Suspicion {
     }
 }
 
-/// Each broken lane that the view still needs: who reports it, its other end, its number and the cause.
+/// Each broken lane that the view still needs, and who reports it.
 fn broken_lanes<'a>(
     view: &'a View,
     contacts: &'a Contacts,
-) -> impl Iterator<Item = (NodeId, NodeId, u32, &'a str)> {
-    let reports = contacts.members().flat_map(|(id, contact)| {
-        contact.status.broken_links.iter().map(move |link| (id, link.peer, link.lane, &*link.cause))
-    });
-    reports.filter(|&(id, peer, lane, _)| {
+) -> impl Iterator<Item = (NodeId, &'a BrokenLink)> {
+    let reports = contacts
+        .members()
+        .flat_map(|(id, contact)| contact.status.broken_links.iter().map(move |link| (id, link)));
+    reports.filter(|&(id, &BrokenLink { peer, lane, .. })| {
         let is_needed = |id| view.node(id).is_some_and(|node| node.state != NodeState::Idle);
         // An idle worker is free to exit, but the sooner that is known the better.
         let is_gone = contacts.status(peer).is_none() && view.node(peer).is_some();

@@ -239,7 +239,14 @@ impl TableRounds {
             // In an asynchronous store, as many steps as there are workers count as one.
             let ends_step = policy.is_synchronous || round.ended.is_multiple_of(workers.into());
             let steps = std::mem::take(&mut round.stepped).into_values().collect();
-            full.push(FullRound { table, steps, ends_step, factor: policy.workers as f32 / workers as f32 });
+            // A lost worker's step may still be among them.
+            let contributors = if policy.is_synchronous { count } else { workers };
+            full.push(FullRound {
+                table,
+                steps,
+                ends_step,
+                factor: policy.workers as f32 / contributors as f32,
+            });
         }
         self.apply(&full, policy, out);
     }

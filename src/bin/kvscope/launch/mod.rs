@@ -7,8 +7,10 @@
 mod address;
 mod agent;
 mod condition;
+mod exit;
 mod hostfile;
 mod job;
+mod login;
 mod node;
 mod options;
 mod ports;

@@ -1,7 +1,6 @@
 //! One place in a job, such as `worker1`, and the process that now fills it: a local `process`, or one behind
 //! an `agent`. The `supervisor` watches it, and `replacement` has it started again.
 
-use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -11,29 +10,11 @@ use signal_hook::consts::SIGKILL;
 
 use super::agent::connection::AgentConnection;
 use super::condition::Condition;
+use super::exit::NodeExit;
 use super::job::{NodeName, REPLACEMENT_VARIABLE};
+use super::login::Login;
 use super::process::{self, ProcessGroup};
-use super::remote::Login;
 use crate::signals::Signals;
-
-/// How a node ended.
-#[derive(Clone)]
-pub enum NodeExit {
-    Exited(ExitStatus),
-    /// With the reason.
-    NotStarted(String),
-    Disconnected,
-}
-
-impl fmt::Display for NodeExit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exited(status) => status.fmt(f),
-            Self::NotStarted(cause) => f.write_str(cause),
-            Self::Disconnected => f.write_str("the launcher lost its connection to the host"),
-        }
-    }
-}
 
 enum NodeHandle {
     Local {

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use kvscope::internal::{Census, Observer};
 
+use super::exit::NodeExit;
 use super::job::{NodeName, Resilience};
-use super::node::{NodeExit, SupervisedNode};
+use super::node::SupervisedNode;
 use crate::console::warn;
 
 /// A node that exits by itself may only be reporting that the job has failed. The scheduler has this long

@@ -18,8 +18,8 @@ use signal_hook::consts::SIGCHLD;
 use super::channel::{AgentHello, AgentMessage, Assignment};
 use crate::console::{LabelledOutput, OutputStream, warn};
 use crate::launch::condition::Condition;
+use crate::launch::exit::NodeExit;
 use crate::launch::job::NodeName;
-use crate::launch::node::NodeExit;
 use crate::signals::STOPS;
 
 /// What an agent is to run.

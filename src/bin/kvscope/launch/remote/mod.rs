@@ -3,7 +3,6 @@
 //! `ssh` or `tasks` makes the commands that start one `agent` for each node. The `rendezvous` runs them and
 //! waits for every agent, and the `supervisor` then takes over. A `login` replaces an agent that is lost.
 
-mod login;
 mod rendezvous;
 mod spawner;
 mod ssh;
@@ -17,7 +16,6 @@ use std::process::Command;
 use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 
-pub use self::login::Login;
 use self::rendezvous::{AgentListener, AgentRendezvous};
 use self::spawner::{Spawner, agent_command};
 use super::address;
@@ -25,6 +23,7 @@ use super::agent::channel::{AgentBootstrap, Assignment, BOOTSTRAP_VARIABLE, Laun
 use super::agent::connection::{AgentConnection, PendingAgent, RemoteTask};
 use super::hostfile::{HostEntry, HostFile};
 use super::job::{JobSpec, NodeName, own_path};
+use super::login::Login;
 use super::node::SupervisedNode;
 use super::ports::{self, Reservation};
 use super::supervisor::{JobOutcome, Supervisor};

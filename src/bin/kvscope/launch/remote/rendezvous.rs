@@ -17,7 +17,8 @@ use super::spawner::Spawner;
 use crate::launch::address;
 use crate::launch::agent::channel::AgentHello;
 use crate::launch::agent::connection::PendingAgent;
-use crate::launch::process::{Pipes, ProcessGroup};
+use crate::launch::login::greet_through;
+use crate::launch::process::ProcessGroup;
 use crate::launch::supervisor::Supervisor;
 use crate::limits::explain;
 use crate::signals::Signals;
@@ -146,15 +147,6 @@ impl AgentRendezvous {
             .spawn(move || read().map(|greeting| greetings.send(greeting).is_ok()));
         thread.map(drop).map_err(|cause| Error::new(format!("cannot start a thread: {cause}")))
     }
-}
-
-pub fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
-    let mut reader = Box::new(BufReader::new(output));
-    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent {
-        hello,
-        reader,
-        writer: OwnedFd::from(input).into(),
-    }))
 }
 
 /// Nothing, unless the caller has the key.

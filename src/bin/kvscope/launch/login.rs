@@ -1,6 +1,8 @@
 //! A new ssh to the host of a node whose agent has been lost. The `supervisor` must not wait for it, since
 //! the host may be rebooting, so it moves on whenever the supervisor looks.
 
+use std::io::BufReader;
+use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -8,10 +10,10 @@ use std::time::{Duration, Instant};
 use kvscope::{Error, Result};
 use signal_hook::consts::SIGCHLD;
 
-use super::rendezvous::greet_through;
+use super::agent::channel::AgentHello;
+use super::agent::connection::{AgentConnection, PendingAgent, RemoteTask};
+use super::process::{Pipes, ProcessGroup};
 use crate::console::warn;
-use crate::launch::agent::connection::{AgentConnection, PendingAgent, RemoteTask};
-use crate::launch::process::ProcessGroup;
 use crate::signals::Signals;
 
 /// The pause after an attempt that fails doubles, from the first to the second of these.
@@ -85,4 +87,14 @@ impl Login {
             LoginState::Connecting(ssh, std::thread::Builder::new().spawn(greet).map_err(Error::new)?);
         Ok(())
     }
+}
+
+/// Reads the hello of an agent that talks through its ssh.
+pub fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
+    let mut reader = Box::new(BufReader::new(output));
+    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent {
+        hello,
+        reader,
+        writer: OwnedFd::from(input).into(),
+    }))
 }
