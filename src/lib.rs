@@ -38,8 +38,8 @@ pub use tensor::DType;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::analysis::{
-        Change, ChangeVerdict, Diff, KINDS, LoadChange, Report, Table, TableKind, TableSummary, Verdict,
-        human_bytes, human_ms,
+        Change, ChangeVerdict, Diff, HistoryRange, KINDS, LoadChange, Performance, Report, ServerPerformance,
+        Table, TableKind, TableSummary, Verdict, WorkerPerformance, human_bytes, human_ms,
     };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;

@@ -13,6 +13,7 @@ mod html;
 mod losses;
 mod notable;
 mod own_time;
+mod performance;
 mod readers;
 mod replay;
 mod report;
@@ -24,6 +25,7 @@ mod text;
 
 pub use self::diff::{Change, ChangeVerdict, Diff, LoadChange};
 pub use self::growing::TableParts;
+pub use self::performance::{HistoryRange, Performance, ServerPerformance, WorkerPerformance};
 use self::replay::Replay;
 pub use self::report::{KINDS, Report, TableSummary, Verdict};
 use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};

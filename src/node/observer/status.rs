@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
 use super::resilience::{ResilienceStatus, has_uneven_owners, state_of};
-use crate::analysis::{TableParts, TableSummary};
+use crate::analysis::{Performance, TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
 use crate::table::TableStats;
@@ -27,6 +27,8 @@ pub struct JobStatus {
     /// Only in a job that survives losses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resilience: Option<ResilienceStatus>,
+    /// The step time and the findings. There is none if no node keeps a summary, or none has seen a step.
+    pub performance: Option<Performance>,
 }
 
 /// One node. Nothing is known of a stock node, or of one that does not answer, but where it is.
@@ -95,7 +97,7 @@ impl Observer {
         if view.as_ref().is_some_and(has_uneven_owners) {
             tables.iter_mut().for_each(|table| table.hot_server = None);
         }
-        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience })
+        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience, performance: None })
     }
 }
 
