@@ -21,6 +21,7 @@ declare -A debian_packages=(
   [node]=nodejs
   [nsenter]=util-linux
   [pkg-config]=pkg-config
+  [prometheus]=prometheus
   [rsync]=rsync
   [shellcheck]=shellcheck
   [slurmctld]=slurmctld
@@ -67,7 +68,7 @@ pip_install() {
   "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"
 }
 
-# The tests start their own sshd and Slurm in network namespaces. Debian would also start the system's,
+# The tests start their own Prometheus, sshd and Slurm. Debian would also start the system's,
 # now and at each boot, so the services that are new are held back and then disabled.
 apt_install() (
   has apt-get || fail "install what these Debian packages hold, and run it again: $*"
@@ -80,7 +81,7 @@ apt_install() (
     printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
   fi
   new=()
-  for service in munge rsync slurmctld slurmd ssh; do
+  for service in munge prometheus rsync slurmctld slurmd ssh; do
     [[ -e /etc/init.d/$service ]] || new+=("$service")
   done
   # One source that cannot be reached fails the update, though the packages may be in another.

@@ -7,6 +7,7 @@ mod analysis;
 mod base;
 mod cluster;
 mod cuda;
+mod dashboard;
 mod engine;
 mod ffi;
 #[cfg(any(test, fuzzing))]
@@ -43,6 +44,7 @@ pub mod internal {
     };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;
+    pub use crate::dashboard::{ALERT_RULES, Dashboard, Source};
     pub use crate::node::observer::{
         Census, EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
     };

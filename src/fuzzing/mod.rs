@@ -1,10 +1,12 @@
 //! The entry points of the targets in `fuzz/`. Each panics if its input shows a bug.
 
+mod http;
 mod links;
 mod tables;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+pub use self::http::http;
 pub use self::links::links;
 pub use self::tables::tables;
 use crate::base::Pool;
