@@ -40,7 +40,7 @@ pub use tensor::DType;
 pub mod internal {
     pub use crate::analysis::{
         Change, ChangeVerdict, Diff, HistoryRange, KINDS, LoadChange, Performance, Report, ServerPerformance,
-        Table, TableKind, TableSummary, Verdict, WorkerPerformance, human_bytes, human_ms,
+        Table, TableKind, TableSummary, Verdict, WorkerPerformance, human_bytes, human_ms, human_seconds,
     };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;

@@ -46,11 +46,13 @@ TINY = {
     r"--duration \S+": "--duration 50ms",
     r"kvscope status --scheduler": "kvscope status --interval 50ms --scheduler",
     r"--watch": "--watch | head -n 30",
+    r"kvscope dashboard (?!--help|--alert-rules)": r"until_it_serves \g<0>",
     r"-max_total_time=\d+": "-runs=100",
 }
 # The shell fails if any command does, even one in the background.
 SHELL = """set -euo pipefail
 wait() { for job in "${started[@]}"; do builtin wait "$job"; done; }
+until_it_serves() { coproc { exec "$@"; }; local pid=$!; head -n 1 <&"$COPROC"; kill $pid; builtin wait $pid; }
 """
 # Round 42 of a key waits for worker 1, which waits for a file that tells it to die.
 STALLED = """

@@ -9,7 +9,7 @@ mod diff;
 mod failure;
 mod findings;
 mod growing;
-mod html;
+pub mod html;
 mod losses;
 mod notable;
 mod own_time;
@@ -29,8 +29,9 @@ pub use self::performance::{HistoryRange, Performance, ServerPerformance, Worker
 use self::replay::Replay;
 pub use self::report::{KINDS, Report, TableSummary, Verdict};
 use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
+pub use self::statistics::{of_the_others, quantile};
 use self::store::RecordedStore;
-pub use self::text::{Table, TableKind, human_bytes, human_ms};
+pub use self::text::{Table, TableKind, counted, human_bytes, human_ms, human_seconds, short_list};
 use crate::base::Result;
 use crate::timeline::{JobHistory, ProcessTrace, Recording};
 

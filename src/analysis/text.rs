@@ -265,6 +265,15 @@ pub fn human_ms(ms: f64) -> String {
     format!("{:.decimals$}", if ms.abs() < 0.0005 { 0.0 } else { ms })
 }
 
+/// A time that has passed, with its unit.
+pub fn human_seconds(seconds: f64) -> String {
+    match seconds {
+        ..120.0 => format!("{seconds:.1} s"),
+        ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,7 +12,7 @@ use crate::trace::{
 };
 
 // The categories that only the PyTorch recorder writes.
-const OPTIMIZER_STEP_CATEGORY: &str = "kvscope.optimizer_step";
+pub const OPTIMIZER_STEP_CATEGORY: &str = "kvscope.optimizer_step";
 const GC_CATEGORY: &str = "kvscope.gc";
 const BUSY_LOADER_CATEGORY: &str = "kvscope.busy_loader";
 const LAUNCH_CATEGORY: &str = "kvscope.launch";

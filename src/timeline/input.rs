@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 
@@ -32,6 +33,8 @@ pub struct Input {
     pub(super) label: Option<String>,
     /// Whether it was only found in a folder, and so may be no trace at all.
     pub(super) from_folder: bool,
+    /// What is read instead of the file, if anything is.
+    text: Option<Arc<[u8]>>,
 }
 
 /// An input's JSON, as it is read.
@@ -58,7 +61,7 @@ impl Read for InputText<'_> {
 
 impl From<&PathBuf> for Input {
     fn from(path: &PathBuf) -> Self {
-        Self { path: path.clone(), label: None, from_folder: false }
+        Self { path: path.clone(), label: None, from_folder: false, text: None }
     }
 }
 
@@ -72,12 +75,8 @@ impl Input {
             for piece in argument.split(|&byte| is_list && byte == b',').filter(|piece| !piece.is_empty()) {
                 let (label, path) = split_label(if is_list { piece.trim_ascii() } else { piece });
                 match path.is_dir() {
-                    true => inputs.extend(list_traces(path)?.into_iter().map(|path| Self {
-                        path,
-                        label: None,
-                        from_folder: true,
-                    })),
-                    false => inputs.push(Self { path: path.to_owned(), label, from_folder: false }),
+                    true => inputs.extend(list_traces(path)?.iter().map(|path| Self { from_folder: true, ..path.into() })),
+                    false => inputs.push(Self { label, ..Self::from(&path.to_owned()) }),
                 }
             }
         }
@@ -86,6 +85,11 @@ impl Input {
             seen.insert((input.path.canonicalize().unwrap_or(input.path.clone()), input.label.clone()))
         });
         Ok(inputs)
+    }
+
+    /// A trace that stands for the file at `path`, such as a part of it.
+    pub(crate) fn in_memory(path: &PathBuf, text: Vec<u8>) -> Self {
+        Self { text: Some(text.into()), ..path.into() }
     }
 
     /// Where the file is.
@@ -147,6 +151,9 @@ impl Input {
     }
 
     fn open_bytes<'a>(&self, progress: OnProgress<'a>) -> io::Result<Box<dyn BufRead + 'a>> {
+        if let Some(text) = &self.text {
+            return Ok(Box::new(io::Cursor::new(text.clone())));
+        }
         if !self.path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file, and must be read twice"));
         }

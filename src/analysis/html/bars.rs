@@ -28,7 +28,12 @@ impl<'a> Palette<'a> {
         let longest = |at: usize| {
             report.workers.iter().filter_map(|row| row.phases.get(at)).map(|time| time.ms).fold(0.0, f64::max)
         };
-        let mut phases: Vec<_> = report.phases.iter().map(|time| time.phase.as_str()).enumerate().collect();
+        Self::preferring(&report.phases, longest)
+    }
+
+    /// Prefers the phases that are `longest`, which is given their places.
+    pub fn preferring(phases: &'a [PhaseTime], longest: impl Fn(usize) -> f64) -> Self {
+        let mut phases: Vec<_> = phases.iter().map(|time| time.phase.as_str()).enumerate().collect();
         phases.sort_by(|a, b| longest(b.0).total_cmp(&longest(a.0)));
         phases.truncate(PHASE_CLASSES.len());
         phases.sort_unstable();

@@ -1,7 +1,7 @@
 //! A finding's card: its cost, its facts and the bars of its evidence.
 
 use super::bars::percent;
-use crate::analysis::report::{Evidence, Finding, Report};
+use crate::analysis::report::{Evidence, Finding};
 use crate::analysis::text::{SHOWN_STEPS, human_ms, short_list};
 
 pub struct Card<'a> {
@@ -13,8 +13,8 @@ pub struct Card<'a> {
 }
 
 impl<'a> Card<'a> {
-    pub fn new(finding: &'a Finding, report: &Report) -> Self {
-        let fixed = |ms| format!("{} ms, from {} ms", human_ms(ms), human_ms(report.step_ms));
+    pub fn new(finding: &'a Finding, step_ms: f64) -> Self {
+        let fixed = |ms| format!("{} ms, from {} ms", human_ms(ms), human_ms(step_ms));
         let facts = [
             ("Node", finding.node.clone()),
             ("Key", finding.key.clone()),

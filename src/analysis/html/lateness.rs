@@ -49,11 +49,15 @@ pub struct Overview<'a> {
     pub labels: Vec<Label<'a>>,
 }
 
+/// The lateness that has the full colour. It has a lower bound, so that a healthy job's jitter stays pale.
+pub fn full_colour_ms(late_ms: impl Iterator<Item = f64>, step_ms: f64) -> f64 {
+    late_ms.fold(0.0, f64::max).min(step_ms / 2.0).max(step_ms / 4.0).max(1.0)
+}
+
 impl<'a> LatenessMap<'a> {
     pub fn new(report: &'a Report, axis: &StepAxis) -> Self {
-        let latest = report.history.iter().flat_map(|range| &range.late_ms).copied().fold(0.0, f64::max);
-        // The scale has a lower bound, so that a healthy job's jitter stays pale.
-        let full_ms = latest.min(report.step_ms / 2.0).max(report.step_ms / 4.0).max(1.0);
+        let late_ms = report.history.iter().flat_map(|range| &range.late_ms).copied();
+        let full_ms = full_colour_ms(late_ms, report.step_ms);
         let row = |(place, &worker): (usize, &usize)| {
             let cells = report.history.iter().enumerate().filter_map(|(column, range)| {
                 let ms = *range.late_ms.get(worker)?;

@@ -1,5 +1,5 @@
 //! The report as one page, which has no script and loads nothing. The files here work out the figures'
-//! geometry, and `../templates` has all the markup and escapes all the text.
+//! geometry, and `../templates` has all the markup and escapes all the text. The dashboard uses some of both.
 
 mod axis;
 mod bars;
@@ -15,7 +15,12 @@ use std::path::Path;
 
 use askama::Template;
 
+pub use self::axis::{LEFT, WIDTH, rounded};
+pub use self::bars::{Palette, Segment, percent};
+pub use self::findings::Card;
+pub use self::lateness::full_colour_ms;
 use self::page::Page;
+pub use self::tables::PageTable;
 use super::report::Report;
 use crate::base::{Context, Error, Result};
 use crate::timeline::replace_file;

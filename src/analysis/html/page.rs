@@ -35,7 +35,7 @@ impl<'a> Page<'a> {
         });
         Self {
             report,
-            cards: report.findings.iter().map(|finding| Card::new(finding, report)).collect(),
+            cards: report.findings.iter().map(|finding| Card::new(finding, report.step_ms)).collect(),
             split: palette.segments(&report.split, &report.phases, report.step_ms),
             workers: WorkerBars::new(report, &palette),
             charts,

@@ -28,16 +28,22 @@ impl PageTable {
             TableKind::GrowingTables => report.tables.iter().map(|row| row.summary.bytes).collect(),
             _ => Vec::new(),
         };
-        let most = bytes.iter().copied().max().unwrap_or(0);
         let is_blamed = |row: &Vec<String>| match table.kind {
             TableKind::Keys => report.findings.iter().any(|finding| finding.key.as_ref() == row.first()),
             TableKind::GrowingTables => false,
             _ => row.first().is_some_and(|node| report.blames(node)),
         };
+        let is_blamed = table.rows.iter().map(is_blamed).collect();
+        Self::with_marks(table, is_blamed, &bytes)
+    }
+
+    /// `bytes` has a size for each row, or none.
+    pub fn with_marks(table: Table, is_blamed: Vec<bool>, bytes: &[u64]) -> Self {
+        let most = bytes.iter().copied().max().unwrap_or(0);
         Self {
             is_open: table.rows.len() <= MOST_OPEN_ROWS,
-            is_blamed: table.rows.iter().map(is_blamed).collect(),
-            sizes: bytes.into_iter().map(|bytes| percent(bytes as f64, most as f64)).collect(),
+            is_blamed,
+            sizes: bytes.iter().map(|&bytes| percent(bytes as f64, most as f64)).collect(),
             table,
         }
     }

@@ -7,7 +7,6 @@ use kvscope::Result;
 
 use crate::console::{print, warn};
 use crate::observe::{JobAddress, parse_duration};
-use crate::resilience_text::missing_copies;
 
 #[derive(Args)]
 pub struct Options {
@@ -32,6 +31,6 @@ fn parse_server(name: &str) -> Result<u32, &'static str> {
 pub fn run(Options { rank, target, timeout }: &Options) -> Result<()> {
     let job = target.connect()?.drain(*rank, *timeout)?;
     print(&format!("server{rank} has left the job.\n"))?;
-    missing_copies(&job).into_iter().for_each(warn);
+    job.missing_copies().into_iter().for_each(warn);
     Ok(())
 }

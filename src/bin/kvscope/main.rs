@@ -5,6 +5,7 @@
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod console;
+mod dashboard;
 mod diff;
 mod diff_text;
 mod drain;
@@ -52,6 +53,10 @@ enum Cli {
     Profile(observe::ProfileOptions),
     /// Show a running job's nodes, their load, and who each open round is waiting for.
     Status(observe::StatusOptions),
+    /// Serve a live page and Prometheus's metrics for a running job.
+    ///
+    /// It waits for the job if that has not begun, and goes on serving when it has ended.
+    Dashboard(dashboard::Options),
     /// Move a server's shards to the others while the job runs, and wait until it has left.
     ///
     /// The job must have KVSCOPE_REPLICAS or KVSCOPE_MIN_WORKERS.
@@ -68,7 +73,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     limits::catch_file_size_signal();
     // These have a connection to every node, and no child to inherit the limit.
-    if matches!(cli, Cli::Serve | Cli::Profile(_) | Cli::Status(_)) {
+    if matches!(cli, Cli::Serve | Cli::Profile(_) | Cli::Status(_) | Cli::Dashboard(_)) {
         limits::allow_open_files(u64::MAX);
     }
     let outcome = match cli {
@@ -78,6 +83,7 @@ fn main() -> ExitCode {
         Cli::Agent => launch::run_agent(),
         Cli::Profile(options) => observe::profile(&options),
         Cli::Status(options) => observe::status(&options),
+        Cli::Dashboard(options) => dashboard::run(options),
         Cli::Drain(options) => drain::run(&options),
         Cli::Merge(options) => traces::merge(options),
         Cli::Report(options) => return report::run(&options).unwrap_or_else(fail),

@@ -3,19 +3,17 @@
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::Args;
 use kvscope::internal::{
-    Input, JobStatus, NodeStatus, Observer, Table, TableKind, TableSummary, human_bytes, local_schedulers,
+    Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
 };
 use kvscope::{Error, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::console::{print_error, try_print, warn};
 use crate::resilience_text::resilience_text;
+use crate::signals::stop_flag;
 use crate::text::{table, wrap};
 use crate::traces::finish_capture;
 
@@ -66,6 +64,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 
 impl JobAddress {
     pub fn connect(&self) -> Result<Observer> {
+        Observer::connect(&self.find()?)
+    }
+
+    pub fn find(&self) -> Result<String> {
         let inherited = || {
             Some(format!(
                 "{}:{}",
@@ -73,7 +75,7 @@ impl JobAddress {
                 std::env::var("DMLC_PS_ROOT_PORT").ok()?
             ))
         };
-        Observer::connect(&self.scheduler.clone().or_else(inherited).map_or_else(only_local_job, Ok)?)
+        self.scheduler.clone().or_else(inherited).map_or_else(only_local_job, Ok)
     }
 }
 
@@ -92,12 +94,7 @@ fn only_local_job() -> Result<String> {
 
 pub fn profile(options: &ProfileOptions) -> Result<()> {
     let mut observer = options.target.connect()?;
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        // The first signal ends the capture, and a second ends the command.
-        let registered = signal_hook::flag::register_conditional_default(signal, stop.clone());
-        registered.and_then(|_| signal_hook::flag::register(signal, stop.clone())).map_err(Error::new)?;
-    }
+    let stop = stop_flag()?;
     print_error(&format!("Recording for {}...", humantime::format_duration(options.duration)));
     let gathered = observer.capture(options.duration, &stop, &options.output)?;
     gathered
@@ -161,42 +158,10 @@ fn status_text(status: &JobStatus) -> String {
     let rows = status.nodes.iter().map(|node| node_row(node, has_states));
     let mut text = table(&Table::new(TableKind::Other, "Nodes", &header, rows));
     text.extend(status.resilience.as_ref().map(resilience_text));
-    if !status.tables.is_empty() {
-        let cells = |table: &TableSummary| {
-            table.cells([table.created, table.evicted, table.expired].map(|ids| ids.to_string()))
-        };
-        let (title, rows) = ("Tables (ids since the job began)", status.tables.iter().map(cells));
-        text += &table(&Table::new(TableKind::GrowingTables, title, &TableSummary::HEADER, rows));
-    }
-    let rounds = status.nodes.iter().flat_map(|node| {
-        let open = node.activity.iter().flat_map(|activity| &activity.open_rounds);
-        open.map(|open| {
-            vec![open.key.clone(), node.node.clone(), open.round.to_string(), open.waiting_for.join(", ")]
-        })
-    });
-    let count = rounds.clone().count();
-    let rows = rounds.take(SHOWN_ROUNDS);
-    text += &match count {
-        0 => "\nNo round is open.\n".to_owned(),
-        _ => {
-            let title = if count > SHOWN_ROUNDS {
-                format!("{SHOWN_ROUNDS} of {count} open rounds")
-            } else {
-                "Open rounds".to_owned()
-            };
-            table(&Table::new(TableKind::Other, title, &["key", "on", "round", "waiting for"], rows))
-        }
-    };
-    if status.unregistered > 0 {
-        text += &format!("The job has not begun: it is waiting for {} more nodes.\n", status.unregistered);
-    } else if !status.barrier_waits_for.is_empty() {
-        text += &wrap("", &format!("A barrier is waiting for {}.", status.barrier_waits_for.join(", ")));
-    }
-    text.extend(
-        status
-            .nodes
-            .iter()
-            .filter_map(|node| Some(format!("{} does not answer: {}\n", node.node, node.error.as_ref()?))),
-    );
+    text.extend(status.growing_tables().as_ref().map(table));
+    let rounds = status.open_rounds(SHOWN_ROUNDS);
+    text += &if rounds.rows.is_empty() { "\nNo round is open.\n".to_owned() } else { table(&rounds) };
+    text.extend(status.wait_sentence().map(|sentence| wrap("", &sentence)));
+    text.extend(status.silence_sentences().map(|sentence| sentence + "\n"));
     text
 }

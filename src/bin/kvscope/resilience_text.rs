@@ -1,6 +1,6 @@
 //! The part of `kvscope status` that only a job that survives losses has.
 
-use kvscope::internal::{EventStatus, ResilienceStatus, Table, TableKind, human_ms};
+use kvscope::internal::{EventStatus, ResilienceStatus, Table, TableKind, human_ms, human_seconds};
 
 use crate::text::{printable, table, wrap};
 
@@ -13,13 +13,7 @@ pub fn resilience_text(job: &ResilienceStatus) -> String {
     let title = format!("Shards (epoch {})", job.epoch);
     let mut text =
         table(&Table::new(TableKind::Other, title, &["shard", "owner", "copies", "building"], rows));
-    text.extend(missing_copies(job).map(|warning| wrap("", &format!("Warning: {warning}."))));
-    if let Some(least) = job.min_workers.filter(|_| job.below_minimum) {
-        text += &format!("The job is waiting for workers: it needs {least} (KVSCOPE_MIN_WORKERS).\n");
-    }
-    if job.scheduler_rebuilding {
-        text += "The scheduler was restarted, and is waiting to hear from every member.\n";
-    }
+    text.extend(job.warnings().map(|warning| wrap("", &warning)));
     text + &history(job)
 }
 
@@ -37,29 +31,9 @@ fn history(job: &ResilienceStatus) -> String {
 }
 
 fn event_line(event: &EventStatus) -> String {
-    let ago = match event.seconds_ago {
-        seconds @ ..120.0 => format!("{seconds:.1} s"),
-        seconds @ ..7200.0 => format!("{:.0} min", seconds / 60.0),
-        seconds => format!("{:.1} h", seconds / 3600.0),
-    };
+    let ago = human_seconds(event.seconds_ago);
     let mut text = printable(&event.text);
     text.extend(event.rebuild_ms.map(|ms| format!(" in {} ms", human_ms(ms))));
     text.extend(event.pause_ms.map(|ms| format!("; training paused for {} ms", human_ms(ms))));
     wrap(&format!("  {ago:>7} ago  "), &text)
-}
-
-/// Says which shards have fewer copies than they should, if any do.
-pub fn missing_copies(job: &ResilienceStatus) -> Option<String> {
-    let numbers: Vec<String> = job.short_shards().map(|shard| shard.shard.to_string()).collect();
-    let shards = match &numbers[..] {
-        [] => return None,
-        [one] => format!("shard {one} has"),
-        several => format!("shards {} have", several.join(", ")),
-    };
-    let remedy = if job.short_shards().all(|shard| !shard.building.is_empty()) {
-        "more are being built"
-    } else {
-        "start another server to restore them"
-    };
-    Some(format!("{shards} fewer than {} copies (KVSCOPE_REPLICAS); {remedy}", job.replicas))
 }

@@ -2,6 +2,8 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
@@ -26,6 +28,16 @@ pub fn ignore_in(command: &mut Command, signals: Vec<i32>) {
     };
     // SAFETY: the closure only makes system calls that are allowed between fork and exec.
     unsafe { command.pre_exec(ignore) };
+}
+
+/// A flag that the first SIGINT or SIGTERM sets. A second ends the command.
+pub fn stop_flag() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        let registered = signal_hook::flag::register_conditional_default(signal, stop.clone());
+        registered.and_then(|_| signal_hook::flag::register(signal, stop.clone())).map_err(Error::new)?;
+    }
+    Ok(stop)
 }
 
 /// Caught signals. `SIGCHLD` says only that a node may have changed, so other threads send it too.

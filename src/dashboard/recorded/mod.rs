@@ -5,6 +5,7 @@
 
 mod file;
 mod history;
+mod performance;
 
 use std::fs::{File, TryLockError};
 use std::ops::ControlFlow;

@@ -45,10 +45,7 @@ impl Observer {
     }
 
     fn connect_within(scheduler: &str, patience: Duration) -> Result<Self> {
-        let parts = scheduler.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) =
-            parts.ok_or_else(|| error!("the scheduler's address {scheduler:?} is not HOST:PORT"))?;
-        let address = Address { host: host.trim_matches(['[', ']']).to_owned(), port };
+        let address = scheduler_address(scheduler)?;
         let env = Environment::default();
         let transport =
             Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
@@ -106,6 +103,13 @@ impl Observer {
     pub(super) fn patience(&self) -> Duration {
         if self.job.is_some() { SHORT_PATIENCE } else { PATIENCE }
     }
+}
+
+/// Reads `HOST:PORT`.
+pub fn scheduler_address(text: &str) -> Result<Address> {
+    let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = parts.ok_or_else(|| error!("the scheduler's address {text:?} is not HOST:PORT"))?;
+    Ok(Address { host: host.trim_matches(['[', ']']).to_owned(), port })
 }
 
 /// Applies `work` to every item at once, so that one slow node does not hold up the rest.

@@ -8,9 +8,10 @@ mod local;
 mod resilience;
 mod status;
 mod targets;
+mod text;
 mod traces;
 
-pub use self::job::{Census, Observer};
+pub use self::job::{Census, Observer, scheduler_address};
 pub use self::local::local_schedulers;
 pub use self::resilience::{EventStatus, ResilienceStatus};
 pub use self::status::{JobStatus, NodeStatus};

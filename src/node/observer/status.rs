@@ -14,7 +14,7 @@ use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
 
 /// A whole job at one moment.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct JobStatus {
     /// The scheduler, the servers and the workers.
     pub nodes: Vec<NodeStatus>,
