@@ -59,7 +59,12 @@ impl Metrics {
         let phases = job.phases.iter().map(|time| ([&*time.phase], time.ms / 1e3));
         self.family("phase_seconds", "Parts of the mean step's compute", ["phase"], phases);
         let workers = job.workers.iter().map(|worker| ([&*worker.node], worker.own_ms / 1e3));
-        self.family("worker_own_seconds", "Time per step in which a worker waits for nobody", ["node"], workers);
+        self.family(
+            "worker_own_seconds",
+            "Time per step in which a worker waits for nobody",
+            ["node"],
+            workers,
+        );
         let servers = job.servers.iter().map(|server| ([&*server.node], server.busy_ms / 1e3));
         self.family("server_busy_seconds", "Time per step of a server's work", ["node"], servers);
     }

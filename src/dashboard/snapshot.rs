@@ -38,7 +38,13 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn new(interval: Duration) -> Self {
-        Self { state: JobState::Awaited(None), status: None, last_whole: None, observed: Instant::now(), interval }
+        Self {
+            state: JobState::Awaited(None),
+            status: None,
+            last_whole: None,
+            observed: Instant::now(),
+            interval,
+        }
     }
 
     /// Returns a sentence if the job's state has changed.
@@ -57,7 +63,11 @@ impl Snapshot {
             Observation::Absent(_) if matches!(self.state, JobState::Ended(_)) => return None,
             Observation::Absent(cause) => {
                 self.status = self.last_whole.take().or(self.status.take());
-                if self.status.is_some() { JobState::Ended(Some(cause)) } else { JobState::Awaited(Some(cause)) }
+                if self.status.is_some() {
+                    JobState::Ended(Some(cause))
+                } else {
+                    JobState::Awaited(Some(cause))
+                }
             }
         };
         if state == JobState::Running || state != self.state {

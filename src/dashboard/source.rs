@@ -44,7 +44,9 @@ impl Source {
     pub(super) fn check(&self) -> Result<()> {
         match self {
             Self::Scheduler(address) => drop(scheduler_address(address)?),
-            Self::Recording(folder) => ensure!(!folder.is_file(), "{self} is a file; give the folder of a recording"),
+            Self::Recording(folder) => {
+                ensure!(!folder.is_file(), "{self} is a file; give the folder of a recording")
+            }
         }
         Ok(())
     }
@@ -58,7 +60,8 @@ impl Source {
 
     /// Captures the next seconds of a job with a scheduler. A recording has the last ones already.
     pub(super) fn timeline(&self, request: &TimelineRequest, stop: &AtomicBool) -> Result<Response> {
-        let scratch = TempDir::with_prefix("kvscope-dashboard-").context(|| "cannot make a temporary folder")?;
+        let scratch =
+            TempDir::with_prefix("kvscope-dashboard-").context(|| "cannot make a temporary folder")?;
         let path = scratch.path().join(request.file_name);
         let (inputs, gathered) = match self {
             Self::Scheduler(address) => {

@@ -53,7 +53,10 @@ mod tests {
     fn the_seeds_are_admitted_and_no_change_to_them_panics() {
         let guard = Guard { is_loopback: true, host_names: Vec::new(), token: Some(b"secret".to_vec()) };
         let mut random = fastrand::Rng::with_seed(0);
-        for seed in [&include_bytes!("../../fuzz/seeds/http/capture")[..], include_bytes!("../../fuzz/seeds/http/scrape")] {
+        for seed in [
+            &include_bytes!("../../fuzz/seeds/http/capture")[..],
+            include_bytes!("../../fuzz/seeds/http/scrape"),
+        ] {
             assert!(matches!(verdict(seed, &guard), Some(Ok(_))));
             for _ in 0..300 {
                 let mut changed = seed.to_vec();

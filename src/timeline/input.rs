@@ -75,7 +75,9 @@ impl Input {
             for piece in argument.split(|&byte| is_list && byte == b',').filter(|piece| !piece.is_empty()) {
                 let (label, path) = split_label(if is_list { piece.trim_ascii() } else { piece });
                 match path.is_dir() {
-                    true => inputs.extend(list_traces(path)?.iter().map(|path| Self { from_folder: true, ..path.into() })),
+                    true => inputs.extend(
+                        list_traces(path)?.iter().map(|path| Self { from_folder: true, ..path.into() }),
+                    ),
                     false => inputs.push(Self { label, ..Self::from(&path.to_owned()) }),
                 }
             }

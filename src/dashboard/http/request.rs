@@ -53,11 +53,13 @@ pub fn read_request(bytes: &[u8], guard: &Guard) -> Option<Result<Request, Respo
 
 fn admit(head: &httparse::Request, guard: &Guard) -> Result<Request, Response> {
     let header = |name| only_header(head.headers, name);
-    let host = header("Host")?.ok_or_else(|| Response::error(Status::BadRequest, "the request has no Host"))?;
+    let host =
+        header("Host")?.ok_or_else(|| Response::error(Status::BadRequest, "the request has no Host"))?;
     guard.check_host(host)?;
     guard.check_origin(header("Origin")?, host)?;
     guard.check_token(header("Authorization")?)?;
-    if header("Transfer-Encoding")?.is_some() || header("Content-Length")?.is_some_and(|length| length != "0") {
+    if header("Transfer-Encoding")?.is_some() || header("Content-Length")?.is_some_and(|length| length != "0")
+    {
         return Err(Response::error(Status::ContentTooLarge, "a request may not have a body"));
     }
     let route = route(head.path.unwrap_or_default())?;
@@ -77,7 +79,9 @@ fn only_header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Result<Optio
     let value = values.next().map(|header| str::from_utf8(header.value.trim_ascii())).transpose();
     match (value, values.next()) {
         (Ok(value), None) => Ok(value),
-        _ => Err(Response::error(Status::BadRequest, format!("the header {name} is repeated, or is not text"))),
+        _ => {
+            Err(Response::error(Status::BadRequest, format!("the header {name} is repeated, or is not text")))
+        }
     }
 }
 
@@ -131,7 +135,8 @@ mod tests {
         for host in ["192.0.2.1", "[2001:db8::1]:80"] {
             assert_eq!([&local, &public].map(|guard| status(guard, host)), [403, 200], "{host}");
         }
-        for host in ["", "other.test", "localhost.other.test", "127.0.0.1.test:80", "localhost:80@other.test"] {
+        for host in ["", "other.test", "localhost.other.test", "127.0.0.1.test:80", "localhost:80@other.test"]
+        {
             assert_eq!([&local, &public].map(|guard| status(guard, host)), [403, 403], "{host}");
         }
     }
@@ -151,7 +156,10 @@ mod tests {
         let with = |value| status(&guard, "GET /", &format!("Host: localhost\nAuthorization: {value}"));
         // These are "me:a:b" and ":a:b", and then "a:b".
         assert_eq!(["Bearer a:b", "bearer  a:b", "Basic bWU6YTpi", "Basic OmE6Yg=="].map(with), [200; 4]);
-        assert_eq!(["Basic YTpi", "Bearer a", "Bearer a:bc", "Bearer", "a:b", "Other bWU6YTpi"].map(with), [401; 6]);
+        assert_eq!(
+            ["Basic YTpi", "Bearer a", "Bearer a:bc", "Bearer", "a:b", "Other bWU6YTpi"].map(with),
+            [401; 6]
+        );
         assert_eq!(status(&guard, "GET /missing", "Host: localhost"), 401);
     }
 

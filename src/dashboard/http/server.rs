@@ -141,13 +141,16 @@ impl Connection {
                 _ if is_late => Err(ErrorKind::TimedOut.into()),
                 State::Receiving(bytes) => {
                     let request = receive(&self.stream, bytes).map(|()| read_request(bytes, guard));
-                    request.map(|request| request.into_iter().for_each(|request| self.serve(request, &answer)))
+                    request
+                        .map(|request| request.into_iter().for_each(|request| self.serve(request, &answer)))
                 }
                 State::Sending(response) => {
                     send(&self.stream, response).and_then(|count| self.note_sent(count))
                 }
                 // One read in a turn, so that a client that keeps sending cannot hold the thread.
-                State::Lingering => receive(&self.stream, &mut Vec::new()).and(Err(ErrorKind::WouldBlock.into())),
+                State::Lingering => {
+                    receive(&self.stream, &mut Vec::new()).and(Err(ErrorKind::WouldBlock.into()))
+                }
             };
             match progress.map_err(|cause| cause.kind()) {
                 Ok(()) | Err(ErrorKind::Interrupted) => {}
@@ -170,7 +173,9 @@ impl Connection {
                         self.state = State::Capturing(Capture { thread: Some(thread), stop });
                         return;
                     }
-                    Err(cause) => Response::error(Status::Unavailable, format!("cannot start a thread: {cause}")),
+                    Err(cause) => {
+                        Response::error(Status::Unavailable, format!("cannot start a thread: {cause}"))
+                    }
                 }
             }
         };
@@ -217,7 +222,9 @@ impl Capture {
             self.stop.store(true, Ordering::Relaxed);
         }
         let thread = self.thread.take_if(|thread| thread.is_finished()).ok_or(ErrorKind::WouldBlock)?;
-        Ok(thread.join().unwrap_or_else(|panic| Response::error(Status::Unavailable, Error::from_panic(&*panic))))
+        Ok(thread
+            .join()
+            .unwrap_or_else(|panic| Response::error(Status::Unavailable, Error::from_panic(&*panic))))
     }
 }
 

@@ -44,16 +44,27 @@ impl<'a> HeatMap<'a> {
         let full_ms = full_colour_ms(own.iter().zip(&usual).map(|(own, usual)| own - usual), job.step_ms);
         let cell = |at: usize, own_ms: f64, usual_ms: f64| Cell {
             heat: percent(own_ms - usual_ms, full_ms).round(),
-            tip: format!("{}: {} ms its own\nThe others: {} ms", workers[at].node, human_ms(own_ms), human_ms(usual_ms)),
+            tip: format!(
+                "{}: {} ms its own\nThe others: {} ms",
+                workers[at].node,
+                human_ms(own_ms),
+                human_ms(usual_ms)
+            ),
         };
         let is_blamed = |at: usize| job.blames(&workers[at].node);
-        let by_slowness = |&a: &usize, &b: &usize| is_blamed(a).cmp(&is_blamed(b)).then(own[a].total_cmp(&own[b]));
+        let by_slowness =
+            |&a: &usize, &b: &usize| is_blamed(a).cmp(&is_blamed(b)).then(own[a].total_cmp(&own[b]));
 
         // A worker that has just joined has only the latest ranges.
         let ranges = workers.iter().map(|worker| worker.recent_own_ms.len()).max().unwrap_or(0);
-        let in_range = |at: usize, range: usize| workers[at].recent_own_ms.iter().nth_back(ranges - 1 - range).copied();
+        let in_range =
+            |at: usize, range: usize| workers[at].recent_own_ms.iter().nth_back(ranges - 1 - range).copied();
         let usual_in: Vec<Vec<f64>> = (0..ranges)
-            .map(|range| of_the_others(&Vec::from_iter((0..own.len()).map(|at| in_range(at, range).unwrap_or(own[at])))))
+            .map(|range| {
+                of_the_others(&Vec::from_iter(
+                    (0..own.len()).map(|at| in_range(at, range).unwrap_or(own[at])),
+                ))
+            })
             .collect();
         let row = |at: usize| {
             let cells = usual_in.iter().enumerate().map(|(range, usual)| match in_range(at, range) {
@@ -72,7 +83,8 @@ impl<'a> HeatMap<'a> {
         let mut places = Vec::from_iter(0..workers.len());
         let mut tiles = Vec::new();
         if places.len() > FEW_WORKERS {
-            let slowest = places.chunks(workers_per_tile).filter_map(|group| group.iter().copied().max_by(by_slowness));
+            let slowest =
+                places.chunks(workers_per_tile).filter_map(|group| group.iter().copied().max_by(by_slowness));
             tiles.extend(slowest.map(tile));
             places.sort_by(|a, b| by_slowness(b, a));
             places.truncate(SLOWEST_WORKERS);

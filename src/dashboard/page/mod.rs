@@ -95,7 +95,9 @@ impl<'a> Content<'a> {
     /// A class and a sentence, for when there is no finding.
     fn no_finding(&self) -> (&'static str, &'static str) {
         match &self.recent {
-            Some(recent) if recent.job.verdict == Verdict::Clear => ("clear", "Nothing stands out in the recent steps."),
+            Some(recent) if recent.job.verdict == Verdict::Clear => {
+                ("clear", "Nothing stands out in the recent steps.")
+            }
             Some(_) => ("inconclusive", "No cause was found, but the recent steps cannot rule one out."),
             None => ("inconclusive", "There is no recent step to judge."),
         }
@@ -115,17 +117,25 @@ impl WholePage<'_> {
 impl<'a> RecentSteps<'a> {
     fn new(job: &'a Performance) -> Self {
         let palette = Palette::preferring(&job.phases, |at| job.phases[at].ms);
-        Self { job, split: palette.segments(&job.split, &job.phases, job.step_ms), heat_map: HeatMap::new(job) }
+        Self {
+            job,
+            split: palette.segments(&job.split, &job.phases, job.step_ms),
+            heat_map: HeatMap::new(job),
+        }
     }
 }
 
 fn notices(snapshot: &Snapshot) -> Vec<String> {
     let Some(status) = snapshot.current() else { return Vec::new() };
     let age = human_seconds(snapshot.age().as_secs_f64());
-    let stale = snapshot.is_stale().then(|| format!("These figures are {age} old, because a node is slow to answer."));
-    let is_still = |job: &&Performance| job.steps > 0 && job.idle_ms > STILL_MS.max(STILL_STEPS * job.step_ms);
+    let stale = snapshot
+        .is_stale()
+        .then(|| format!("These figures are {age} old, because a node is slow to answer."));
+    let is_still =
+        |job: &&Performance| job.steps > 0 && job.idle_ms > STILL_MS.max(STILL_STEPS * job.step_ms);
     let still = status.performance.as_ref().filter(is_still);
-    let still = still.map(|job| format!("The job has made no step for {}.", human_seconds(job.idle_ms / 1e3)));
+    let still =
+        still.map(|job| format!("The job has made no step for {}.", human_seconds(job.idle_ms / 1e3)));
     // A healthy job passes through barriers all the time.
     let wait = status.wait_sentence().filter(|_| still.is_some() || status.unregistered > 0);
     let silent: Vec<String> = status.silence_sentences().collect();

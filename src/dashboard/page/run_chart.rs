@@ -65,7 +65,8 @@ impl RunChart {
             }
         };
         let least = span / MOST_TICKS;
-        let pitch = TICKS.into_iter().find(|&tick| tick >= least).unwrap_or((least / 86400.0).ceil() * 86400.0);
+        let pitch =
+            TICKS.into_iter().find(|&tick| tick >= least).unwrap_or((least / 86400.0).ceil() * 86400.0);
         let ticks = (1..=(span / pitch) as u32).map(|count| f64::from(count) * pitch);
         let ticks = ticks.map(|seconds| (x(seconds), format!("\u{2212}{}", tick_label(seconds, pitch))));
         let events = snapshot.status.iter().flat_map(|status| &status.resilience).flat_map(|job| &job.events);
@@ -74,7 +75,11 @@ impl RunChart {
             left: LEFT,
             right: WIDTH,
             height: HEIGHT,
-            rules: vec![(HEIGHT, "0".to_owned()), (HEIGHT / 2.0, time_label(top_ms / 2.0)), (0.0, time_label(top_ms))],
+            rules: vec![
+                (HEIGHT, "0".to_owned()),
+                (HEIGHT / 2.0, time_label(top_ms / 2.0)),
+                (0.0, time_label(top_ms)),
+            ],
             ticks: [(WIDTH, end.to_owned())].into_iter().chain(ticks).collect(),
             columns: job.history.iter().map(column).collect(),
             events: events.map(|event| (x(event.seconds_ago), event.text.clone())).collect(),

@@ -97,7 +97,8 @@ fn latest_run(folder: &Path) -> Result<Vec<RecorderFile>> {
     let inputs = Input::parse(&[folder]).unwrap_or_default();
     let mut files: Vec<_> = inputs.iter().filter_map(|input| RecorderFile::find(input.path())).collect();
     files.sort_by(|a, b| b.began_unix_ms.total_cmp(&a.began_unix_ms));
-    let newest = files.first().ok_or_else(|| error!("no worker has begun a trace in {}", folder.display()))?;
+    let newest =
+        files.first().ok_or_else(|| error!("no worker has begun a trace in {}", folder.display()))?;
     let began = newest.began_unix_ms.min(newest.modified_unix_ms);
     let workers = newest.origin.workers;
     files.retain(|file| file.modified_unix_ms >= began && file.origin.workers == workers);

@@ -13,7 +13,9 @@ impl From<Report> for Performance {
                 own_ms: row.split.compute_ms,
                 blocked_ms: row.split.blocked_ms(),
                 late_ms: row.late_ms,
-                recent_own_ms: ranges.map(|range| range.iter().map(|split| split.compute_ms).sum::<f64>() / range.len() as f64).collect(),
+                recent_own_ms: ranges
+                    .map(|range| range.iter().map(|split| split.compute_ms).sum::<f64>() / range.len() as f64)
+                    .collect(),
             }
         });
         Self {

@@ -15,7 +15,8 @@ impl JobStatus {
         };
         let title = "Tables (ids since the job began)";
         let rows = self.tables.iter().map(cells);
-        (!self.tables.is_empty()).then(|| Table::new(TableKind::GrowingTables, title, &TableSummary::HEADER, rows))
+        (!self.tables.is_empty())
+            .then(|| Table::new(TableKind::GrowingTables, title, &TableSummary::HEADER, rows))
     }
 
     /// The first `most` of them.
@@ -36,7 +37,10 @@ impl JobStatus {
     /// Says what the job or a barrier is waiting for, if anything.
     pub fn wait_sentence(&self) -> Option<String> {
         if self.unregistered > 0 {
-            return Some(format!("The job has not begun: it is waiting for {} more nodes.", self.unregistered));
+            return Some(format!(
+                "The job has not begun: it is waiting for {} more nodes.",
+                self.unregistered
+            ));
         }
         let awaited = &self.barrier_waits_for;
         (!awaited.is_empty()).then(|| format!("A barrier is waiting for {}.", listed(awaited)))
@@ -44,7 +48,9 @@ impl JobStatus {
 
     /// One for each node that could not be asked, without its full stop.
     pub fn silence_sentences(&self) -> impl Iterator<Item = String> {
-        self.nodes.iter().filter_map(|node| Some(format!("{} does not answer: {}", node.node, node.error.as_ref()?)))
+        self.nodes
+            .iter()
+            .filter_map(|node| Some(format!("{} does not answer: {}", node.node, node.error.as_ref()?)))
     }
 }
 
@@ -57,24 +63,25 @@ impl ResilienceStatus {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let copies = self.missing_copies().map(|warning| format!("Warning: {warning}."));
         let workers = self.min_workers.filter(|_| self.below_minimum);
-        let workers = workers.map(|least| format!("The job is waiting for workers: it needs {least} (KVSCOPE_MIN_WORKERS)."));
+        let workers = workers
+            .map(|least| format!("The job is waiting for workers: it needs {least} (KVSCOPE_MIN_WORKERS)."));
         let members = "The scheduler was restarted, and is waiting to hear from every member.";
         [copies, workers, self.scheduler_rebuilding.then(|| members.to_owned())].into_iter().flatten()
     }
 
-/// Says which shards have fewer copies than they should, if any do.
-pub fn missing_copies(&self) -> Option<String> {
-    let numbers: Vec<String> = self.short_shards().map(|shard| shard.shard.to_string()).collect();
-    let shards = match &numbers[..] {
-        [] => return None,
-        [one] => format!("shard {one} has"),
-        several => format!("shards {} have", several.join(", ")),
-    };
-    let remedy = if self.short_shards().all(|shard| !shard.building.is_empty()) {
-        "more are being built"
-    } else {
-        "start another server to restore them"
-    };
-    Some(format!("{shards} fewer than {} copies (KVSCOPE_REPLICAS); {remedy}", self.replicas))
-}
+    /// Says which shards have fewer copies than they should, if any do.
+    pub fn missing_copies(&self) -> Option<String> {
+        let numbers: Vec<String> = self.short_shards().map(|shard| shard.shard.to_string()).collect();
+        let shards = match &numbers[..] {
+            [] => return None,
+            [one] => format!("shard {one} has"),
+            several => format!("shards {} have", several.join(", ")),
+        };
+        let remedy = if self.short_shards().all(|shard| !shard.building.is_empty()) {
+            "more are being built"
+        } else {
+            "start another server to restore them"
+        };
+        Some(format!("{shards} fewer than {} copies (KVSCOPE_REPLICAS); {remedy}", self.replicas))
+    }
 }
