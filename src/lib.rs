@@ -38,7 +38,7 @@ pub use tensor::DType;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::analysis::{
-        Change, ChangeVerdict, Diff, HistoryRange, KINDS, LoadChange, Performance, Report, ServerPerformance,
+        Change, ChangeVerdict, Diff, Finding, PhaseTime, Split, HistoryRange, KINDS, LoadChange, Performance, Report, ServerPerformance,
         Table, TableKind, TableSummary, Verdict, WorkerPerformance, human_bytes, human_ms,
     };
     pub use crate::base::host_name;

@@ -29,7 +29,7 @@ VERDICTS = {
     "prefetched input": ("input_bound", None, "data"),
     "input": ("input_bound", None, "data"),
 }
-# In the order in which they run. PyTorch is unpatched until the hook's first.
+# In the order in which they run. The recorder is not installed until the hook's first.
 CAUSES = {
     "plain": ["batchnorm"],
     "profiler": ["none", "batchnorm", "last gradient", "lengths"],

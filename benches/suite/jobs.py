@@ -18,7 +18,7 @@ from support.cluster import DEADLINE_SECONDS, OURS, STOCK, Cluster, Job, Node
 
 from . import failover, machine, peers
 from .deployment import Deployment
-from .runs import FAILOVER, FEWEST_STEPS, PROGRAMS, QUICK_SHARE, REPLICATED, Figures, Run, read_figures
+from .runs import FAILOVER, FEWEST_STEPS, PROGRAMS, QUICK_SHARE, REPLICATED, SUMMARY_OFF, Figures, Run, read_figures
 
 # How many captures, and how many steps each has. A long one outlasts several flushes.
 CAPTURES = {
@@ -92,7 +92,8 @@ def contender_settings(run: Run) -> dict[str, str]:
     if run.contender == "tcp-default":
         return {"KVSCOPE_SHM": "0", "KVSCOPE_TCP_CONGESTION": machine.default_congestion()}
     replicas = {"KVSCOPE_REPLICAS": "2"} if run.variant in (REPLICATED, FAILOVER) else {}
-    return replicas | ({"KVSCOPE_SHM": "0"} if run.contender == "tcp" else {})
+    summary = {"KVSCOPE_SUMMARY": "0"} if run.variant == SUMMARY_OFF else {}
+    return replicas | summary | ({"KVSCOPE_SHM": "0"} if run.contender == "tcp" else {})
 
 
 def _surroundings(run: Run, stack: contextlib.ExitStack) -> dict[str, Any]:

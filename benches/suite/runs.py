@@ -52,6 +52,9 @@ HOST_STEPS = {"resnet50": (10, 5), "small": (60, 30)}
 # a capture is first written, but not by much, because each step of `small` adds 5 MB to the timeline.
 LAUNCH_STEPS = {"resnet50": (20, 100), "small": (200, 200)}
 LAUNCH, PROFILED_LAUNCH = "launch", "launch --profile"
+# A job as it is by default, and one with KVSCOPE_SUMMARY=0. They differ little, so they take many steps.
+SUMMARY_ON, SUMMARY_OFF = "summaries", "no summaries"
+SUMMARY_STEPS = {"resnet50": (15, 50), "small": (600, 1500)}
 # A job without KVSCOPE_REPLICAS, one with two copies of each shard, and such a job that loses a server.
 UNREPLICATED, REPLICATED, FAILOVER = "no replicas", "replicas", "failover"
 # They outlast the rebuilding of the lost copies.
@@ -71,7 +74,7 @@ class Run:
     workers: int
     servers: int
     # Empty for plain timing, or else memory, idle, crowded, short capture, long capture, a launch,
-    # or one of the three about replicas.
+    # one of the two about summaries, or one of the three about replicas.
     variant: str = ""
     # If not 0, every host's link has this speed. Without `hosts`, each node then has a host of its own.
     mbit: int = 0
@@ -94,6 +97,8 @@ class Run:
             return f"{self.workload} on {self.hosts} hosts{' with narrow links' if self.mbit else ''}"
         if self.variant in (UNREPLICATED, REPLICATED):
             return f"{self.workload} with replicas"
+        if self.variant in (SUMMARY_ON, SUMMARY_OFF):
+            return f"{self.contender} {self.workload} with summaries"
         if self.variant == PROFILED_LAUNCH:
             return LAUNCH
         return self.variant or {"adam": "resnet50", MANY_KEYS: "small"}.get(self.workload, self.workload)
@@ -115,6 +120,8 @@ class Run:
             return FEWEST_STEPS if quick else HOST_STEPS[self.workload][fewer]
         if self.variant in (LAUNCH, PROFILED_LAUNCH):
             return FEWEST_STEPS if quick else LAUNCH_STEPS[self.workload][self.contender == "shm"]
+        if self.variant in (SUMMARY_ON, SUMMARY_OFF):
+            return FEWEST_STEPS if quick else SUMMARY_STEPS[self.workload][self.contender == "shm"]
         usual = STEPS[self.workload][self.contender in SLOW]
         if self.variant == "crowded":
             usual //= 2

@@ -7,7 +7,7 @@ import torch_step
 
 from . import model, replica_sections
 from .results import Ratio, Results
-from .runs import BULK, CONTENDERS, LAUNCH, MANY_KEYS, PROFILED_LAUNCH, TRANSPORTS, Run, total_bytes
+from .runs import BULK, CONTENDERS, LAUNCH, MANY_KEYS, PROFILED_LAUNCH, SUMMARY_OFF, SUMMARY_ON, TRANSPORTS, Run, total_bytes
 from .tables import Cell, number, table
 
 DENSE = ("seed", "resnet50", "small", "latency")
@@ -123,6 +123,17 @@ def _launched_capture(results: Results) -> str:
     return table([*header, "ms to merge and report", "MB of timeline"], rows)
 
 
+def summaries(results: Results) -> str:
+    """Whole jobs, in turn with and without the summaries that every node keeps."""
+    rows: list[list[Cell]] = []
+    for workload in ("resnet50", "small"):
+        for contender in TRANSPORTS:
+            off, on = (results.run(contender, workload, variant) for variant in (SUMMARY_OFF, SUMMARY_ON))
+            times = [results.median(run) for run in (off, on)]
+            rows.append([f"{workload}, {CONTENDERS[contender]}", *times, results.ratio(on, off)])
+    return table(["summaries, ms per step", "off", "on", "on over off"], rows)
+
+
 def memory(results: Results) -> str:
     share = total_bytes("resnet50") / results.servers / MIB
     runs = [replace(results.run(c, "resnet50", "memory"), workers=n) for c in TRANSPORTS for n in (2, 8)]
@@ -230,6 +241,7 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "optimizer": optimizer,
     "keys": keys,
     "profiling": profiling,
+    "summaries": summaries,
     "memory": memory,
     "scaling": scaling,
     "idle": idle,

@@ -3,6 +3,7 @@
 //! `readers` build one model of the `run`, whatever recorded it, and `replay` runs that again with a cause removed.
 //! `summary` and `findings` fill in the `report`, with what `store` reads from requests and `failure` from a job that
 //! broke. `growing` adds the growing tables, and `losses` what a job survived. `text` and `html` present it, and `diff` compares two.
+//! `live` does the same for the summaries of a running job, and gives its `performance`.
 
 mod diagnosis;
 mod diff;
@@ -10,6 +11,7 @@ mod failure;
 mod findings;
 mod growing;
 mod html;
+mod live;
 mod losses;
 mod notable;
 mod own_time;
@@ -25,10 +27,12 @@ mod text;
 
 pub use self::diff::{Change, ChangeVerdict, Diff, LoadChange};
 pub use self::growing::TableParts;
+pub use self::live::JobSummaries;
 pub use self::performance::{HistoryRange, Performance, ServerPerformance, WorkerPerformance};
 use self::replay::Replay;
-pub use self::report::{KINDS, Report, TableSummary, Verdict};
+pub use self::report::{Finding, KINDS, PhaseTime, Report, Split, TableSummary, Verdict};
 use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
+use self::run::Run;
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;
@@ -82,17 +86,25 @@ impl Recording {
         let mut report = summary::summarize(&run, &replay, store.as_ref());
         report.tables = growing::tabulate(self);
         report.remarks = growing::remark_on(&report.tables);
-        if report.steps >= LEAST_STEPS {
-            report.findings = findings::diagnose(&run, &replay, store.as_ref(), &report);
-        }
+        judge(&mut report, &run, &replay, store.as_ref());
         let of_store = store.iter().flat_map(|store| store.job.notes.iter().chain(&store.steps.notes));
         report.notes = of_store.chain(&run.notes).cloned().chain(note_on_few_steps(&report)).collect();
         report.notes.extend(run.lacks_waits.then(|| note_on_data(&report)).flatten());
-        let is_whole = report.steps >= LEAST_STEPS && !run.lacks_workers && !run.lacks_waits;
-        if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
-            report.verdict = Verdict::Clear;
-        }
         Ok(report)
+    }
+}
+
+/// Gives a report that has its figures the findings and the verdict.
+fn judge(report: &mut Report, run: &Run, replay: &Replay, store: Option<&RecordedStore>) {
+    if report.steps < LEAST_STEPS {
+        return;
+    }
+    report.findings = findings::diagnose(run, replay, store, report);
+    let is_whole = !run.lacks_workers && !run.lacks_waits;
+    if !report.findings.is_empty() {
+        report.verdict = Verdict::Findings;
+    } else if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
+        report.verdict = Verdict::Clear;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A running job's speed as data, which is also its JSON in `kvscope status` and `KVScopeStoreStats`. It is the
+//! A running job's speed as data, which is also its JSON in `kvscope status` and `KVScopeGetStats`. It is the
 //! `report` on the last few seconds, with the whole run's history. Times are in milliseconds per step unless their
 //! names say otherwise.
 
@@ -43,7 +43,7 @@ pub struct Performance {
 
 impl Performance {
     /// The most ranges in a history.
-    pub const MAX_HISTORY: usize = 240;
+    pub const MAX_HISTORY: usize = crate::trace::summary::MAX_RANGES;
     /// The most times in a worker's series.
     pub const MAX_SERIES: usize = 32;
 }
@@ -84,7 +84,7 @@ pub struct HistoryRange {
     pub start_unix_ms: u64,
     /// When the last ended.
     pub end_unix_ms: u64,
-    /// The number of the first, counted from 0.
+    /// The number of the first.
     pub first_step: u64,
     /// How many there are.
     pub steps: u64,

@@ -38,6 +38,8 @@ pub struct Report {
     pub servers: Vec<ServerRow>,
     /// The largest first.
     pub keys: Vec<KeyRow>,
+    #[serde(skip)]
+    pub(super) key_sizes: KeySizes,
     /// The growing tables, the largest first.
     pub tables: Vec<TableRow>,
     /// What stands out in those. It has no part in the verdict.
@@ -237,7 +239,16 @@ pub struct Remark {
     pub message: String,
 }
 
-#[derive(Serialize)]
+/// The sizes of a worker's pushes, over all keys.
+#[derive(Clone, Copy, Default)]
+pub struct KeySizes {
+    pub bytes: f64,
+    /// How many keys are small, and the size of a typical one.
+    pub small_keys: usize,
+    pub small_key_bytes: f64,
+}
+
+#[derive(Default, Serialize)]
 pub struct KeyRow {
     pub key: String,
     pub servers: Vec<String>,

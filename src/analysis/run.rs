@@ -57,6 +57,11 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
+    /// A run of no workers.
+    pub fn empty() -> Self {
+        Self { phases: vec![OTHER_PHASE.to_owned()], ..Self::default() }
+    }
+
     /// The most steps that any worker has.
     pub fn steps(&self) -> usize {
         self.workers.iter().map(|worker| worker.steps.len()).max().unwrap_or(0)

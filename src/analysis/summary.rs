@@ -33,6 +33,7 @@ pub fn summarize(run: &Run, replay: &Replay, store: Option<&RecordedStore>) -> R
         history: history(run, &lateness),
         workers,
         servers,
+        key_sizes: tables::measure_sizes(&keys),
         keys,
         ..Report::default()
     }

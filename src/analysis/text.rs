@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use super::report::{
+use super::performance::Performance;
+use super::report::{Split, 
     EventRow, KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, TableRow, TableSummary, Verdict,
     WorkerRow,
 };
@@ -54,6 +55,38 @@ pub enum TableKind {
     Other,
 }
 
+/// What to say of so many steps with no finding. They are known from the `source`.
+fn all_clear(verdict: Verdict, steps: usize, split: Split, has_servers: bool, source: &str) -> String {
+    let blocked = split.blocked_ms() / (split.compute_ms + split.blocked_ms()).max(1e-9);
+    match verdict {
+        Verdict::Clear if has_servers => "No worker, link, server or key stands out.".to_owned(),
+        Verdict::Clear => "No worker, phase or link stands out.".to_owned(),
+        _ if steps < LEAST_STEPS => "There are too few steps for a verdict.".to_owned(),
+        _ if blocked >= MUCH_WAITING => format!(
+            "Workers are blocked for {:.0}% of the step, but no one cause was found that costs 1 ms and a tenth of it.",
+            100.0 * blocked
+        ),
+        _ => format!("No cause was found, but {source} cannot rule one out."),
+    }
+}
+
+impl Performance {
+    /// The job's speed, in one line.
+    pub fn headline(&self) -> String {
+        if self.recent_steps == 0 {
+            return format!("No recent step to measure, after {}", counted(self.steps as usize, "step"));
+        }
+        let [mean, median, p99] = [self.step_ms, self.median_step_ms, self.p99_step_ms].map(human_ms);
+        let steps = counted(self.steps as usize, "step");
+        format!("{mean} ms per step (median {median}, p99 {p99}), over the last {} of {steps}", self.recent_steps)
+    }
+
+    /// What to say when there is no finding.
+    pub fn all_clear(&self) -> String {
+        all_clear(self.verdict, self.recent_steps, self.split, !self.servers.is_empty(), "the summaries")
+    }
+}
+
 impl Report {
     /// The job and its speed, in one line.
     pub fn headline(&self) -> String {
@@ -82,17 +115,7 @@ impl Report {
 
     /// What to say when there is no finding.
     pub fn all_clear(&self) -> String {
-        let blocked = self.split.blocked_ms() / self.step_ms.max(1e-9);
-        match self.verdict {
-            Verdict::Clear if self.servers.is_empty() => "No worker, phase or link stands out.".to_owned(),
-            Verdict::Clear => "No worker, link, server or key stands out.".to_owned(),
-            _ if self.steps < LEAST_STEPS => "There are too few steps for a verdict.".to_owned(),
-            _ if blocked >= MUCH_WAITING => format!(
-                "Workers are blocked for {:.0}% of the step, but no one cause was found that costs 1 ms and a tenth of it.",
-                100.0 * blocked
-            ),
-            _ => "No cause was found, but this capture cannot rule one out.".to_owned(),
-        }
+        all_clear(self.verdict, self.steps, self.split, !self.servers.is_empty(), "this capture")
     }
 
     /// The tables that the job has rows for.

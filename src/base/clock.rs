@@ -86,6 +86,11 @@ impl Scale {
         self.latest.monotonic_ns.saturating_add_signed((ahead as f64 * self.ns_per_tick) as i64)
     }
 
+    /// A number of ticks in nanoseconds.
+    pub fn length(&self, ticks: Ticks) -> u64 {
+        (ticks as f64 * self.ns_per_tick) as u64
+    }
+
     /// The monotonic times of a start and an end, of which the second is never the earlier.
     #[inline]
     pub fn interval(&self, start: Ticks, end: Ticks) -> (u64, u64) {

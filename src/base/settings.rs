@@ -228,6 +228,8 @@ pub struct Settings {
     pub deadlock_timeout: Option<Duration>,
     /// `KVSCOPE_STALL_WARNING`
     pub stall_warning: Option<Duration>,
+    /// `KVSCOPE_SUMMARY`
+    pub keeps_summary: bool,
     /// `KVSCOPE_TOKEN`
     pub token: Option<Token>,
     /// `DMLC_WORKER_ID` or `DMLC_SERVER_ID`
@@ -297,6 +299,7 @@ impl Settings {
             heartbeat_timeout: env.limit("KVSCOPE_HEARTBEAT_TIMEOUT", 60)?,
             deadlock_timeout: env.limit("KVSCOPE_DEADLOCK_TIMEOUT", 5)?,
             stall_warning: env.limit("KVSCOPE_STALL_WARNING", 60)?,
+            keeps_summary: env.switch("KVSCOPE_SUMMARY", true)?,
             token: env.token(),
             wished_rank: match role {
                 Role::Worker => env.number(role.rank_variable(), 0, workers - 1)?,

@@ -6,6 +6,7 @@ use super::guard::guard;
 use super::pointer::{self, text};
 use super::process::runtime;
 use crate::base::Result;
+use crate::trace::summary::steps::{self, Wait};
 use crate::trace::{marks, recorder};
 
 /// Any of these may be the program's first call, which `MXNET_PROFILER_AUTOSTART` must not miss.
@@ -44,6 +45,17 @@ pub unsafe extern "C" fn KVScopeMarkPhase(name: *const c_char) -> c_int {
 pub extern "C" fn KVScopeMarkBackgroundThread() -> c_int {
     with_runtime(|| {
         marks::mark_background_thread();
+        Ok(())
+    })
+}
+
+/// Says that the worker begins to wait for other workers outside the library, as in another library's collective, or
+/// with `is_blocked` 0 that such a wait has ended. Its summary counts that time as blocked, and not as its own. Waits may
+/// overlap, and any thread may end one. It adds nothing to a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn KVScopeMarkBlocked(is_blocked: c_int) -> c_int {
+    with_runtime(|| {
+        steps::set_waiting(Wait::Others, is_blocked != 0);
         Ok(())
     })
 }

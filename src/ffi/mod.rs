@@ -29,6 +29,7 @@ mod server_profiler;
 mod slots;
 mod spans;
 mod sparse;
+mod stats;
 mod store;
 mod tables;
 mod transfer;

@@ -75,17 +75,16 @@ fn record_gauges(id: NodeId, router: &Router<Reactor>) {
     if let Some(bytes) = resident_bytes() {
         gauge(Name::of_resident_memory(), bytes);
     }
-    // These let a report tell a slow link from a slow worker, even if that is a stock worker.
-    for (node, &link) in router
-        .table()
-        .outgoing
-        .iter()
-        .filter(|(node, _)| id.role() == Role::Server && node.role() == Role::Worker)
-    {
-        if let Some(time) = router.links.stream(link).and_then(Connection::least_round_trip) {
-            gauge(Name::of_round_trip(node.rank()), time.as_micros() as i64);
-        }
-    }
+    round_trips(id, router).for_each(|(rank, time)| gauge(Name::of_round_trip(rank), time.as_micros() as i64));
+}
+
+/// A server's shortest round trip to each worker, by rank. These let a report tell a slow link from a slow worker, even if
+/// that is a stock worker.
+pub fn round_trips(id: NodeId, router: &Router<Reactor>) -> impl Iterator<Item = (u32, Duration)> {
+    let links = router.table().outgoing.iter().filter(move |_| id.role() == Role::Server);
+    links.filter_map(|(node, &link)| {
+        Some((node.worker_rank()?, router.links.stream(link).and_then(Connection::least_round_trip)?))
+    })
 }
 
 fn resident_bytes() -> Option<i64> {

@@ -11,14 +11,16 @@ use super::non_finite::NonFiniteLog;
 use super::profiler_thread::ProfilerThread;
 use super::recovery::{RecoveryRecorder, name_owners};
 use super::stalls::Stalls;
+use super::summary;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::net::{LinkOptions, Network, Poller, Reactor, Transport};
 use crate::profiler::Profiler;
 use crate::protocol::{Action, Address, Answer, Control, Inquiry, Machine, Status};
 use crate::routing::{Query, Router};
-use crate::trace::Recorded;
 use crate::trace::flight::Failure;
+use crate::trace::summary::rounds::Summarized;
+use crate::trace::{Probe, Recorded};
 
 /// How long a node may be unable to accept connections, while it still needs some, before it gives up.
 const ACCEPT_TIME: Duration = Duration::from_secs(3);
@@ -27,6 +29,11 @@ const CLOSING_PAUSE: Duration = Duration::from_micros(500);
 /// The time since 1970.
 pub fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// What times a node's requests.
+pub fn probe(settings: &Settings) -> &'static dyn Probe {
+    if settings.role == Role::Server && settings.keeps_summary { &Summarized } else { &Recorded }
 }
 
 pub struct EventLoop {
@@ -40,6 +47,7 @@ pub struct EventLoop {
     deadline: Option<Duration>,
     non_finite: Option<NonFiniteLog>,
     recovery: Option<RecoveryRecorder>,
+    keeps_summary: bool,
     is_closed: bool,
 }
 
@@ -57,7 +65,7 @@ impl EventLoop {
             token: settings.token.clone(),
             extended: true,
             servers: settings.servers,
-            probe: &Recorded,
+            probe: probe(settings),
         };
         let waker = Arc::new(waker);
         profiler.set_incarnation(settings.resilience.map(|resilience| resilience.incarnation));
@@ -71,6 +79,7 @@ impl EventLoop {
             stalls: Stalls::new(settings.stall_warning),
             deadline: None,
             non_finite: settings.check_finite.map(NonFiniteLog::new),
+            keeps_summary: settings.keeps_summary,
             is_closed: false,
         };
         Ok((event_loop, poller, address))
@@ -99,6 +108,12 @@ impl EventLoop {
                 let status = Status { traffic: self.router.traffic(), unix_ms, ..machine.status() };
                 serde_json::to_vec(&status).map(|body| Answer { body, ending: None }).map_err(Error::new)
             }
+            Control::Inquiry(Ok(Inquiry::Summary)) if self.keeps_summary => {
+                let last_event = self.recovery.as_ref().and_then(|recovery| recovery.last_event_ns);
+                let body = summary::encode(&self.router, &self.profiler, machine.view(), last_event);
+                Ok(Answer { body, ending: None })
+            }
+            Control::Inquiry(Ok(Inquiry::Summary)) => Err(Error::new("KVSCOPE_SUMMARY is 0")),
             Control::Inquiry(Ok(Inquiry::Drain(rank))) => machine.drain(rank).map(|()| Answer::default()),
             Control::Inquiry(Ok(inquiry)) => return self.profiler_thread.inquire(from.link, inquiry),
             Control::Inquiry(Err(error)) => Err(error),

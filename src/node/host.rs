@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 
+use super::summary;
 use crate::base::settings::Settings;
 use crate::cluster::Membership;
 use crate::profiler::{Assignment, Profiler};
@@ -72,6 +73,7 @@ pub fn identify(profiler: &Arc<Profiler>, settings: &Settings, id: NodeId, job: 
         workers: settings.workers,
         servers: settings.servers,
     };
+    summary::begin(settings, id, &shares);
     profiler.joined(assignment, shares);
     let binary = settings.binary_capture_dir.as_deref();
     // A launcher gives both variables one directory, because older libraries know only the first.

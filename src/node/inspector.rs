@@ -27,7 +27,7 @@ impl Inspector {
     pub fn answer(&mut self, link: LinkId, inquiry: Inquiry) -> Result<Answer> {
         match inquiry {
             // The event loop answers these itself.
-            Inquiry::Status | Inquiry::Drain(_) => {}
+            Inquiry::Status | Inquiry::Summary | Inquiry::Drain(_) => {}
             Inquiry::Read(offset) => {
                 let (body, ending) =
                     self.traces.get(&link).cloned().unwrap_or_default().read(offset, READ_BYTES)?;

@@ -16,6 +16,7 @@ mod profiler_thread;
 mod recovery;
 mod serve;
 mod stalls;
+mod summary;
 mod sync;
 mod worker;
 

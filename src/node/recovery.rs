@@ -29,6 +29,8 @@ pub struct RecoveryRecorder {
     /// By shard: when this server began the copies that it is building.
     builds: BTreeMap<u32, Duration>,
     next_gauge: Duration,
+    /// When it last learnt of an event, in monotonic nanoseconds.
+    pub last_event_ns: Option<u64>,
 }
 
 impl RecoveryRecorder {
@@ -41,6 +43,7 @@ impl RecoveryRecorder {
             paused_for: 0,
             builds: BTreeMap::new(),
             next_gauge: Duration::ZERO,
+            last_event_ns: None,
         }
     }
 
@@ -73,6 +76,9 @@ impl RecoveryRecorder {
         // What its first view holds from earlier ones happened before its time.
         let is_new =
             |event: &&JobEvent| if seen == 0 { event.epoch == view.epoch } else { event.epoch > seen };
+        if view.history.iter().any(|event| is_new(&event)) {
+            self.last_event_ns = Some(self.started_ns + now.as_nanos() as u64);
+        }
         for event in view.history.iter().filter(is_new) {
             record_marker(&event.name());
             let shard = event.shard().filter(|_| event.kind == EventKind::Copied && event.node == own);

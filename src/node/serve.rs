@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::compute::ComputeThreads;
-use super::event_loop::{EventLoop, unix_time};
+use super::event_loop::{EventLoop, probe, unix_time};
 use super::host::{Controller, ProcessHost, ServerHooks, identify};
 use crate::base::settings::{Role, Settings};
 use crate::base::{HelperThreads, Result, bail};
@@ -12,7 +12,6 @@ use crate::net::{Network, Poller};
 use crate::profiler::{Profiler, TableCounters};
 use crate::protocol::{Machine, NodeId};
 use crate::server::Server;
-use crate::trace::Recorded;
 
 /// Runs the node that `settings` describe until its job ends.
 pub fn serve(
@@ -61,7 +60,7 @@ fn run_server(host: ProcessHost) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let (mut event_loop, mut poller, address) = EventLoop::open(settings, host.profiler, &|| false)?;
     log::info!("a server listens at {address}");
-    let mut server = Server::new(settings, address, host, cores, &Recorded, &mut event_loop.router.out);
+    let mut server = Server::new(settings, address, host, cores, probe(settings), &mut event_loop.router.out);
     let waker = event_loop.waker.clone();
     std::thread::scope(|scope| {
         let mut compute = ComputeThreads::new(scope, &waker);

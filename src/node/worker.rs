@@ -14,7 +14,9 @@ use crate::net::{Descriptors, Poller};
 use crate::profiler::Profiler;
 use crate::protocol::{Machine, Outbox, StoreId};
 use crate::routing::heartbeat_period;
-use crate::trace::{Recorded, marks, recorder};
+use crate::trace::marks::Blocked;
+use crate::trace::summary::steps::{self, Progress};
+use crate::trace::{Recorded, recorder};
 use crate::worker::Worker;
 
 /// While requests are in flight, further ones gather until they fill a write of this size.
@@ -31,6 +33,8 @@ struct WorkerLoop {
     /// The threads that have used the node, and how many of them now wait for it without a limit.
     callers: Vec<Weak<()>>,
     waiting_callers: usize,
+    /// What the summary has been told.
+    progress: Progress,
 }
 
 impl WorkerLoop {
@@ -52,6 +56,25 @@ impl WorkerLoop {
 
     fn advance(&mut self) {
         self.event_loop.advance(&mut self.worker);
+        self.report_progress();
+    }
+
+    /// Tells the summary of the pushes that a call has issued.
+    #[inline]
+    fn report_pushes(&mut self) {
+        let pushes = &mut self.worker.operations.pushes;
+        steps::set_issued(pushes.issued);
+        if let Some(issued) = pushes.step_end.take() {
+            steps::infer_step(issued);
+        }
+    }
+
+    /// Tells it of those that have left or been answered. That reads the clock, so it is done in turns and not in calls.
+    fn report_progress(&mut self) {
+        let progress = self.worker.operations.pushes.progress;
+        if std::mem::replace(&mut self.progress, progress) != progress {
+            steps::follow(progress);
+        }
     }
 }
 
@@ -70,6 +93,7 @@ impl Loop for WorkerLoop {
 
     fn turn(&mut self, poller: &mut Poller) {
         self.event_loop.turn(poller, &mut self.worker);
+        self.report_progress();
     }
 
     fn keep_alive(&mut self) {
@@ -108,7 +132,7 @@ impl WorkerNode {
         let descriptors = router.network.descriptors.clone();
         let worker = Worker::new(settings, address, engine.clone(), &Recorded, &mut router.out);
         let waker = event_loop.waker.clone();
-        let inner = WorkerLoop { event_loop, worker, callers: Vec::new(), waiting_callers: 0 };
+        let inner = WorkerLoop { event_loop, worker, callers: Vec::new(), waiting_callers: 0, progress: Progress::default() };
         let handoff = Handoff::new(inner, poller, move || drop(waker.wake()));
         let shared = Arc::new(Shared { handoff, engine: engine.clone() });
         let mut node = Self { shared: shared.clone(), thread: None, descriptors };
@@ -147,6 +171,7 @@ impl WorkerNode {
             } else if router.apply(worker) >= COALESCE_BYTES {
                 router.links.flush();
             }
+            inner.report_pushes();
             inner.visit();
             inner.review_callers();
             outcome
@@ -215,19 +240,17 @@ impl Shared {
             inner.advance();
         };
         let start = recorder::now();
-        let mut has_blocked = false;
-        let outcome = self.handoff.wait(waiting, begin, |inner| {
+        let mut blocked = None;
+        self.handoff.wait(waiting, begin, |inner| {
             let outcome = ready(&mut inner.worker);
-            has_blocked |= outcome.is_none();
+            if outcome.is_none() && blocked.is_none() {
+                blocked = Blocked::since(start);
+            }
             inner.waiting_callers =
                 inner.waiting_callers.saturating_sub(is_unlimited * usize::from(outcome.is_some()));
             inner.review_callers();
             outcome
-        });
-        if has_blocked {
-            marks::record_blocked(start);
-        }
-        outcome
+        })
     }
 
     /// Waits for the operations of one store or of all. With `patience`, gives up once none has finished for that long.

@@ -127,6 +127,11 @@ impl Profiler {
         self.round_trips.lock().add(trip);
     }
 
+    /// What to add to the monotonic time `now` to get the scheduler's.
+    pub fn clock_offset(&self, now: u64) -> i64 {
+        self.round_trips.lock().fit(now, now).map_or(0, |alignment| alignment.offset(now as i64))
+    }
+
     /// Adds to the description of every capture of this job, whether it is running or yet to begin.
     pub fn note_non_finite(&self, found: &NonFinite) {
         let state = &mut *self.state.lock();

@@ -23,6 +23,8 @@ pub enum Inquiry {
     Read(u64),
     /// Have the server of this rank leave the job once its shards are elsewhere.
     Drain(u32),
+    /// Reply with the summary of the node's steps.
+    Summary,
 }
 
 /// What an [`Inquiry`] brings.

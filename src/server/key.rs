@@ -95,6 +95,11 @@ impl Key {
         Ok(&mut self.value)
     }
 
+    /// The number of the open round if this worker has pushed in it, or else of the last.
+    pub fn last_round(&self, worker: NodeId) -> u64 {
+        self.rounds + u64::from(self.activity.as_ref().is_some_and(|activity| activity.round.has_contributed(worker)))
+    }
+
     /// If a round is open: its number, and the nodes that it waits for.
     pub fn open_round(&self, policy: &Policy) -> Option<(u64, impl Iterator<Item = NodeId>)> {
         let round = self.activity.as_ref().map(|activity| &activity.round).filter(|round| round.is_open())?;
@@ -205,7 +210,7 @@ impl Key {
                     Ok(rows) => reply.send_rows(rows, policy.probe.now(), out),
                     Err(error) => reply.refuse(error, out),
                 },
-                _ => reply.send_range(0, layout.bytes(), &self.value.bytes(), policy.probe.now(), out),
+                _ => reply.send_range(0, layout.bytes(), &self.value.bytes(), reply.now(policy), out),
             };
         }
         match self.decode(encoding, values, policy) {

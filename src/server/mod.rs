@@ -6,6 +6,7 @@
 //! `tables` have rounds of their own. What would hold up the event loop leaves as a task, for `node` to run.
 //! In a job that survives losses, `replication` stands between the server and its shards.
 
+mod batch_totals;
 mod checkpoint;
 mod commands;
 mod compute;

@@ -22,6 +22,12 @@ impl PendingReply {
         (self.to.without_lane(), self.envelope.id)
     }
 
+    /// The current ticks if the request is being timed, or else zero.
+    #[inline]
+    pub fn now(&self, policy: &Policy) -> Ticks {
+        if self.record.is_some() { policy.probe.now() } else { 0 }
+    }
+
     /// Changes the request's record, if it is being recorded.
     #[inline]
     pub fn note(&mut self, change: impl FnOnce(&mut trace::Request)) {

@@ -79,7 +79,7 @@ impl Round {
         value: &Value,
         policy: &Policy,
     ) -> Result<()> {
-        let began = policy.probe.now();
+        let began = reply.now(policy);
         let total = value.layout().bytes();
         if !self.is_open() {
             let pushed = value.layout().dtype;
@@ -162,19 +162,23 @@ impl Round {
             && self.sum.is_unbegun()
             && divisor == 1
             && !self.replies.iter().any(|reply| reply.keeps_ranges(total));
-        let mut began = probe.now();
+        let is_timed = self.replies.iter().any(|reply| reply.record.is_some());
+        let clock = || if is_timed { probe.now() } else { 0 };
+        let mut began = clock();
         loop {
             let range = self.applied..total.min(self.applied + range_len);
             if range.end > self.sum.ready() {
                 return Ok(false);
             }
+            // Sums in place are short and have no update between them, so those that are ready are timed as one.
+            let is_followed = is_in_place && range.end < total && total.min(range.end + range_len) <= self.sum.ready();
             let (new_bytes, summed) = if is_in_place {
                 let sum = |stored: &mut [u8]| self.sum.take_into(range.clone(), stored);
-                (value.overwrite_range(range.clone(), pool, sum)?, probe.now())
+                (value.overwrite_range(range.clone(), pool, sum)?, None)
             } else {
                 let mut sum = self.sum.take(range.clone(), pool)?;
                 sum.divide(divisor);
-                let summed = probe.now();
+                let summed = Some(clock());
                 match &self.update {
                     Some(update) => (value.apply_range(update, range.start, sum, pool)?, summed),
                     None => {
@@ -187,14 +191,14 @@ impl Round {
                 }
             };
             self.applied = range.end;
-            let now = probe.now();
-            if began != 0 {
-                self.note_times([began, summed, now], range.end == total, policy);
+            if began != 0 && !is_followed {
+                let now = clock();
+                self.note_times([began, summed.unwrap_or(now), now], range.end == total, policy);
+                began = now;
             }
-            began = now;
             self.replies
                 .iter_mut()
-                .for_each(|reply| reply.send_range(range.start, total, &new_bytes, now, out));
+                .for_each(|reply| reply.send_range(range.start, total, &new_bytes, began, out));
             if range.end == total {
                 self.clear();
                 return Ok(true);

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::batch_totals::BatchTotals;
 use super::commands::{Commands, needs_keys};
 use super::compute::{ComputeQueue, ComputeTask, Subject};
 use super::host::Host;
@@ -149,21 +150,34 @@ impl Shard {
         self.change_policy(|policy| policy.rule.update = Update::Callback(updater.clone()));
     }
 
-    /// Hands each request of a batch to its key.
+    /// Hands each request of a batch to its key. Reading the clock for each would cost more than its sum does, so the
+    /// batch is timed as a whole, unless a capture or a callback makes that cost worth while.
     fn route_batch(&mut self, node: &mut Node<impl Host>, from: NodeId, batch: &Batch, out: &mut Outbox) {
+        let probe = self.policy.probe;
+        let times_each = probe.is_captured(batch.arrived[0]) || matches!(self.policy.rule.update, Update::Callback(_));
+        let arrived = if times_each { batch.arrived } else { [0; 2] };
+        let began = if times_each { 0 } else { probe.now() };
+        let mut totals = BatchTotals::default();
         for (envelope, values) in batch.entries(self.number) {
+            totals.add(envelope.operation, values.len());
             match self.policy.pool.copy_of(values) {
                 Ok(values) => {
                     let request = Request::dense(envelope, 0, Chunk::whole(Source::Owned(values)));
                     self.route(
                         node,
                         from,
-                        Request { sink: Sink::Batched, arrived: batch.arrived, ..request },
+                        Request { sink: Sink::Batched, arrived, ..request },
                         out,
                     );
                 }
                 Err(error) => out.send(from, Message::Refusal(envelope.into(), error)),
             }
+        }
+        if began != 0
+            && let Some((first, _)) = batch.entries(self.number).next()
+            && let Some((store, _)) = self.stores.get(&first.store)
+        {
+            totals.record(from, store.last_round(first.key, from), batch.arrived, began, &store.policy);
         }
     }
 

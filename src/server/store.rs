@@ -13,16 +13,20 @@ use super::policy::Policy;
 use super::request::{KeyRequest, Work};
 use super::tables::{TableQueue, TableWork};
 use super::value::{Rule, Update, Value};
+use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Result, ensure, error};
 use crate::protocol::change::{AppliedRequests, RequestId, SavedKey, StoreChange};
-use crate::protocol::{self, Action, Encoding, Envelope, FoundKeys, Outbox, OwnedKey, StoreId};
+use crate::protocol::{self, Action, Encoding, Envelope, FoundKeys, NodeId, Outbox, OwnedKey, StoreId};
 use crate::tensor::{Layout, Shape, StorageType};
 use crate::trace::flight::{Entry, OpenRound, Target};
 use crate::trace::{Name, Operation};
 
 /// The most keys that a server holds for one store.
 pub const MAX_KEYS: usize = 1 << 22;
+
+/// Outside captures, only this many keys of a store get a name in records. Names are never freed.
+const SUMMARIZED_NAMES: usize = 4096;
 
 /// A key, and what is needed of it while a compute thread has it.
 struct Slot {
@@ -96,15 +100,26 @@ impl Store {
         *pushes = pushes.wrapping_add(operation.pushes().into());
         let round = u64::from(*pushes);
         request.reply.note(|record| {
-            record.key = self.trace_name(slot);
+            record.key = self.trace_name(slot, record.start);
             record.round = round;
             record.is_async = !self.policy.is_synchronous;
         });
         Entry { operation, key: Target::Key((shard, self.id, slot)), round, worker: Some(rank) }
     }
 
-    fn trace_name(&mut self, slot: usize) -> Name {
-        if self.slots[slot].trace_name == Name::UNKNOWN {
+    /// The round in which a worker has last pushed a key, as records number it.
+    pub fn last_round(&self, key: u32, from: NodeId) -> Option<u64> {
+        let slot = &self.slots[self.slot_of(key)?];
+        match &slot.key {
+            Some(key) if self.policy.is_resilient && self.policy.is_synchronous => Some(key.last_round(from)),
+            _ => Some((*slot.pushes.get(from.worker_rank()? as usize)?).into()),
+        }
+    }
+
+    /// The key's name for the record of a request that began at `start`.
+    fn trace_name(&mut self, slot: usize, start: Ticks) -> Name {
+        let is_wanted = || slot < SUMMARIZED_NAMES || self.policy.probe.is_captured(start);
+        if self.slots[slot].trace_name == Name::UNKNOWN && is_wanted() {
             self.slots[slot].trace_name = self.policy.probe.name(&self.label(slot));
         }
         self.slots[slot].trace_name
@@ -130,7 +145,7 @@ impl Store {
             self.log_key(slot, out);
         }
         request.reply.note(|record| {
-            record.key = self.trace_name(slot);
+            record.key = self.trace_name(slot, record.start);
             record.operation = Operation::Init;
         });
         request.reply.acknowledge(self.policy.probe.now(), out);

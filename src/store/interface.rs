@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::checkpoint::Differences;
 use super::tables::Tables;
 use super::transfer_list::{Entries, TransferList};
+use crate::analysis::Performance;
 use crate::base::{Error, Result, bail, error};
 use crate::cluster::Step;
 use crate::node::Controller;
@@ -203,4 +204,7 @@ pub trait Profilers {
 
     /// Merges the captures of every node that has one into a file.
     fn collect_profile(&self, path: &Path) -> Result<()>;
+
+    /// Asks every node for its summary, and explains the recent steps.
+    fn performance(&self) -> Result<Performance>;
 }

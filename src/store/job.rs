@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, O
 use parking_lot::Mutex;
 
 use super::interface::Profilers;
+use crate::analysis::Performance;
 use crate::base::settings::Settings;
 use crate::base::{Exclusive, Result, bail, ensure, error};
 use crate::engine::Engine;
 use crate::net::{Descriptors, Transport};
 use crate::node::{WorkerNode, observer};
 use crate::profiler::{Config, Profiler, StatsFormat};
-use crate::protocol::{BarrierKind, Command, Machine, NodeId, ProfilerCommand, StoreId};
+use crate::protocol::{Address, BarrierKind, Command, Machine, NodeId, ProfilerCommand, StoreId};
 use crate::timeline::{self, Input};
 use crate::worker::CallId;
 
@@ -179,6 +180,16 @@ impl Job {
     }
 }
 
+impl Job {
+    /// Every node's name, and where it listens.
+    fn addresses(&self) -> Result<Vec<(String, Address)>> {
+        self.node.inspect(|worker| {
+            let nodes = worker.member.table().iter().map(|(node, address)| (node.to_string(), address.clone()));
+            worker.member.check_running().map(|()| nodes.collect())
+        })
+    }
+}
+
 impl Profilers for Job {
     fn profile_servers(&self, command: ProfilerCommand) -> Result<Vec<String>> {
         self.check_profiler_command(&command)?;
@@ -192,12 +203,7 @@ impl Profilers for Job {
 
     fn collect_profile(&self, path: &Path) -> Result<()> {
         self.engine.settle();
-        let nodes = self.node.inspect(|worker| {
-            let nodes =
-                worker.member.table().iter().map(|(node, address)| (node.to_string(), address.clone()));
-            worker.member.check_running().map(|()| nodes.collect())
-        })?;
-        let gathered = observer::collect(nodes, &Transport::new(&self.settings), path)?;
+        let gathered = observer::collect(self.addresses()?, &Transport::new(&self.settings), path)?;
         ensure!(
             !gathered.files.is_empty() || !gathered.problems.is_empty(),
             "no node has a profile to collect; start the profiler first"
@@ -210,6 +216,12 @@ impl Profilers for Job {
         written.map_err(|error| {
             error!("{error}; the traces are kept in {}, for `kvscope merge`", gathered.keep().display())
         })
+    }
+
+    fn performance(&self) -> Result<Performance> {
+        let mut nodes = self.addresses()?;
+        nodes.retain(|(node, _)| *node != NodeId::SCHEDULER.to_string());
+        observer::performance(&nodes, &Transport::new(&self.settings), self.is_resilient())
     }
 }
 

@@ -86,6 +86,8 @@ pub struct Request {
     pub operation: Operation,
     /// Whether the store applies each push by itself.
     pub is_async: bool,
+    /// Whether it is for growing tables. Only a server says so, and only to its summary.
+    pub is_tables: bool,
     pub key: Name,
     /// The rank of the server that was asked, or of the worker that asked.
     pub peer: u32,
@@ -117,6 +119,7 @@ impl Request {
             operation,
             key,
             is_async: false,
+            is_tables: false,
             peer: 0,
             id: 0,
             round: 0,

@@ -1,12 +1,13 @@
 //! The spans that say what a worker is doing: its steps, its phases, and when it waits for others.
 //!
 //! `ffi` marks the steps and phases, and the stores mark the waits. All go to the `recorder` as ordinary
-//! spans, which the report knows by their categories.
+//! spans, which the report knows by their categories, and to the worker's `summary`.
 
 use std::cell::Cell;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::summary::steps::{self, Wait};
 use super::{
     BLOCKED_CATEGORY, COLLECTIVE_CATEGORY, Event, Label, Name, NameRef, PHASE_CATEGORY, STEP_CATEGORY,
     recorder,
@@ -31,6 +32,7 @@ pub fn mark_step() {
     let now = recorder::now();
     switch_phase(None, now);
     let number = STEPS.fetch_add(1, Relaxed);
+    steps::mark_step(number);
     let start = STEP_START.swap(now, Relaxed);
     if start != 0 {
         record(STEP_CATEGORY, &format!("step {number}"), start, now);
@@ -48,6 +50,7 @@ pub fn mark_background_thread() {
 }
 
 fn switch_phase(next: Option<&str>, now: Ticks) {
+    steps::mark_phase(next);
     let next = next.filter(|_| now != 0).map(|name| (name.into(), now));
     if let Ok(Some((name, start))) = PHASE.try_with(|phase| phase.replace(next)) {
         record(PHASE_CATEGORY, &name, start, now);
@@ -68,11 +71,27 @@ fn record(category: &str, name: &str, start: Ticks, end: Ticks) {
     }
 }
 
-/// Records that this thread has been blocked on a store from `start` until now.
-#[inline]
-pub fn record_blocked(start: Ticks) {
-    static NAME: LazyLock<Name> = LazyLock::new(|| Name::new(BLOCKED_CATEGORY, "store"));
-    record_until_now(&NAME, start);
+/// This thread is blocked on a store until this is dropped.
+pub struct Blocked {
+    start: Ticks,
+}
+
+impl Blocked {
+    /// A capture shows it from `start` on. There is none on a background thread.
+    pub fn since(start: Ticks) -> Option<Self> {
+        (!IS_BACKGROUND.get()).then(|| {
+            steps::set_waiting(Wait::Others, true);
+            Self { start }
+        })
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        static NAME: LazyLock<Name> = LazyLock::new(|| Name::new(BLOCKED_CATEGORY, "store"));
+        steps::set_waiting(Wait::Others, false);
+        record_until_now(&NAME, self.start);
+    }
 }
 
 /// Records that this thread has been in a store's barrier from `start` until now.

@@ -17,6 +17,7 @@ mod non_finite;
 pub mod phases;
 pub mod recorder;
 pub mod recovery;
+pub mod summary;
 mod table_sample;
 pub mod text;
 
@@ -32,10 +33,16 @@ use crate::base::clock::Ticks;
 
 /// How the state machines, which have no clock or globals of their own, time and record requests.
 pub trait Probe: Send + Sync {
-    /// The current ticks, or zero while nothing is being recorded.
+    /// The current ticks, or zero while nothing is being timed.
     fn now(&self) -> Ticks;
+    /// Whether a request that began at `start` belongs in a capture. One that does not may still be timed, for a summary.
+    fn is_captured(&self, start: Ticks) -> bool {
+        start != 0
+    }
     /// Records a finished request.
     fn record(&self, request: &Request);
+    /// Records the requests of a batch as one, where they were not timed singly. So many of them are pushes.
+    fn record_batch(&self, _batch: &Request, _pushes: u32) {}
     /// What a key with this label is called in records.
     fn name(&self, key: &str) -> Name;
 }
@@ -46,6 +53,10 @@ pub struct Recorded;
 impl Probe for Recorded {
     fn now(&self) -> Ticks {
         recorder::now()
+    }
+
+    fn is_captured(&self, start: Ticks) -> bool {
+        recorder::has_recorded_since(start)
     }
 
     fn record(&self, request: &Request) {

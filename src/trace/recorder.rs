@@ -218,6 +218,18 @@ pub fn now() -> Ticks {
     if is_recording() { CLOCK.now() } else { 0 }
 }
 
+/// The current ticks, whether or not recording is on.
+#[inline]
+pub fn ticks() -> Ticks {
+    CLOCK.now()
+}
+
+/// Whether recording has been on from `start` until now.
+#[inline]
+pub fn has_recorded_since(start: Ticks) -> bool {
+    (1..=start).contains(&RECORDING_SINCE.load(Ordering::Relaxed))
+}
+
 /// The current moment on the recorder's clock.
 pub fn anchor() -> Anchor {
     CLOCK.anchor()
@@ -241,8 +253,7 @@ fn push<T: Copy>(
     ring: impl Fn(&mut Producers) -> &mut Producer<T>,
     list: fn(&mut Batch) -> &mut Vec<T>,
 ) {
-    let since = RECORDING_SINCE.load(Ordering::Relaxed);
-    if since == 0 || start < since {
+    if !has_recorded_since(start) {
         return;
     }
     let stored = PRODUCERS.try_with(|rings| {

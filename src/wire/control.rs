@@ -97,6 +97,7 @@ pub fn write(control: Control) -> Header {
                 Inquiry::Attach => (3, 0),
                 Inquiry::Read(offset) => (4, offset),
                 Inquiry::Drain(rank) => (6, rank.into()),
+                Inquiry::Summary => (7, 0),
                 Inquiry::StartCapture(CaptureFormat::Binary) => (5, 0),
             };
             Header { head, request: true, ..Header::extended(Purpose::Inquiry, Extension { offset, ..none }) }
@@ -210,6 +211,7 @@ fn inquiry(head: i32, offset: u64) -> Result<Inquiry> {
         4 => Inquiry::Read(offset),
         5 => Inquiry::StartCapture(CaptureFormat::Binary),
         6 => Inquiry::Drain(offset.min(MAX_GROUP_SIZE.into()) as u32),
+        7 => Inquiry::Summary,
         other => bail!("this node does not know inquiry {other}; it may be older than the tool that asks"),
     })
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::completions::Completions;
+use super::pushes::LastPush;
 use super::relay_lanes::RelayLanes;
 use crate::base::limits::ensure_memory;
 use crate::base::{Buffer, Error, Result, bail, ensure, error};
@@ -40,6 +41,7 @@ pub struct Entry {
     /// What compression has rounded away so far.
     pub residual: Option<Box<Buffer>>,
     pub pushes: u64,
+    pub last_push: LastPush,
     /// Unknown until it is first recorded.
     pub trace_name: Name,
     /// The slot of its latest operation, if that has not finished.
@@ -240,6 +242,7 @@ impl Directory {
             compression: self.compression.filter(|_| layout.dtype == DType::F32 && !layout.is_sparse()),
             residual: None,
             pushes: 0,
+            last_push: LastPush::never(layout.bytes()),
             trace_name: Name::UNKNOWN,
             last_operation: None,
             expects_pull: false,

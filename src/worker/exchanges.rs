@@ -25,11 +25,16 @@ impl Operations {
         out: &mut Outbox,
     ) -> Result<Outcome> {
         member.check_running()?;
-        self.store(store)?;
+        let is_async = self.store(store)?.is_async;
         if !exchange.kind.is_lookup() {
             member.check_admitted()?;
         }
         let Exchange { server, kind, tables, label, round, request, reply } = exchange;
+        if kind == RequestKind::Step {
+            let first = tables.first().copied().unwrap_or(0);
+            self.pushes.count_table_step((store, first), round, request.len(), is_async);
+        }
+        self.pushes.has_pulled |= kind.is_lookup();
         let outcome = Outcome::default();
         let open = OpenExchange {
             store,
@@ -146,6 +151,7 @@ impl Operations {
         if let Some(directory) = self.stores.get_mut(&open.store) {
             directory.completions.close(open.in_store);
         }
+        self.pushes.progress.answered += u64::from(open.kind == RequestKind::Step);
         let failure = |error: Error| match open.kind.is_lookup() {
             true => Failure::Lookup(error),
             false => Failure::Step(self.engine.fail(error.prefixed("a step failed"))),

@@ -22,6 +22,7 @@ mod operations;
 mod pauses;
 mod payload;
 mod progress;
+mod pushes;
 mod relay_lanes;
 mod shard_request;
 mod transfer;

@@ -124,6 +124,12 @@ impl Op {
         self.is_fused
     }
 
+    /// Whether it pushes a step's values, and not a key's first.
+    #[inline]
+    pub fn is_push(&self) -> bool {
+        matches!(self.operation, Operation::Push | Operation::PushPull)
+    }
+
     pub fn claims(&self) -> impl Iterator<Item = &Claim> {
         self.inputs.iter().chain(&self.targets)
     }

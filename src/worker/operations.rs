@@ -15,6 +15,7 @@ use super::held::HeldPushes;
 use super::ids::Ids;
 use super::labels::RequestLabels;
 use super::operation::{Launch, Op, Position};
+use super::pushes::PushCounter;
 use super::shard_request::Answer;
 use super::transfer::Transfer;
 use crate::base::clock::Ticks;
@@ -41,6 +42,7 @@ pub struct Operations {
     pub(super) held: HeldPushes,
     pub(super) exchanges: Exchanges,
     pub(super) issued: u64,
+    pub pushes: PushCounter,
     ids: Ids,
     /// The capture that requests ask the servers to follow, or 0.
     pub capture: u32,
@@ -75,6 +77,7 @@ impl Operations {
             held: HeldPushes::default(),
             exchanges: Exchanges::default(),
             issued: 0,
+            pushes: PushCounter::default(),
             ids: Ids::default(),
             capture: 0,
             flight: Flight::default(),
@@ -90,6 +93,7 @@ impl Operations {
     pub fn remove_store(&mut self, store: StoreId) {
         if self.has_passed(&self.watermark(Some(store))) {
             self.stores.remove(&store);
+            self.pushes.forget(store);
         }
     }
 
@@ -182,6 +186,7 @@ impl Operations {
         if let ([], [target], true) = (transfer.sources, transfer.targets, is_plain)
             && self.join_push((store, index), target, member, out)
         {
+            self.pushes.has_pulled = true;
             return Ok(());
         }
         let mut enqueue = |this: &mut Self, operation, transfer| {
@@ -210,7 +215,8 @@ impl Operations {
         out: &mut Outbox,
     ) -> Result<()> {
         let directory = self.stores.get_mut(&store).ok_or_else(freed)?;
-        directory.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
+        let is_push = matches!(operation, Operation::Push | Operation::PushPull);
+        directory.pushes += u64::from(is_push);
         let position = Position {
             store,
             key: key as u32,
@@ -227,6 +233,10 @@ impl Operations {
             self.probe.now(),
         ));
         let (_, entry) = directory.keys.get_mut(key);
+        if is_push {
+            self.pushes.count(&mut entry.last_push, directory.is_async);
+        }
+        self.pushes.has_pulled |= operation.pulls();
         self.slots[slot].may_go_in_pieces = self.engine.gpus.are_in_use()
             && member.features().pieces
             && entry.is_plain()
@@ -272,6 +282,7 @@ impl Operations {
             }
             return Attempt::Pending;
         };
+        self.pushes.progress.sent += u64::from(op.is_push());
         op.inherited = entry.fault.take_if(|_| op.operation.pulls()).filter(Fault::is_unreported);
         // A pushpull's own push still goes out, or the other workers would wait for it.
         if op.inherited.is_some() && op.operation == Operation::Pull {
@@ -315,6 +326,7 @@ impl Operations {
         let op = &mut self.slots[slot];
         let directory = self.stores.get_mut(&op.position.store).expect("a store is drained before it goes");
         directory.completions.close(op.position.in_store);
+        self.pushes.progress.answered += u64::from(op.is_push());
         let (key, entry) = directory.keys.get_mut(op.position.key as usize);
         match (op.conclude(&self.engine), &mut self.finite, op.targets.first()) {
             (Some(fault), ..) if !op.operation.pulls() => entry.fault = Some(fault),
@@ -361,7 +373,7 @@ impl Operations {
             ..trace::Request::begun(Side::Worker, op.operation, entry.trace_name, op.issued)
         });
         let may_be_summed = id == op.id
-            && matches!(op.operation, Operation::Push | Operation::PushPull)
+            && op.is_push()
             && matches!(entry.route, Some(Ok(Route { is_host_summed: true, .. })));
         let ends_round = may_be_summed
             && answer.is_ok()

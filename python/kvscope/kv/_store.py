@@ -322,6 +322,14 @@ class KVStore(KVStoreBase):
         """Merges the latest capture of every node into one timeline on this machine."""
         self._call("KVScopeCollectProfile", c_string(filename))
 
+    def stats(self) -> dict[str, Any]:
+        """The job's recent step time, its split and the current findings, as `kvscope status` gives them.
+
+        It needs no capture. It asks every worker and server, so call it on one rank, and not in every step.
+        """
+        text = call_out(c_char_p, "KVScopeGetStats", self._checked_handle())
+        return dict(json.loads(text))
+
     def close(self) -> None:
         """Finishes the store's operations and frees it. With its last, a worker waits for the others."""
         handle, self._handle = self._handle, None

@@ -18,6 +18,7 @@ from .._watch.patching import leave_uncompiled
 from ._recording import blocking
 from ._serial import SerialThread
 from ._streams import use_own_stream
+from ._waits import counted
 
 # How long callbacks may hold up the end of the program.
 _EXIT_SECONDS = 5
@@ -95,7 +96,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         if self.completer:
             # A callback that PyTorch itself runs, as after `collect_all`, is on that very thread.
             self.completer.run_until(self.done)
-        return self._ended.is_set() or self.done() or bool(blocking(self._ended.wait)(seconds))
+        return self._ended.is_set() or self.done() or bool(blocking(counted(self._ended.wait))(seconds))
 
     def wait(self) -> Any:
         self.wait_for_end()

@@ -22,7 +22,7 @@ def watch(directory: str | os.PathLike[str] | None = None) -> None:
 
 
 def watch_if_capturing(step: int) -> None:
-    """A job that nobody profiles is left unpatched."""
+    """A job that nobody profiles does without the recorder."""
     if _watch.current() is None and _CAPTURES.now():
         _watch.install(_CAPTURES, step)
 

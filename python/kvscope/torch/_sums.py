@@ -20,6 +20,7 @@ from ._futures import Future, callback_depth
 from ._recording import blocking, record_collective
 from ._serial import SerialThread
 from ._transfer import Collective, Cut, Transfer, end_job
+from ._waits import count_waits
 
 # How long sums that are under way may hold up the end of a group or of the program.
 _CLOSE_SECONDS = 5
@@ -49,6 +50,8 @@ class Summer:
         self._watchdog = SerialThread("kvscope-timeouts")
         self._is_watched = False
         _summers.add(self)
+        if store._is_job:
+            count_waits()
 
     def is_busy(self) -> bool:
         return any(lane.thread.unfinished for lane in list(self._lanes.values()))

@@ -4,17 +4,13 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::choose_phases;
 use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
 use crate::analysis::statistics::mean;
 use crate::analysis::store::RecordedStore;
-use crate::timeline::activity::{Activity, GC_PHASE, Span, difference, union};
+use crate::timeline::activity::{Activity, Span, difference, union};
 use crate::timeline::{ProcessTrace, Recording, RequestRecord, number_collectives};
 use crate::trace::Operation;
-
-/// The phases that come first in a report, if a job has them.
-const USUAL_PHASES: [&str; 4] = ["data", "forward", "backward", "optimizer"];
-/// Those with less time than these count as [`OTHER_PHASE`].
-const MOST_PHASES: usize = 12;
 
 pub fn read<'a>(
     recording: &Recording,
@@ -22,7 +18,7 @@ pub fn read<'a>(
     store: Option<&RecordedStore>,
 ) -> Run<'a> {
     let activities: Vec<&Activity> = processes.iter().map(|process| &process.activity).collect();
-    let (phases, places) = choose_phases(&activities, &recording.span_names);
+    let (phases, places) = number_phases(&activities, &recording.span_names);
     let mut run = Run {
         phases,
         is_async: store.is_some_and(|store| store.job.is_async)
@@ -72,21 +68,16 @@ pub fn read<'a>(
 }
 
 /// The run's phases, and the place among them of each name's number.
-fn choose_phases(activities: &[&Activity], names: &[String]) -> (Vec<String>, FxHashMap<u32, u32>) {
+fn number_phases(activities: &[&Activity], names: &[String]) -> (Vec<String>, FxHashMap<u32, u32>) {
     let mut totals = BTreeMap::<u32, f64>::new();
     for span in activities.iter().flat_map(|activity| &activity.phases) {
         *totals.entry(span.number).or_default() += span.length() as f64;
     }
     let name = |number: u32| &*names[number as usize];
-    let mut chosen: Vec<u32> = totals.keys().copied().filter(|&number| name(number) != OTHER_PHASE).collect();
-    chosen.sort_by(|a, b| totals[b].total_cmp(&totals[a]));
-    chosen.truncate(MOST_PHASES);
-    chosen.sort_by_key(|&number| {
-        let usual = USUAL_PHASES.iter().position(|&phase| phase == name(number));
-        (usual.unwrap_or(usize::MAX), name(number) == GC_PHASE, name(number))
-    });
-    let phases = chosen.iter().map(|&number| name(number)).chain([OTHER_PHASE]).map(str::to_owned).collect();
-    (phases, chosen.into_iter().zip(0..).collect())
+    let phases = choose_phases(totals.iter().map(|(&number, &total)| (name(number), total)).collect());
+    let place = |number: u32| phases.iter().position(|phase| phase == name(number) && phase != OTHER_PHASE);
+    let places = totals.keys().filter_map(|&number| Some((number, place(number)? as u32))).collect();
+    (phases, places)
 }
 
 /// Each worker's steps, from the best source that all of them have.

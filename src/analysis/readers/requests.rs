@@ -1,7 +1,7 @@
 //! A run as a store's requests alone show it. A worker computes from its last reply until its next pushes, and is
 //! taken to be blocked from then until their last reply.
 
-use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
+use crate::analysis::run::{Run, Transfer, Worker};
 use crate::analysis::statistics::{median, steady_mean};
 use crate::analysis::store::{RecordedStore, WorkerStep};
 use crate::timeline::activity::Span;
@@ -33,7 +33,7 @@ pub fn read<'a>(store: &RecordedStore<'a>) -> Run<'a> {
     // Whoever's reply left a narrow link last starts late, and the servers cannot see who that is.
     let unseen = typical(&|step| step.unseen).into_iter().fold(0.0, f64::max);
 
-    let mut run = Run { phases: vec![OTHER_PHASE.to_owned()], is_async: job.is_async, ..Run::default() };
+    let mut run = Run { is_async: job.is_async, ..Run::empty() };
     let between_pushes = typical(&|step| (step.to_last_push - computing(step) - step.receiving).max(0.0));
     run.doubt_ms = between_pushes.into_iter().reduce(f64::min).unwrap_or(0.0);
     let mut exchanges = 0..;

@@ -10,9 +10,9 @@ use crate::analysis::statistics::median;
 use crate::timeline::RequestRecord;
 
 /// A smaller push may arrive in one read, and so says nothing of the rate.
-const TIMED_BYTES: f32 = 100e3;
+pub const TIMED_BYTES: f32 = 100e3;
 /// The most that Linux lets a socket hold unsent, by default.
-const SOCKET_BYTES: f64 = 4.2e6;
+pub const SOCKET_BYTES: f64 = 4.2e6;
 
 /// When the last reply of each round arrives, on the timeline's clock.
 pub struct ReplyArrivals {

@@ -6,7 +6,7 @@ use super::job::RecordedJob;
 use super::links::{LEAST_DELAY_MS, SLOW_RATE, WorkerLink, is_throttled};
 use super::steps::{ServerStep, Steps};
 use crate::analysis::diagnosis::Diagnosis;
-use crate::analysis::report::{Evidence, Finding, Report};
+use crate::analysis::report::{Evidence, Finding, KeySizes, Report};
 use crate::analysis::statistics::{median, persistent, steady_mean};
 use crate::analysis::text::{human_bytes, human_ms};
 
@@ -16,7 +16,6 @@ const LEAST_ROUNDS: usize = 5;
 const REQUEST_BYTES: f64 = 8e3;
 /// The most that a call for one key takes of the caller's own time.
 const CALL_MS: f64 = 0.05;
-const SMALL_KEY_BYTES: u64 = 16_000;
 const MANY_KEYS: usize = 32;
 /// A server is hot when it holds this many times its fair share.
 const HOT: f64 = 1.3;
@@ -242,14 +241,8 @@ impl Examination<'_> {
     }
 
     fn examine_keys(&mut self) {
-        let keys = &self.report.keys;
-        let small: Vec<f64> = keys
-            .iter()
-            .filter(|key| key.bytes < SMALL_KEY_BYTES && !key.is_tables)
-            .map(|key| key.bytes as f64)
-            .collect();
-        let overhead = small.len() as f64 * REQUEST_BYTES;
-        let bytes = keys.iter().map(|key| key.bytes as f64).sum::<f64>();
+        let KeySizes { bytes, small_keys, small_key_bytes } = self.report.key_sizes;
+        let overhead = small_keys as f64 * REQUEST_BYTES;
         let exchanges = self
             .steps
             .workers
@@ -259,15 +252,15 @@ impl Examination<'_> {
         if self.diagnosis.run.has_exact_waits {
             // The calls themselves are own time, which a replay cannot tell from the program's.
             exchange =
-                exchange.min(self.diagnosis.shorten_transfers(f64::MAX).ms + small.len() as f64 * CALL_MS);
+                exchange.min(self.diagnosis.shorten_transfers(f64::MAX).ms + small_keys as f64 * CALL_MS);
         }
         let explained: f64 = self.findings.iter().map(|finding| finding.ms_per_step).sum();
         let cost = (exchange - explained) * overhead / (overhead + bytes);
-        if small.len() >= MANY_KEYS && overhead >= bytes && cost >= self.diagnosis.shared_threshold() {
+        if small_keys >= MANY_KEYS && overhead >= bytes && cost >= self.diagnosis.shared_threshold() {
             let message = format!(
                 "{} keys of {} or so each make a request of their own, which costs about {} ms per step. Pack small tensors into a few large keys.",
-                small.len(),
-                human_bytes(median(small.iter().copied()).unwrap_or(0.0)),
+                small_keys,
+                human_bytes(small_key_bytes),
                 human_ms(cost)
             );
             let evidence = Evidence::pair("the requests", cost, "their data", exchange - explained - cost);

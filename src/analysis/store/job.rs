@@ -16,6 +16,7 @@ pub struct JobRequest<'a> {
     pub request: &'a RequestRecord,
 }
 
+#[derive(Default)]
 pub struct RecordedJob<'a> {
     pub keys: &'a [String],
     /// Which of those stand for some growing tables.
@@ -30,7 +31,7 @@ pub struct RecordedJob<'a> {
     pub round_trips: BTreeMap<(usize, usize), f64>,
     pub notes: Vec<String>,
     /// By rank, as its nodes say. Empty if they are even.
-    shares: &'a [f64],
+    shares: BTreeMap<u32, f64>,
     processes: Vec<&'a ProcessTrace>,
     has_server_traces: bool,
 }
@@ -70,7 +71,7 @@ impl<'a> RecordedJob<'a> {
             survives_losses: busiest.origin.incarnation.is_some(),
             round_trips: BTreeMap::new(),
             notes: Vec::new(),
-            shares: &busiest.origin.shares,
+            shares: (0..).zip(busiest.origin.shares.iter().copied()).collect(),
             has_server_traces: recorded("server").any(|process| !process.requests.is_empty()),
             processes: processes.clone(),
         };
@@ -91,6 +92,12 @@ impl<'a> RecordedJob<'a> {
         }
         job.measure_round_trips(recording);
         Some(job)
+    }
+
+    /// A job of these ranks. Each server comes with its share.
+    pub fn without_requests(workers: &[u32], servers: impl Iterator<Item = (u32, f64)>) -> Self {
+        let shares: BTreeMap<u32, f64> = servers.map(|(rank, share)| (rank, if share > 0.0 { share.min(1e9) } else { 0.0 })).collect();
+        Self { workers: workers.to_vec(), servers: shares.keys().copied().collect(), shares, ..Self::default() }
     }
 
     /// The kernel's figure serves where there is one. That from the requests also includes the time
@@ -136,7 +143,7 @@ impl<'a> RecordedJob<'a> {
 
     /// The part of the bytes that a server is meant to get, among those in the recording.
     pub fn fair_share(&self, server: usize) -> f64 {
-        let share = |&rank: &u32| self.shares.get(rank as usize).copied().unwrap_or(1.0);
+        let share = |rank: &u32| self.shares.get(rank).copied().unwrap_or(1.0);
         share(&self.servers[server]) / self.servers.iter().map(share).sum::<f64>()
     }
 

@@ -31,10 +31,9 @@ pub fn is_throttled(bytes: f64, ms: f64, usual_ms: f64) -> bool {
     ms >= if bytes / ms < SLOW_RATE { 2.0 } else { 8.0 } * usual_ms
 }
 
-pub fn compare(job: &RecordedJob, steps: &Steps) -> Vec<WorkerLink> {
-    let mut readers = vec![false; job.servers.len()];
-    job.at_servers().for_each(|record| readers[record.server] |= record.request.is_push());
-    let readers = readers.iter().filter(|&&reads| reads).count().max(1) as f64;
+/// `readers` is how many servers get pushes.
+pub fn compare(job: &RecordedJob, steps: &Steps, readers: usize) -> Vec<WorkerLink> {
+    let readers = readers.max(1) as f64;
     let typical = |worker: usize, figure: fn(&super::steps::WorkerStep) -> f64| {
         median(steps.workers[worker].iter().map(figure)).unwrap_or(0.0)
     };

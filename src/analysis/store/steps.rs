@@ -16,18 +16,18 @@ const BLOCK: u32 = 50;
 
 /// When one worker's requests of one step happened, in milliseconds.
 #[derive(Clone, Copy)]
-struct StepTimes {
-    pushes: u32,
-    bytes: f64,
-    has_pull: bool,
-    first_push: f64,
-    last_push: f64,
+pub struct StepTimes {
+    pub pushes: u32,
+    pub bytes: f64,
+    pub has_pull: bool,
+    pub first_push: f64,
+    pub last_push: f64,
     /// When the last push was whole.
-    pushed: f64,
+    pub pushed: f64,
     /// When that was answered, and when its first lookup in a growing table began.
-    answered: f64,
-    first_lookup: Option<f64>,
-    done: f64,
+    pub answered: f64,
+    pub first_lookup: Option<f64>,
+    pub done: f64,
 }
 
 impl StepTimes {
@@ -44,28 +44,46 @@ impl StepTimes {
     };
 
     fn add(&mut self, request: &RequestRecord, is_tables: bool, ms: impl Fn(f32) -> f64) {
+        let mut times = Self { has_pull: request.operation.pulls(), done: ms(request.end), ..Self::EMPTY };
         if request.is_push() {
-            self.pushes += 1;
-            self.bytes += f64::from(request.bytes);
-            (self.first_push, self.last_push) = (self.first_push.min(ms(0.0)), self.last_push.max(ms(0.0)));
-            self.pushed = self.pushed.max(ms(request.ready));
-            self.answered = self.answered.max(ms(request.end));
+            times.pushes = 1;
+            times.bytes = f64::from(request.bytes);
+            times.first_push = ms(0.0);
+            times.last_push = times.first_push;
+            times.pushed = ms(request.ready);
+            times.answered = times.done;
         } else if is_tables {
-            self.first_lookup = Some(self.first_lookup.unwrap_or(f64::MAX).min(ms(0.0)));
+            times.first_lookup = Some(ms(0.0));
         }
-        self.has_pull |= request.operation.pulls();
-        self.done = self.done.max(ms(request.end));
+        self.absorb(times);
+    }
+
+    /// Adds more requests of the same step.
+    pub fn absorb(&mut self, more: Self) {
+        self.pushes = self.pushes.saturating_add(more.pushes);
+        self.bytes += more.bytes;
+        self.has_pull |= more.has_pull;
+        self.first_push = self.first_push.min(more.first_push);
+        self.last_push = self.last_push.max(more.last_push);
+        self.pushed = self.pushed.max(more.pushed);
+        self.answered = self.answered.max(more.answered);
+        self.first_lookup = self.first_lookup.into_iter().chain(more.first_lookup).reduce(f64::min);
+        self.done = self.done.max(more.done);
     }
 }
 
 #[derive(Clone, Copy)]
-struct WorkerCell {
+pub struct WorkerCell {
     /// As the servers saw it, and as the worker did.
-    served: StepTimes,
-    own: StepTimes,
-    receiving: f64,
+    pub served: StepTimes,
+    pub own: StepTimes,
+    pub receiving: f64,
     /// When its last reply is thought to have arrived, if it has no trace to say.
-    delivered: f64,
+    pub delivered: f64,
+}
+
+impl WorkerCell {
+    pub const EMPTY: Self = Self { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
 }
 
 /// One server's part in one step, in milliseconds.
@@ -78,7 +96,7 @@ pub struct ServerStep {
     pub lookup: f64,
     /// From when every worker had begun to push until its last reply. Without rounds: for the first worker.
     pub busy: f64,
-    done: Option<f64>,
+    pub done: Option<f64>,
 }
 
 /// One worker's part in one step, in milliseconds.
@@ -120,12 +138,23 @@ pub struct Steps {
     origin: i64,
 }
 
-type Cells = BTreeMap<u32, (Vec<WorkerCell>, Vec<ServerStep>)>;
+/// By round.
+pub type Cells = BTreeMap<u32, (Vec<WorkerCell>, Vec<ServerStep>)>;
 
 impl Steps {
     pub fn gather(job: &RecordedJob) -> Self {
         let mut notes = Vec::new();
         let (cells, origin) = fill_cells(job, &mut notes);
+        let trips = if job.at_servers().any(|record| record.request.operation == Operation::Push) {
+            2.0
+        } else {
+            1.0
+        };
+        Self::measure(job, &cells, origin, trips, notes)
+    }
+
+    /// The times in the `cells` are in milliseconds since the `origin`.
+    pub fn measure(job: &RecordedJob, cells: &Cells, origin: i64, trips: f64, notes: Vec<String>) -> Self {
         let usual = |count: &dyn Fn(&WorkerCell) -> u32, worker: usize| {
             median(
                 cells
@@ -138,17 +167,12 @@ impl Steps {
             .map(|at| (usual(&|cell| cell.served.pushes, at), usual(&|cell| cell.own.pushes, at)))
             .collect();
         let timed_by_workers = usual.iter().all(|(_, own)| own.is_some());
-        let trips = if job.at_servers().any(|record| record.request.operation == Operation::Push) {
-            2.0
-        } else {
-            1.0
-        };
         let workers = vec![Vec::new(); job.workers.len()];
         let servers = vec![Vec::new(); job.servers.len()];
         let mut steps =
             Self { workers, servers, timed_by_workers, trips, notes, is_async: job.is_async, origin };
 
-        for (&number, (workers, servers)) in &cells {
+        for (&number, (workers, servers)) in cells {
             let Some((earlier, _)) = number.checked_sub(1).and_then(|before| cells.get(&before)) else {
                 continue;
             };
@@ -279,8 +303,6 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> (Cells, i64) {
             && request.round > 0
             && (request.round.saturating_sub(first_round) / BLOCK).is_multiple_of(stride)
     };
-    let empty =
-        WorkerCell { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
     let recorded: BTreeSet<usize> = job.at_workers().map(|record| record.worker).collect();
     let arrivals = (job.has_server_traces() && recorded.len() < job.workers.len())
         .then(|| ReplyArrivals::estimate(job, wanted));
@@ -294,7 +316,7 @@ fn fill_cells(job: &RecordedJob, notes: &mut Vec<String>) -> (Cells, i64) {
             continue;
         }
         let (workers, servers) = cells.entry(request.round).or_insert_with(|| {
-            (vec![empty; job.workers.len()], vec![ServerStep::default(); job.servers.len()])
+            (vec![WorkerCell::EMPTY; job.workers.len()], vec![ServerStep::default(); job.servers.len()])
         });
         let cell = &mut workers[worker];
         let server = &mut servers[server];

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use super::RecordedStore;
 use super::job::{JobRequest, RecordedJob};
 use super::steps::{ServerStep, Steps};
-use crate::analysis::report::{KeyRow, ServerRow};
-use crate::analysis::statistics::steady_mean;
+use crate::analysis::report::{KeyRow, KeySizes, ServerRow};
+use crate::analysis::statistics::{median, steady_mean};
+use crate::trace::summary::SMALL_KEY_BYTES;
 
 /// The pushes of one key to one server, added up.
 #[derive(Default)]
@@ -32,6 +33,15 @@ pub fn tabulate(RecordedStore { job, steps, .. }: &RecordedStore) -> (Vec<Server
         total.update_ns += f64::from(request.update);
     }
     (server_rows(job, steps, &totals), key_rows(job, &totals))
+}
+
+pub fn measure_sizes(keys: &[KeyRow]) -> KeySizes {
+    let small = || keys.iter().filter(|key| key.bytes < SMALL_KEY_BYTES && !key.is_tables);
+    KeySizes {
+        bytes: keys.iter().map(|key| key.bytes as f64).sum(),
+        small_keys: small().count(),
+        small_key_bytes: median(small().map(|key| key.bytes as f64)).unwrap_or(0.0),
+    }
 }
 
 fn server_rows(

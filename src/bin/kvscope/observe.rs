@@ -15,6 +15,7 @@ use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::console::{print_error, try_print, warn};
+use crate::report_text::performance_text;
 use crate::resilience_text::resilience_text;
 use crate::text::{table, wrap};
 use crate::traces::finish_capture;
@@ -198,5 +199,6 @@ fn status_text(status: &JobStatus) -> String {
             .iter()
             .filter_map(|node| Some(format!("{} does not answer: {}\n", node.node, node.error.as_ref()?))),
     );
+    text.extend(status.performance.as_ref().map(performance_text));
     text
 }

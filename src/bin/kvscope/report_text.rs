@@ -1,6 +1,6 @@
-//! A report as text for a terminal, for `report` and for the end of a capture.
+//! A report as text for a terminal, for `report` and for the end of a capture. `status` shows a running job's the same way.
 
-use kvscope::internal::{Report, Table, TableKind, human_ms};
+use kvscope::internal::{Finding, Performance, PhaseTime, Report, Split, Table, TableKind, human_ms};
 
 use crate::text::{printable, table, wrap};
 
@@ -8,27 +8,42 @@ const SHOWN_KEYS: usize = 10;
 
 pub fn report_text(report: &Report) -> String {
     let mut text = report.headline() + "\n\n";
-    for (place, finding) in (1..).zip(&report.findings) {
-        text += &wrap(&format!("{place}. "), &printable(&finding.message));
-    }
-    if report.findings.is_empty() {
-        text += &wrap("", &report.all_clear());
-    }
+    text += &findings_text(&report.findings, &report.all_clear());
     text.extend(report.remarks.iter().map(|remark| wrap("Remark: ", &printable(&remark.message))));
-    text.extend(report.notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))));
+    text += &notes_text(&report.notes);
     if !report.workers.is_empty() {
-        text += &breakdown(report);
+        text += &breakdown(report.step_ms, report.split, &report.phases);
     }
     text.extend(report.text_tables(SHOWN_KEYS).into_iter().map(|whole| table(&abridge(report, whole))));
     text
 }
 
+pub fn performance_text(performance: &Performance) -> String {
+    let mut text = format!("\n{}\n\n", performance.headline());
+    text += &findings_text(&performance.findings, &performance.all_clear());
+    text += &notes_text(&performance.notes);
+    if performance.recent_steps > 0 {
+        text += &breakdown(performance.step_ms, performance.split, &performance.phases);
+    }
+    text
+}
+
+fn findings_text(findings: &[Finding], all_clear: &str) -> String {
+    if findings.is_empty() {
+        return wrap("", all_clear);
+    }
+    (1..).zip(findings).map(|(place, finding)| wrap(&format!("{place}. "), &printable(&finding.message))).collect()
+}
+
+fn notes_text(notes: &[String]) -> String {
+    notes.iter().map(|note| wrap("Note: ", &(printable(note) + "."))).collect()
+}
+
 /// The parts of the step, with the phases under compute.
-fn breakdown(report: &Report) -> String {
-    let [compute, blocked @ ..] = report.split.parts().map(|(name, ms)| (name.to_owned(), ms));
+fn breakdown(step_ms: f64, split: Split, phases: &[PhaseTime]) -> String {
+    let [compute, blocked @ ..] = split.parts().map(|(name, ms)| (name.to_owned(), ms));
     let blocked = blocked.into_iter().filter(|&(_, ms)| ms > 0.0);
-    let phases = report
-        .phases
+    let phases = phases
         .iter()
         .filter(|time| time.ms >= 0.0005)
         .map(|time| (format!("  {}", printable(&time.phase)), time.ms));
@@ -36,7 +51,7 @@ fn breakdown(report: &Report) -> String {
     let width = rows.iter().map(|(name, _)| name.chars().count() + 1).max().unwrap_or(0).clamp(26, 50);
     let mut text = "\nWhere a step goes\n".to_owned();
     for (name, ms) in rows {
-        let share = ms / report.step_ms.max(1e-9);
+        let share = ms / step_ms.max(1e-9);
         let bar = "#".repeat((30.0 * share.min(1.0)).round() as usize);
         let line = format!("  {name:<width$}{:>8} ms {:>4.0}%  {bar}", human_ms(ms), 100.0 * share);
         text.extend([line.trim_end(), "\n"]);

@@ -12,6 +12,7 @@ use super::queue::{Batch, Direction, Job, Queue};
 use crate::base::{Bytes, Context, Error, Result};
 use crate::cuda::{Gpu, Stream};
 use crate::engine::{Engine, StorageId};
+use crate::trace::summary::steps::{self, Wait};
 use crate::trace::{Event, GPU_WAIT_CATEGORY, Name, recorder};
 
 const DIRECTIONS: [Direction; 2] = [Direction::ToHost, Direction::ToGpu];
@@ -100,17 +101,23 @@ impl Copier {
         let mut waiting = None::<(Instant, _)>;
         loop {
             let mut queue = self.queue.lock();
-            waiting.take_if(|_| queue.gates.is_empty());
+            if waiting.take_if(|_| queue.gates.is_empty()).is_some() {
+                steps::set_waiting(Wait::Gpu, false);
+            }
             self.has_closed_gates.wait_while(&mut queue, |queue| queue.gates.is_empty());
             let gates = queue.gates.firsts();
             drop(queue);
             let ended: Vec<_> = gates.iter().filter_map(|gate| Some((gate, gate.poll()?))).collect();
             if ended.is_empty() {
-                let (since, _) = waiting.get_or_insert_with(|| (Instant::now(), recorder::now()));
+                let (since, _) = waiting.get_or_insert_with(|| {
+                    steps::set_waiting(Wait::Gpu, true);
+                    (Instant::now(), recorder::now())
+                });
                 std::thread::sleep(poll_period(since.elapsed()));
                 continue;
             }
-            if let Some((_, start @ 1..)) = waiting.take() {
+            if let Some((_, start)) = waiting.take() {
+                steps::set_waiting(Wait::Gpu, false);
                 recorder::record(Event::Span { name, start, end: recorder::now() });
             }
             self.change(|queue| ended.into_iter().for_each(|(gate, outcome)| queue.open(gate, outcome)));

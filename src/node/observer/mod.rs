@@ -5,6 +5,7 @@ mod drain;
 mod hang;
 mod job;
 mod local;
+mod performance;
 mod resilience;
 mod status;
 mod targets;
@@ -12,6 +13,7 @@ mod traces;
 
 pub use self::job::{Census, Observer};
 pub use self::local::local_schedulers;
+pub use self::performance::performance;
 pub use self::resilience::{EventStatus, ResilienceStatus};
 pub use self::status::{JobStatus, NodeStatus};
 pub use self::traces::{Gathered, collect};

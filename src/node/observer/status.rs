@@ -6,12 +6,14 @@ use serde::Serialize;
 
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
+use super::performance;
 use super::resilience::{ResilienceStatus, has_uneven_owners, state_of};
 use crate::analysis::{Performance, TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
 use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
+use crate::trace::summary::Summary;
 
 /// A whole job at one moment.
 #[derive(Serialize)]
@@ -64,6 +66,8 @@ pub struct Activity {
     pub open_rounds: Vec<OpenRound>,
     #[serde(skip)]
     tables: Vec<TableStats>,
+    #[serde(skip)]
+    summary: Option<Summary>,
 }
 
 impl Observer {
@@ -74,7 +78,7 @@ impl Observer {
         let Status { unregistered, barrier_waits_for, view, .. } = scheduler;
         let transport = &self.transport;
         let patience = self.patience();
-        let nodes = at_once(nodes, |Registration { node, address, stock }| {
+        let mut nodes = at_once(nodes, |Registration { node, address, stock }| {
             let asked = (!stock).then(|| {
                 measure(
                     NodeClient::open(&address, transport, patience)?
@@ -97,7 +101,11 @@ impl Observer {
         if view.as_ref().is_some_and(has_uneven_owners) {
             tables.iter_mut().for_each(|table| table.hot_server = None);
         }
-        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience, performance: None })
+        let summaries = nodes.iter_mut().map(|NodeStatus { node, activity, .. }| {
+            (node.as_str(), activity.as_mut().and_then(|activity| activity.summary.take()))
+        });
+        let performance = performance::explain(summaries).filter(|performance| performance.steps > 0);
+        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience, performance })
     }
 }
 
@@ -127,5 +135,6 @@ fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
         bytes_out_per_second: rate(traffic.bytes_out, before.bytes_out),
         open_rounds,
         tables,
+        summary: client.summary().ok(),
     })
 }

@@ -178,6 +178,7 @@ impl TableRounds {
         reply.note(|record| {
             record.key = key;
             record.operation = operation;
+            record.is_tables = true;
             record.sum = [started, policy.probe.now()];
             record.round = request.head.round;
             record.is_async = !policy.is_synchronous;

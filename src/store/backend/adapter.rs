@@ -14,7 +14,8 @@ use crate::store::checkpoint::Differences;
 use crate::store::interface::{Checkpoints, OptimizerCall, Optimizers, Store, Transfers};
 use crate::store::transfer_list::{Entries, TransferList};
 use crate::tensor::{Elements, Sum, View};
-use crate::trace::{Name, Operation, Request, Side, marks, recorder};
+use crate::trace::marks::Blocked;
+use crate::trace::{Name, Operation, Request, Side, recorder};
 use crate::worker::Transfer;
 
 struct Inner {
@@ -91,15 +92,13 @@ impl BackendStore {
 
         let (name, round) = self.call(|Inner { backend, keys }| {
             let value = &mut Tensor { layout, bytes: &mut bytes };
-            let called = recorder::now();
+            // A lone worker has nobody to wait for.
+            let blocked = (self.workers > 1).then(|| Blocked::since(recorder::now()));
             let exchanged = match operation {
                 Operation::Init => backend.broadcast(&text, value),
                 _ => backend.pushpull(&text, value, priority),
             };
-            // A lone worker has nobody to wait for.
-            if self.workers > 1 {
-                marks::record_blocked(called);
-            }
+            drop(blocked);
             exchanged.context(|| key)?;
             let (name, pushes) = keys.entry(text).or_insert_with_key(|text| (Name::of_key(text), 0));
             *pushes += u64::from(operation != Operation::Init);

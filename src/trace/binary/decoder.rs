@@ -195,6 +195,7 @@ impl<R: Read> Decoder<R> {
         let mut last = start;
         let mut time = |bit: u8| if measured & 1 << bit == 0 { Ok(0) } else { cursor.difference(&mut last) };
         Ok(Request {
+            is_tables: false,
             operation: pick(&OPERATIONS, flags & 3, "operation")?,
             side: pick(&SIDES, flags >> 2 & 3, "side of a request")?,
             is_async: flags & 1 << 4 != 0,

@@ -10,6 +10,7 @@ from ..._library import Error
 from ..._watch.patching import leave_uncompiled
 from ...kv import Differences, KVStore, Step
 from .._recording import skip_to_step, watch_if_capturing
+from .._waits import count_waits
 from .fixed import FixedRows
 from .growing import GrowingRows
 from .join import JoinableTables
@@ -47,6 +48,8 @@ class TableModule(torch.nn.Module, JoinableTables):  # type: ignore[misc]
         self._steps = 0
         prepare_messenger(rows.store)
         rows.store._call_on_admission(self._catch_up)
+        if rows.store._is_job:
+            count_waits()
 
     def _catch_up(self, step: Step) -> None:
         self._forget_lookups()
