@@ -34,13 +34,6 @@ groups:
         annotations:
           summary: "The job has made no step for {{ $value | humanizeDuration }}."
 
-      - alert: KvscopeNonFinite
-        expr: kvscope_findings{kind="non_finite"} > 0
-        labels:
-          severity: critical
-        annotations:
-          summary: "A push held NaN or infinity."
-
       - alert: KvscopeNodeUnreachable
         expr: kvscope_unreachable_nodes > 0
         for: 2m

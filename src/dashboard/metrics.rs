@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use super::snapshot::Snapshot;
-use crate::analysis::{KINDS, Performance};
+use crate::analysis::Performance;
 use crate::base::{Error, Result};
 use crate::node::observer::{JobStatus, ResilienceStatus};
 
@@ -41,8 +41,7 @@ impl Metrics {
         if job.steps > 0 {
             self.gauge("idle_seconds", "Time since the last step ended", job.idle_ms / 1e3);
         }
-        let count = |kind| job.findings.iter().filter(|finding| finding.kind == kind).count() as f64;
-        self.family("findings", "Current findings", ["kind"], KINDS.map(|kind| ([kind], count(kind))));
+        self.gauge("findings", "Current findings", job.findings.len() as f64);
         let costs = job.findings.iter().map(|finding| {
             ([finding.kind, finding.node.as_deref().unwrap_or_default()], finding.ms_per_step / 1e3)
         });

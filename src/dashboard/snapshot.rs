@@ -8,6 +8,8 @@ use crate::node::observer::JobStatus;
 
 /// How long past its interval an observation may take before the page says so.
 const GRACE: Duration = Duration::from_secs(4);
+/// A job's nodes leave one by one. So when it has ended, the fullest of its last few statuses is shown.
+const KEPT_STATUSES: usize = 3;
 
 pub enum Observation {
     Running(JobStatus),
@@ -28,65 +30,58 @@ pub enum JobState {
 
 pub struct Snapshot {
     pub state: JobState,
-    /// It stays when the job has ended.
-    pub status: Option<JobStatus>,
-    /// The one before, if every node answered then and some do not now. That is how an ordinary end looks.
-    last_whole: Option<JobStatus>,
+    /// The latest last. One stays when the job has ended.
+    statuses: Vec<JobStatus>,
     observed: Instant,
     interval: Duration,
 }
 
 impl Snapshot {
     pub fn new(interval: Duration) -> Self {
-        Self {
-            state: JobState::Awaited(None),
-            status: None,
-            last_whole: None,
-            observed: Instant::now(),
-            interval,
-        }
+        Self { state: JobState::Awaited(None), statuses: Vec::new(), observed: Instant::now(), interval }
     }
 
     /// Returns a sentence if the job's state has changed.
     pub fn update(&mut self, observation: Observation) -> Option<String> {
-        let is_whole = |status: &JobStatus| status.nodes.iter().all(|node| node.error.is_none());
         let state = match observation {
             Observation::Running(status) => {
-                let is_partial = !is_whole(&status);
-                self.last_whole = self.status.replace(status).filter(|old| is_partial && is_whole(old));
+                let kept = if self.state == JobState::Running { KEPT_STATUSES - 1 } else { 0 };
+                self.statuses.drain(..self.statuses.len().saturating_sub(kept));
+                self.statuses.push(status);
                 JobState::Running
             }
             Observation::Ended(status) => {
-                self.status = Some(status);
+                self.statuses = vec![status];
                 JobState::Ended(None)
             }
             Observation::Absent(_) if matches!(self.state, JobState::Ended(_)) => return None,
+            Observation::Absent(cause) if self.statuses.is_empty() => JobState::Awaited(Some(cause)),
             Observation::Absent(cause) => {
-                self.status = self.last_whole.take().or(self.status.take());
-                if self.status.is_some() {
-                    JobState::Ended(Some(cause))
-                } else {
-                    JobState::Awaited(Some(cause))
-                }
+                let answers = |status: &JobStatus| status.nodes.iter().filter(|node| node.activity.is_some()).count();
+                let fullest = self.statuses.drain(..).max_by_key(|status| (status.performance.is_some(), answers(status)));
+                self.statuses.extend(fullest);
+                JobState::Ended(Some(cause))
             }
         };
-        if state == JobState::Running || state != self.state {
-            self.observed = Instant::now();
-        }
+        self.observed = Instant::now();
         let has_changed = std::mem::replace(&mut self.state, state) != self.state;
         has_changed.then(|| self.state.sentence())
     }
 
+    pub fn status(&self) -> Option<&JobStatus> {
+        self.statuses.last()
+    }
+
     pub fn performance(&self) -> Option<&Performance> {
-        self.status.as_ref()?.performance.as_ref()
+        self.status()?.performance.as_ref()
     }
 
     /// The status, unless the job has ended.
     pub fn current(&self) -> Option<&JobStatus> {
-        self.status.as_ref().filter(|_| self.state == JobState::Running)
+        self.status().filter(|_| self.state == JobState::Running)
     }
 
-    /// Since the job was last seen running, or its state last changed.
+    /// Since the last observation.
     pub fn age(&self) -> Duration {
         self.observed.elapsed()
     }

@@ -26,7 +26,6 @@ tests:
     input_series:
       - { series: kvscope_step_seconds, values: 1x60 2x20 }
       - { series: kvscope_idle_seconds, values: 0.5x60 60+60x20 }
-      - { series: 'kvscope_findings{kind="non_finite"}', values: 0x60 1x20 }
       - { series: kvscope_unreachable_nodes, values: 0x60 1x20 }
       - { series: kvscope_under_replicated_shards, values: 0x60 1x20 }
       - { series: kvscope_below_min_workers, values: 0x60 1x20 }
@@ -38,7 +37,6 @@ tests:
         exp_samples:
           - { labels: '{alertname="KvscopeSlowdown"}', value: 1 }
           - { labels: '{alertname="KvscopeStalled"}', value: 1 }
-          - { labels: '{alertname="KvscopeNonFinite"}', value: 1 }
           - { labels: '{alertname="KvscopeNodeUnreachable"}', value: 1 }
           - { labels: '{alertname="KvscopeUnderReplicated"}', value: 1 }
           - { labels: '{alertname="KvscopeTooFewWorkers"}', value: 1 }

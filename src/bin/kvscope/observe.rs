@@ -12,6 +12,7 @@ use kvscope::internal::{
 use kvscope::{Error, Result};
 
 use crate::console::{print_error, try_print, warn};
+use crate::report_text::performance_text;
 use crate::resilience_text::resilience_text;
 use crate::signals::stop_flag;
 use crate::text::{table, wrap};
@@ -163,5 +164,6 @@ fn status_text(status: &JobStatus) -> String {
     text += &if rounds.rows.is_empty() { "\nNo round is open.\n".to_owned() } else { table(&rounds) };
     text.extend(status.wait_sentence().map(|sentence| wrap("", &sentence)));
     text.extend(status.silence_sentences().map(|sentence| sentence + "\n"));
+    text.extend(status.performance.as_ref().map(performance_text));
     text
 }

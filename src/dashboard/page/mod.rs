@@ -80,7 +80,7 @@ impl<'a> Content<'a> {
 
     /// As in "4 workers and 2 servers (sync), 310 steps".
     fn headline(&self) -> String {
-        let Some(status) = &self.snapshot.status else { return String::new() };
+        let Some(status) = self.snapshot.status() else { return String::new() };
         let job = status.performance.as_ref();
         let members = |role| status.nodes.iter().filter(|node| node.node.starts_with(role)).count();
         let mut text = counted(members("worker").max(job.map_or(0, |job| job.workers.len())), "worker");
@@ -93,14 +93,11 @@ impl<'a> Content<'a> {
     }
 
     /// A class and a sentence, for when there is no finding.
-    fn no_finding(&self) -> (&'static str, &'static str) {
-        match &self.recent {
-            Some(recent) if recent.job.verdict == Verdict::Clear => {
-                ("clear", "Nothing stands out in the recent steps.")
-            }
-            Some(_) => ("inconclusive", "No cause was found, but the recent steps cannot rule one out."),
-            None => ("inconclusive", "There is no recent step to judge."),
-        }
+    fn no_finding(&self) -> (&'static str, String) {
+        let Some(job) = self.snapshot.performance() else {
+            return ("inconclusive", "There is no step to judge yet.".to_owned());
+        };
+        (if job.verdict == Verdict::Clear { "clear" } else { "inconclusive" }, job.all_clear())
     }
 
     fn ms(&self, ms: &f64) -> String {

@@ -8,7 +8,7 @@ use crate::node::observer::{EventStatus, JobStatus, NodeStatus, ResilienceStatus
 const SHOWN_ROUNDS: usize = 20;
 
 pub fn all(snapshot: &Snapshot) -> Vec<PageTable> {
-    let Some(status) = &snapshot.status else { return Vec::new() };
+    let Some(status) = snapshot.status() else { return Vec::new() };
     let none = Performance::default();
     let job = status.performance.as_ref().unwrap_or(&none);
     let rounds = snapshot.current().filter(|status| !status.nodes.is_empty());
