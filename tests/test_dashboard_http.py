@@ -70,14 +70,13 @@ def test_idle_connections_are_bounded_and_keep_nobody_out(dashboard):
         assert len(select.select(idle, [], [], 0)[0]) >= 100 - 64
 
 
-def test_a_request_that_trickles_in_runs_out_of_time(dashboard):
+def test_a_request_may_come_in_pieces(dashboard):
     with connect(dashboard) as client:
-        client.sendall(b"GET /")
-        for _ in range(600):
-            if select.select([client], [], [], 0.1)[0]:
-                break
-            client.sendall(b"a")
-        assert client.recv(12) == b"HTTP/1.1 408"
+        for piece in (b"GET /met", b"rics HTTP/1.1\r\nHost: loc", b"alhost\r\n\r", b"\n"):
+            # The dashboard has read the piece before by the time it has served another client.
+            dashboard.ask("/metrics")
+            client.sendall(piece)
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.fixture(scope="module")

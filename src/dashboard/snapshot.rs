@@ -7,7 +7,7 @@ use crate::base::Error;
 use crate::node::observer::JobStatus;
 
 /// How long past its interval an observation may take before the page says so.
-const GRACE: Duration = Duration::from_secs(4);
+const GRACE: Duration = Duration::from_secs(6);
 /// A job's nodes leave one by one. So when it has ended, the fullest of its last few statuses is shown.
 const KEPT_STATUSES: usize = 3;
 

@@ -2,6 +2,7 @@
 rule_files: [rules.yml]
 tests:
   - name: only a costly finding that lasts
+    interval: 1m
     input_series:
       - { series: kvscope_step_seconds, values: 1x20 }
       - { series: 'kvscope_finding_seconds{kind="slow_worker",node="worker1"}', values: 0.5x20 }
@@ -23,6 +24,7 @@ tests:
           - { labels: '{alertname="KvscopeBottleneck"}', value: 1 }
 
   - name: a job that is healthy for an hour, and then has every fault
+    interval: 1m
     input_series:
       - { series: kvscope_step_seconds, values: 1x60 2x20 }
       - { series: kvscope_idle_seconds, values: 0.5x60 60+60x20 }
@@ -43,6 +45,7 @@ tests:
           - { labels: '{alertname="KvscopeJobEnded"}', value: 1 }
 
   - name: long steps are no stall, and a job that never began has not ended
+    interval: 1m
     input_series:
       - { series: kvscope_step_seconds, values: 900x20 }
       - { series: kvscope_idle_seconds, values: 800x20 }

@@ -204,7 +204,7 @@ impl Connection {
 /// Adds what has arrived. The end of the input is an error.
 fn receive(mut stream: &TcpStream, bytes: &mut Vec<u8>) -> io::Result<()> {
     let mut buffer = [0; MAX_HEAD];
-    let count = stream.read(&mut buffer[bytes.len()..])?;
+    let count = stream.read(&mut buffer[..MAX_HEAD - bytes.len()])?;
     bytes.extend(&buffer[..count]);
     if count == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
 }

@@ -1,4 +1,4 @@
-//! The step time over the whole run, on an axis of time that ends at the present.
+//! The step time over the whole run, on an axis of time that ends at the present or at the last step.
 
 use crate::analysis::html::{LEFT, WIDTH, rounded};
 use crate::analysis::{HistoryRange, human_ms, human_seconds, quantile};
@@ -8,6 +8,7 @@ const HEIGHT: f64 = 150.0;
 /// The distances that labels of time may have, in seconds. After these come whole days.
 const TICKS: [f64; 14] = [1., 2., 5., 10., 30., 60., 120., 300., 600., 1800., 3600., 7200., 21600., 43200.];
 const MOST_TICKS: f64 = 8.0;
+const MARK_WIDTH: f64 = 9.0;
 
 pub struct RunChart {
     pub left: f64,
@@ -39,9 +40,12 @@ pub struct Column {
 impl RunChart {
     pub fn new(snapshot: &Snapshot) -> Option<Self> {
         let job = snapshot.performance()?;
-        let is_running = snapshot.current().is_some();
         let (first, last) = job.history.first().zip(job.history.last())?;
-        let end_ms = last.end_unix_ms as f64 + if is_running { job.idle_ms } else { 0.0 };
+        // A long standstill must not squeeze the steps out of the chart.
+        let run_ms = last.end_unix_ms.saturating_sub(first.start_unix_ms) as f64;
+        let ends_now = snapshot.current().is_some() && job.idle_ms <= run_ms;
+        let [shown_idle_ms, hidden_idle_ms] = if ends_now { [job.idle_ms, 0.0] } else { [0.0, job.idle_ms] };
+        let end_ms = last.end_unix_ms as f64 + shown_idle_ms;
         let seconds_ago = |unix_ms: u64| (end_ms - unix_ms as f64).max(0.0) / 1e3;
         let span = seconds_ago(first.start_unix_ms).max(1e-3);
         let x = |seconds_ago: f64| rounded(WIDTH - (WIDTH - LEFT) * (seconds_ago / span).min(1.0));
@@ -50,7 +54,7 @@ impl RunChart {
         let top_ms = round_up(1.15 * quantile(&mut means, 0.95)?.max(job.median_step_ms));
         let y = |ms: f64| rounded(HEIGHT * (1.0 - (ms / top_ms).clamp(0.0, 1.0)));
         let is_split = job.history.iter().any(|range| range.blocked_ms > 0.0);
-        let [end, before] = if is_running { ["now", "ago"] } else { ["end", "before the end"] };
+        let [end, before] = if ends_now { ["now", "ago"] } else { ["last step", "before the last"] };
 
         let column = |range: &HistoryRange| {
             let start = seconds_ago(range.start_unix_ms);
@@ -70,7 +74,8 @@ impl RunChart {
         let ticks = (1..=(span / pitch) as u32).map(|count| f64::from(count) * pitch);
         let ticks = ticks.map(|seconds| (x(seconds), format!("\u{2212}{}", tick_label(seconds, pitch))));
         let events = snapshot.status().into_iter().flat_map(|status| &status.resilience).flat_map(|job| &job.events);
-        let events = events.filter(|event| event.seconds_ago <= span);
+        let events = events.map(|event| ((event.seconds_ago - hidden_idle_ms / 1e3).max(0.0), &event.text));
+        let events = events.filter(|&(seconds, _)| seconds <= span);
         Some(Self {
             left: LEFT,
             right: WIDTH,
@@ -82,10 +87,20 @@ impl RunChart {
             ],
             ticks: [(WIDTH, end.to_owned())].into_iter().chain(ticks).collect(),
             columns: job.history.iter().map(column).collect(),
-            events: events.map(|event| (x(event.seconds_ago), event.text.clone())).collect(),
+            events: merge_marks(events.map(|(seconds, text)| (x(seconds), text.clone())).collect()),
             is_split,
         })
     }
+}
+
+/// Marks that would cover each other become one, with all their texts.
+fn merge_marks(mut marks: Vec<(f64, String)>) -> Vec<(f64, String)> {
+    marks.dedup_by(|(x, text), (kept_x, kept_text)| {
+        let is_near = (*x - *kept_x).abs() < MARK_WIDTH;
+        kept_text.extend(is_near.then(|| format!("\n{text}")));
+        is_near
+    });
+    marks
 }
 
 /// A round number, so that the scale seldom changes.
