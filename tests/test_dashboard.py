@@ -64,7 +64,9 @@ def prometheus(dashboard, tmp_path_factory):
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "500ms"},
         "rule_files": ["rules.yml"],
-        "scrape_configs": [{"job_name": "kvscope", "authorization": {"credentials": TOKEN}, "static_configs": targets}],
+        "scrape_configs": [
+            {"job_name": "kvscope", "authorization": {"credentials": TOKEN}, "static_configs": targets}
+        ],
     }
     (directory / "prometheus.yml").write_text(json.dumps(settings))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -78,7 +80,11 @@ def prometheus(dashboard, tmp_path_factory):
         return []
 
     with reserved_ports(1) as (port,):
-        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={LOOPBACK}:{port}"]
+        flags = [
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={LOOPBACK}:{port}",
+        ]
         with subprocess.Popen(["prometheus", *flags, "--log.level=warn"], cwd=directory) as server:
             yield query
             server.kill()
@@ -113,8 +119,8 @@ def until(condition, **limit):
 
 def rows(page, title):
     """The cells of the table with this title."""
-    script = "[it.querySelector('h2').textContent, [...it.querySelectorAll('tr')].map(row => row.innerText.split('\\t'))]"
-    return dict(page.each("details", script)).get(title, [])[1:]
+    cells = "[...it.querySelectorAll('tr')].map(row => row.innerText.split('\\t'))"
+    return dict(page.each("details", f"[it.querySelector('h2').textContent, {cells}]")).get(title, [])[1:]
 
 
 def test_a_worker_that_becomes_slow_is_shown_within_ten_seconds(job, dashboard, page):
@@ -127,7 +133,9 @@ def test_a_worker_that_becomes_slow_is_shown_within_ten_seconds(job, dashboard, 
     until(lambda: page.texts("#heat-map .blamed") == ["worker1"], seconds=10)
     assert any(text.startswith("worker1 ") for text in page.texts(".finding .message"))
     latest_heat = "parseFloat(it.style.getPropertyValue('--heat'))"
-    until(lambda: [heat > 50 for heat in page.each(".cells i:last-child", latest_heat)] == [False, True, False])
+    until(
+        lambda: [heat > 50 for heat in page.each(".cells i:last-child", latest_heat)] == [False, True, False]
+    )
     means = [float(re.search(r"\n(\S+) ms", tip)[1]) for tip in page.each(".column", "it.dataset.tip")]
     assert min(means) < 100 < max(means[-10:])
     page.point_at(".cells:nth-of-type(2) i:last-child")
@@ -211,7 +219,9 @@ def test_it_says_when_the_job_has_ended_and_keeps_its_figures(job, dashboard, pa
 
 
 def test_the_page_has_loaded_nothing_from_elsewhere_and_had_no_error(dashboard, page):
-    asked = [urllib.parse.urlsplit(each["request"]["url"]) for each in page.reported("Network.requestWillBeSent")]
+    asked = [
+        urllib.parse.urlsplit(each["request"]["url"]) for each in page.reported("Network.requestWillBeSent")
+    ]
     assert {(url.hostname, url.port) for url in asked if url.scheme != "data"} == {(LOOPBACK, dashboard.port)}
     assert page.reported("Runtime.exceptionThrown") + page.reported("Log.entryAdded") == []
 
@@ -224,7 +234,9 @@ def test_the_page_says_when_the_dashboard_has_gone(dashboard, page):
 
 def test_256_workers_fit_on_a_page_and_in_a_bounded_number_of_series(page, tmp_path):
     slow = {"data": lambda rank, _: 30.0 * (rank == 137)}
-    with Dashboard("--recording", Ranks(Job(workers=256, steps=12, extra=slow)).write(tmp_path / "traces")) as large:
+    with Dashboard(
+        "--recording", Ranks(Job(workers=256, steps=12, extra=slow)).write(tmp_path / "traces")
+    ) as large:
         until(lambda: "kvscope_step_seconds" in large.metrics())
         page.open(large.url)
         assert page.texts("#tiles i") == [str(rank) for rank in range(256)]

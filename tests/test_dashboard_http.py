@@ -1,10 +1,12 @@
-"""Who may use `kvscope dashboard`, and what a bad client can do to it. The library's tests have more cases."""
+"""`kvscope dashboard` as a server: who may use it, and what a bad client or a frozen job can do to it."""
 
 import contextlib
 import http.client
 import select
+import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -50,7 +52,10 @@ def test_another_name_or_origin_is_refused(dashboard):
     [
         (b"\x16\x03\x01\x02\x00", b"400"),
         (b"GET /" + b"a" * 30_000, b"431"),
-        (b"POST /timeline.json HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\nabc", b"413"),
+        (
+            b"POST /timeline.json HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\nabc",
+            b"413",
+        ),
         (b"HEAD / HTTP/1.0\r\nHost: localhost\r\n\r\n", b"200"),
     ],
     ids=["not HTTP", "long head", "body", "HEAD"],
@@ -79,6 +84,23 @@ def test_a_request_may_come_in_pieces(dashboard):
         assert client.recv(12) == b"HTTP/1.1 200"
 
 
+def test_it_names_a_frozen_node_and_follows_the_next_job_at_the_address(cluster):
+    def work(kv):
+        wait_until(Path("never").exists)
+
+    job = cluster.start(work, workers=1, servers=1)
+    with Dashboard("--scheduler", f"{LOOPBACK}:{job['scheduler'].port}", "--interval", "50ms") as dashboard:
+        wait_until(lambda: dashboard.metrics().get('kvscope_server_bytes{node="server0"}') == 0)
+        job["server0"].process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: b"server0 does not answer" in dashboard.ask("/").body, 15)
+        assert dashboard.metrics()["kvscope_unreachable_nodes"] == 1
+        for name in list(job.nodes):
+            job.remove(name)
+        wait_until(lambda: b"The job has ended" in dashboard.ask("/").body)
+        job.add("scheduler")
+        wait_until(lambda: b"it is waiting for 2 more nodes" in dashboard.ask("/").body)
+
+
 @pytest.fixture(scope="module")
 def hosts():
     with Hosts(["scheduler", "viewer"]) as hosts:
@@ -92,12 +114,16 @@ def test_off_loopback_it_needs_the_token(hosts, tmp_path):
         with contextlib.closing(http.client.HTTPConnection(address, dashboard.port)) as connection:
             connection.sock = socket.socket(fileno=make_socket())
             connection.sock.connect((address, dashboard.port))
-            connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token}"} if token else {})
+            connection.request(
+                "GET", "/metrics", headers={"Authorization": f"Bearer {token}"} if token else {}
+            )
             return connection.getresponse().status
 
     for own_token, expected in (("", [401, 200, 401]), ("viewers", [401, 401, 200])):
         env = {**hosts.settings("scheduler"), "KVSCOPE_TOKEN": "job", "KVSCOPE_DASHBOARD_TOKEN": own_token}
-        with Dashboard("--recording", tmp_path, host=address, env=env, wrapper=hosts.options["wrapper"]) as public:
+        with Dashboard(
+            "--recording", tmp_path, host=address, env=env, wrapper=hosts.options["wrapper"]
+        ) as public:
             assert [status(public, token) for token in (None, "job", "viewers")] == expected
 
 
@@ -107,7 +133,15 @@ def test_off_loopback_it_needs_the_token(hosts, tmp_path):
     ids=["none", "that of TLS"],
 )
 def test_off_loopback_it_does_not_start_without_a_token_that_it_may_use(hosts, tmp_path, settings, cause):
-    command = [*hosts.options["wrapper"], build.COMMAND, "dashboard", "--recording", tmp_path, "--listen", "0.0.0.0:0"]
+    command = [
+        *hosts.options["wrapper"],
+        build.COMMAND,
+        "dashboard",
+        "--recording",
+        tmp_path,
+        "--listen",
+        "0.0.0.0:0",
+    ]
     env = {**environment(), **hosts.settings("scheduler"), **settings}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
     assert (done.returncode, cause in done.stderr) == (1, True), done.stderr

@@ -30,12 +30,25 @@ def until(dashboard, condition):
 
 def test_it_follows_a_real_job_from_before_its_start_to_its_end(tmp_path, perfetto):
     output = tmp_path / "out"
-    command = [build.COMMAND, "record", "-o", output, "--", torch_python(), "-m", "support.torch_jobs.until_told"]
+    command = [
+        build.COMMAND,
+        "record",
+        "-o",
+        output,
+        "--",
+        torch_python(),
+        "-m",
+        "support.torch_jobs.until_told",
+    ]
     with Dashboard("--recording", output, "--interval", "300ms") as dashboard:
         wait_until(lambda: b"Waiting for the job: there is no folder" in dashboard.ask("/").body)
-        with subprocess.Popen(command, cwd=tmp_path, env={**environment(), "GLOO_SOCKET_IFNAME": "lo"}) as job:
+        with subprocess.Popen(
+            command, cwd=tmp_path, env={**environment(), "GLOO_SOCKET_IFNAME": "lo"}
+        ) as job:
             try:
-                healthy = until(dashboard, lambda found: found.get("kvscope_steps_total", 0) >= 20 or job.poll())
+                healthy = until(
+                    dashboard, lambda found: found.get("kvscope_steps_total", 0) >= 20 or job.poll()
+                )
                 (tmp_path / "slow").touch()
                 slowed = until(dashboard, lambda found: found.get(SLOW_WORKER, 0) > 0.02)
                 timeline = dashboard.ask("/timeline.json?seconds=1", "POST").body
@@ -46,7 +59,9 @@ def test_it_follows_a_real_job_from_before_its_start_to_its_end(tmp_path, perfet
         assert slowed['kvscope_phase_seconds{phase="data"}'] > healthy['kvscope_phase_seconds{phase="data"}']
         wait_until(lambda: b"The job has ended." in dashboard.ask("/").body, 30)
     (tmp_path / "timeline.json").write_bytes(timeline)
-    assert {"steps", "phases"} <= set(perfetto.load(tmp_path / "timeline.json").column("select name from thread"))
+    assert {"steps", "phases"} <= set(
+        perfetto.load(tmp_path / "timeline.json").column("select name from thread")
+    )
     assert 1 <= report(tmp_path / "timeline.json")["steps"] < slowed["kvscope_steps_total"]
 
 

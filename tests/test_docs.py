@@ -52,7 +52,7 @@ TINY = {
 # The shell fails if any command does, even one in the background.
 SHELL = """set -euo pipefail
 wait() { for job in "${started[@]}"; do builtin wait "$job"; done; }
-until_it_serves() { coproc { exec "$@"; }; local pid=$!; head -n 1 <&"$COPROC"; kill $pid; builtin wait $pid; }
+until_it_serves() { coproc { exec "$@"; }; head -n 1 <&"$COPROC"; kill $!; builtin wait $!; }
 """
 # Round 42 of a key waits for worker 1, which waits for a file that tells it to die.
 STALLED = """

@@ -57,8 +57,12 @@ impl Snapshot {
             Observation::Absent(_) if matches!(self.state, JobState::Ended(_)) => return None,
             Observation::Absent(cause) if self.statuses.is_empty() => JobState::Awaited(Some(cause)),
             Observation::Absent(cause) => {
-                let answers = |status: &JobStatus| status.nodes.iter().filter(|node| node.activity.is_some()).count();
-                let fullest = self.statuses.drain(..).max_by_key(|status| (status.performance.is_some(), answers(status)));
+                let answers =
+                    |status: &JobStatus| status.nodes.iter().filter(|node| node.activity.is_some()).count();
+                let fullest = self
+                    .statuses
+                    .drain(..)
+                    .max_by_key(|status| (status.performance.is_some(), answers(status)));
                 self.statuses.extend(fullest);
                 JobState::Ended(Some(cause))
             }
@@ -86,7 +90,7 @@ impl Snapshot {
         self.observed.elapsed()
     }
 
-    /// Whether the next observation should have come, which means that some node is slow to answer.
+    /// Whether the next observation should have come. The scheduler may be frozen, or the disk slow.
     pub fn is_stale(&self) -> bool {
         self.state == JobState::Running && self.age() > self.interval.saturating_add(GRACE)
     }

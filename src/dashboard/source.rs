@@ -89,7 +89,8 @@ impl Follower {
     pub fn observe(&mut self, interval: Duration) -> Observation {
         match self {
             Self::Scheduler { address, observer } => {
-                let connected = observer.take().map_or_else(|| Observer::connect(address).map(Box::new), Ok);
+                let connect = || Ok(Box::new(Observer::connect(address)?.impatient()));
+                let connected = observer.take().map_or_else(connect, Ok);
                 let status = connected.and_then(|mut connected| {
                     let status = connected.status(interval)?;
                     *observer = Some(connected);

@@ -92,7 +92,13 @@ class Browser(contextlib.ExitStack):
         return json.loads(message)
 
     def resize(self, width: int, height: int) -> None:
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+        self.call(
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
+        )
 
     def open(self, url: str) -> None:
         assert "errorText" not in self.call("Page.navigate", url=url)
@@ -105,7 +111,9 @@ class Browser(contextlib.ExitStack):
 
     def each(self, selector: str, expression: str) -> list[Any]:
         """The value of an expression in `it`, for each element that matches."""
-        return list(self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(it => {expression})"))
+        return list(
+            self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(it => {expression})")
+        )
 
     def texts(self, selector: str) -> list[str]:
         return self.each(selector, "it.textContent.trim()")
@@ -126,4 +134,6 @@ class Browser(contextlib.ExitStack):
         """The whole page, as PNG."""
         size = self.evaluate("({width: innerWidth, height: document.documentElement.scrollHeight})")
         clip = {"x": 0, "y": 0, "scale": 1, **size}
-        return base64.b64decode(self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"])
+        return base64.b64decode(
+            self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"]
+        )

@@ -27,7 +27,9 @@ class Dashboard(contextlib.ExitStack):
         super().__init__()
         command = [*wrapper, build.COMMAND, "dashboard", "--listen", f"{host}:0", *arguments]
         settings = {**environment(), **(env or {})}
-        self.process = self.enter_context(subprocess.Popen(list(map(str, command)), env=settings, stdout=subprocess.PIPE))
+        self.process = self.enter_context(
+            subprocess.Popen(list(map(str, command)), env=settings, stdout=subprocess.PIPE)
+        )
         self.callback(self.process.kill)
         assert self.process.stdout
         self.url = self.process.stdout.readline().decode().split()[-1]
@@ -38,7 +40,9 @@ class Dashboard(contextlib.ExitStack):
     @contextlib.contextmanager
     def start(self, path: str, method: str, **headers: str) -> Iterator[http.client.HTTPConnection]:
         """Sends a request, and hangs up at the end of the block."""
-        with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.port, DEADLINE_SECONDS)) as connection:
+        with contextlib.closing(
+            http.client.HTTPConnection(LOOPBACK, self.port, DEADLINE_SECONDS)
+        ) as connection:
             connection.request(method, path, headers={**self._credentials, **headers})
             yield connection
 

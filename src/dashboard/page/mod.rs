@@ -127,7 +127,7 @@ fn notices(snapshot: &Snapshot) -> Vec<String> {
     let age = human_seconds(snapshot.age().as_secs_f64());
     let stale = snapshot
         .is_stale()
-        .then(|| format!("These figures are {age} old, because a node is slow to answer."));
+        .then(|| format!("These figures are {age} old, because the next are slow to come."));
     let is_still =
         |job: &&Performance| job.steps > 0 && job.idle_ms > STILL_MS.max(STILL_STEPS * job.step_ms);
     let still = status.performance.as_ref().filter(is_still);

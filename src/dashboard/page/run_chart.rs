@@ -73,7 +73,8 @@ impl RunChart {
             TICKS.into_iter().find(|&tick| tick >= least).unwrap_or((least / 86400.0).ceil() * 86400.0);
         let ticks = (1..=(span / pitch) as u32).map(|count| f64::from(count) * pitch);
         let ticks = ticks.map(|seconds| (x(seconds), format!("\u{2212}{}", tick_label(seconds, pitch))));
-        let events = snapshot.status().into_iter().flat_map(|status| &status.resilience).flat_map(|job| &job.events);
+        let events =
+            snapshot.status().into_iter().flat_map(|status| &status.resilience).flat_map(|job| &job.events);
         let events = events.map(|event| ((event.seconds_ago - hidden_idle_ms / 1e3).max(0.0), &event.text));
         let events = events.filter(|&(seconds, _)| seconds <= span);
         Some(Self {

@@ -21,6 +21,7 @@ pub struct Observer {
     pub(super) transport: Transport,
     /// The job's number, once it is known to survive losses.
     job: Option<u64>,
+    is_impatient: bool,
 }
 
 /// What a launcher needs to know of a job that survives losses.
@@ -35,6 +36,11 @@ impl Observer {
     /// Connects to the scheduler at `HOST:PORT`.
     pub fn connect(scheduler: &str) -> Result<Self> {
         Self::connect_within(scheduler, PATIENCE)
+    }
+
+    /// Gives up on a frozen member soon, for one who will ask again.
+    pub fn impatient(self) -> Self {
+        Self { is_impatient: true, ..self }
     }
 
     /// Asks the scheduler alone, and gives nothing unless that answers at once.
@@ -54,7 +60,7 @@ impl Observer {
         let scheduler = client.ok_or_else(|| {
             error!("the node at {address} is stock MXNet's; this needs kvscope's scheduler")
         })?;
-        Ok(Self { scheduler, address, transport, job: None })
+        Ok(Self { scheduler, address, transport, job: None, is_impatient: false })
     }
 
     /// The scheduler's status, and every node of the job, the scheduler first.
@@ -101,7 +107,7 @@ impl Observer {
 
     /// How long a member may take to say how it is.
     pub(super) fn patience(&self) -> Duration {
-        if self.job.is_some() { SHORT_PATIENCE } else { PATIENCE }
+        if self.job.is_some() || self.is_impatient { SHORT_PATIENCE } else { PATIENCE }
     }
 }
 
