@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
@@ -14,6 +14,9 @@ use super::snapshot::Observation;
 use crate::base::{Context, Error, Result, ensure};
 use crate::node::observer::{Observer, scheduler_address};
 use crate::timeline::{Input, Recording};
+
+/// A large recording is read less often, since the dashboard may share its processor with the job.
+const PAUSE_PER_WORK: u32 = 3;
 
 /// The job that a dashboard follows.
 #[derive(Clone)]
@@ -27,7 +30,7 @@ pub enum Source {
 /// What is kept from one observation to the next.
 pub enum Follower {
     Scheduler { address: String, observer: Option<Box<Observer>> },
-    Recording { job: RecordedJob, is_first: bool },
+    Recording { job: RecordedJob, pause: Duration },
 }
 
 impl fmt::Display for Source {
@@ -54,7 +57,7 @@ impl Source {
     pub(super) fn follower(&self) -> Follower {
         match self.clone() {
             Self::Scheduler(address) => Follower::Scheduler { address, observer: None },
-            Self::Recording(folder) => Follower::Recording { job: RecordedJob::new(folder), is_first: true },
+            Self::Recording(folder) => Follower::Recording { job: RecordedJob::new(folder), pause: Duration::ZERO },
         }
     }
 
@@ -100,11 +103,12 @@ impl Follower {
                     .inspect_err(|_| std::thread::sleep(interval))
                     .map_or_else(Observation::Absent, Observation::Running)
             }
-            Self::Recording { job, is_first } => {
-                if !std::mem::take(is_first) {
-                    std::thread::sleep(interval);
-                }
-                job.observe().unwrap_or_else(Observation::Absent)
+            Self::Recording { job, pause } => {
+                std::thread::sleep(*pause);
+                let started = Instant::now();
+                let observation = job.observe().unwrap_or_else(Observation::Absent);
+                *pause = interval.max(PAUSE_PER_WORK * started.elapsed());
+                observation
             }
         }
     }

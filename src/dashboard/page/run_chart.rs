@@ -107,7 +107,7 @@ fn merge_marks(mut marks: Vec<(f64, String)>) -> Vec<(f64, String)> {
 /// A round number, so that the scale seldom changes.
 fn round_up(ms: f64) -> f64 {
     let unit = 10f64.powf(ms.max(0.01).log10().floor());
-    let multiples = [1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0].map(|factor| factor * unit);
+    let multiples = [1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0].map(|factor| factor * unit);
     multiples.into_iter().find(|&top| top >= ms).unwrap_or(10.0 * unit)
 }
 
