@@ -38,8 +38,9 @@ pub use tensor::DType;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::analysis::{
-        Change, ChangeVerdict, Diff, Finding, PhaseTime, Split, HistoryRange, KINDS, LoadChange, Performance, Report, ServerPerformance,
-        Table, TableKind, TableSummary, Verdict, WorkerPerformance, human_bytes, human_ms,
+        Change, ChangeVerdict, Diff, Finding, HistoryRange, KINDS, LoadChange, Performance, PhaseTime,
+        Report, ServerPerformance, Split, Table, TableKind, TableSummary, Verdict, WorkerPerformance,
+        human_bytes, human_ms,
     };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;

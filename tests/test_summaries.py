@@ -265,7 +265,9 @@ def test_a_job_that_loses_nodes_is_measured_from_then_on_and_a_newcomer_can_be_n
     await_performance(job, lambda found: [worker["node"] for worker in found["workers"]] == ["worker0"])
     (job.directory / "slow").touch()
     job.add("worker1")
-    found = await_performance(job, lambda found: len(found["workers"]) == 2 and found["recent_steps"] >= STEPS)
+    found = await_performance(
+        job, lambda found: len(found["workers"]) == 2 and found["recent_steps"] >= STEPS
+    )
     assert_names_worker1(found)
     assert found["notes"] == ["only the steps since the last loss or recovery are measured"]
     assert [server["node"] for server in found["servers"]] == ["server0", "server1"]
@@ -291,7 +293,10 @@ def test_with_summaries_off_status_has_none_and_the_store_says_why(cluster):
 
 
 def test_a_local_store_has_no_statistics():
-    with mx.kv.create("local") as kv, pytest.raises(mx.Error, match="a local store cannot give the statistics"):
+    with (
+        mx.kv.create("local") as kv,
+        pytest.raises(mx.Error, match="a local store cannot give the statistics"),
+    ):
         kv.stats()
 
 

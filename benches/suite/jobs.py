@@ -18,7 +18,17 @@ from support.cluster import DEADLINE_SECONDS, OURS, STOCK, Cluster, Job, Node
 
 from . import failover, machine, peers
 from .deployment import Deployment
-from .runs import FAILOVER, FEWEST_STEPS, PROGRAMS, QUICK_SHARE, REPLICATED, SUMMARY_OFF, Figures, Run, read_figures
+from .runs import (
+    FAILOVER,
+    FEWEST_STEPS,
+    PROGRAMS,
+    QUICK_SHARE,
+    REPLICATED,
+    SUMMARY_OFF,
+    Figures,
+    Run,
+    read_figures,
+)
 
 # How many captures, and how many steps each has. A long one outlasts several flushes.
 CAPTURES = {

@@ -7,7 +7,18 @@ import torch_step
 
 from . import model, replica_sections
 from .results import Ratio, Results
-from .runs import BULK, CONTENDERS, LAUNCH, MANY_KEYS, PROFILED_LAUNCH, SUMMARY_OFF, SUMMARY_ON, TRANSPORTS, Run, total_bytes
+from .runs import (
+    BULK,
+    CONTENDERS,
+    LAUNCH,
+    MANY_KEYS,
+    PROFILED_LAUNCH,
+    SUMMARY_OFF,
+    SUMMARY_ON,
+    TRANSPORTS,
+    Run,
+    total_bytes,
+)
 from .tables import Cell, number, table
 
 DENSE = ("seed", "resnet50", "small", "latency")

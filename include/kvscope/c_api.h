@@ -164,6 +164,36 @@ typedef void (*MXKVStoreServerController)(int head, const char *body, void *cont
 typedef void *DLManagedTensorHandle;
 
 /**
+ * A step that a worker has begun.
+ */
+typedef struct KVScopeStep {
+  /**
+   * The caller sets this to `sizeof(KVScopeStep)`.
+   */
+  size_t struct_size;
+  /**
+   * The job's number for the step, from 0.
+   */
+  uint64_t step;
+  /**
+   * How many workers take part in it.
+   */
+  uint32_t workers;
+  /**
+   * This worker's place among them, in the order of their ranks.
+   */
+  uint32_t place;
+  /**
+   * How many of them have joined at this boundary.
+   */
+  uint32_t newcomers;
+  /**
+   * Whether this worker is one of those.
+   */
+  int is_newcomer;
+} KVScopeStep;
+
+/**
  * The bags of ids that a lookup asks of one table. All pointers are to host memory.
  */
 typedef struct KVScopeBags {
@@ -279,36 +309,6 @@ typedef struct KVScopeTableStats {
    */
   uint64_t candidates;
 } KVScopeTableStats;
-
-/**
- * A step that a worker has begun.
- */
-typedef struct KVScopeStep {
-  /**
-   * The caller sets this to `sizeof(KVScopeStep)`.
-   */
-  size_t struct_size;
-  /**
-   * The job's number for the step, from 0.
-   */
-  uint64_t step;
-  /**
-   * How many workers take part in it.
-   */
-  uint32_t workers;
-  /**
-   * This worker's place among them, in the order of their ranks.
-   */
-  uint32_t place;
-  /**
-   * How many of them have joined at this boundary.
-   */
-  uint32_t newcomers;
-  /**
-   * Whether this worker is one of those.
-   */
-  int is_newcomer;
-} KVScopeStep;
 
 #ifdef __cplusplus
 extern "C" {
@@ -575,6 +575,53 @@ int MXNDArrayFromDLPackEx(DLManagedTensorHandle dlpack, bool transient_handle, N
 int MXNDArrayCallDLPackDeleter(DLManagedTensorHandle dlpack);
 
 /**
+ * Begins a step. In a job with `KVSCOPE_MIN_WORKERS`, every worker must call it at the top of each step, because new
+ * workers are let in only there.
+ *
+ * It usually just counts. While a worker waits to join, or the job is below its minimum, it waits for this worker's
+ * operations in all stores, and for the other workers to reach the same boundary.
+ */
+int KVScopeNextStep(KVStoreHandle handle,
+                    struct KVScopeStep *out);
+
+/**
+ * Stores in `*count` how many workers take part in rounds now. The first `capacity` of their ranks go to `ranks`, ascending.
+ */
+int KVScopeGetMembers(KVStoreHandle handle,
+                      uint32_t *ranks,
+                      size_t capacity,
+                      size_t *count);
+
+/**
+ * Whether this worker has joined a running job, and has yet to return from `KVScopeNextStep`.
+ *
+ * Until then it can run the program's set-up without disturbing the job. Initialising a key only looks it up. Setting an
+ * optimizer, a barrier, loading a checkpoint and editing a table's rows do nothing. A push is an error.
+ */
+int KVScopeIsLate(KVStoreHandle handle,
+                  int *out);
+
+/**
+ * Waits for this worker's operations, and stores how many workers pushed in the last round of a key or a table. An
+ * integer key is written in decimal.
+ *
+ * A lost worker's last push may have reached only some of a key's shards. The count is then the least.
+ */
+int KVScopeGetContributors(KVStoreHandle handle,
+                           const char *key,
+                           uint32_t *out);
+
+/**
+ * From now on, the servers divide each round's sum by the number of workers that have pushed in it, before any optimizer
+ * sees it. That holds for the `num` keys in `keys`, or if that is null for every float key of the store, later ones too.
+ *
+ * Tables are always averaged. The job must have only kvscope's nodes.
+ */
+int KVScopeAverageKeys(KVStoreHandle handle,
+                       uint32_t num,
+                       const char *const *keys);
+
+/**
  * Returns the message of this thread's latest failed call, or an empty string. It stays valid
  * until the thread's next failure.
  */
@@ -685,6 +732,13 @@ int KVScopeMarkPhase(const char *name);
  * futures. From now on that thread's waits and barriers are not recorded as time that the worker is blocked.
  */
 int KVScopeMarkBackgroundThread(void);
+
+/**
+ * Says that the worker begins to wait for other workers outside the library, as in another library's collective, or
+ * with `is_blocked` 0 that such a wait has ended. Its summary counts that time as blocked, and not as its own. Waits may
+ * overlap, and any thread may end one. It adds nothing to a capture.
+ */
+int KVScopeMarkBlocked(int is_blocked);
 
 /**
  * Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only
@@ -1009,6 +1063,16 @@ int MXNDArrayGetAuxNDArray64(NDArrayHandle handle, int64_t i, NDArrayHandle *out
 int MXNDArrayGetDataNDArray(NDArrayHandle handle, NDArrayHandle *out);
 
 /**
+ * Stores in `*out_json` the job's recent step time, its split, the current findings and the whole run's history, as
+ * the `performance` of `kvscope status --json`. The text stays valid until this thread next gets some statistics.
+ *
+ * It asks every worker and server, and no other worker needs to call it. It fails for a store that is not distributed,
+ * and if no node keeps a summary.
+ */
+int KVScopeGetStats(KVStoreHandle handle,
+                    const char **out_json);
+
+/**
  * Creates a store of the given `type`, in any letter case.
  *
  * `local` and `device` live in this process and need no settings. `dist_sync`, `dist_device_sync`
@@ -1191,53 +1255,6 @@ int KVScopeExportTables(KVStoreHandle handle,
                         const char *path,
                         uint32_t num,
                         const char *const *names);
-
-/**
- * Begins a step. In a job with `KVSCOPE_MIN_WORKERS`, every worker must call it at the top of each step, because new
- * workers are let in only there.
- *
- * It usually just counts. While a worker waits to join, or the job is below its minimum, it waits for this worker's
- * operations in all stores, and for the other workers to reach the same boundary.
- */
-int KVScopeNextStep(KVStoreHandle handle,
-                    struct KVScopeStep *out);
-
-/**
- * Stores in `*count` how many workers take part in rounds now. The first `capacity` of their ranks go to `ranks`, ascending.
- */
-int KVScopeGetMembers(KVStoreHandle handle,
-                      uint32_t *ranks,
-                      size_t capacity,
-                      size_t *count);
-
-/**
- * Whether this worker has joined a running job, and has yet to return from `KVScopeNextStep`.
- *
- * Until then it can run the program's set-up without disturbing the job. Initialising a key only looks it up. Setting an
- * optimizer, a barrier, loading a checkpoint and editing a table's rows do nothing. A push is an error.
- */
-int KVScopeIsLate(KVStoreHandle handle,
-                  int *out);
-
-/**
- * Waits for this worker's operations, and stores how many workers pushed in the last round of a key or a table. An
- * integer key is written in decimal.
- *
- * A lost worker's last push may have reached only some of a key's shards. The count is then the least.
- */
-int KVScopeGetContributors(KVStoreHandle handle,
-                           const char *key,
-                           uint32_t *out);
-
-/**
- * From now on, the servers divide each round's sum by the number of workers that have pushed in it, before any optimizer
- * sees it. That holds for the `num` keys in `keys`, or if that is null for every float key of the store, later ones too.
- *
- * Tables are always averaged. The job must have only kvscope's nodes.
- */
-int KVScopeAverageKeys(KVStoreHandle handle,
-                       uint32_t num,
-                       const char *const *keys);
 
 /**
  * Gives `num` new keys their first values, and with them their shapes and types. A store has

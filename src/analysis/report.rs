@@ -68,10 +68,15 @@ pub enum Verdict {
 /// Something that makes the step slower than it need be.
 #[derive(Default, Serialize)]
 pub struct Finding {
+    /// One of the [`KINDS`].
     pub kind: &'static str,
+    /// The node to blame, if there is one.
     pub node: Option<String>,
+    /// The key to blame, if there is one.
     pub key: Option<String>,
+    /// Its cost.
     pub ms_per_step: f64,
+    /// What is wrong, and what to do about it.
     pub message: String,
     /// The phase in which most of the time goes.
     pub phase: Option<String>,
@@ -112,7 +117,9 @@ pub struct Evidence {
 /// A worker's own time in one phase.
 #[derive(Clone, Serialize)]
 pub struct PhaseTime {
+    /// Its name.
     pub phase: String,
+    /// Per step.
     pub ms: f64,
 }
 
@@ -128,10 +135,13 @@ pub struct Series {
 /// The parts of a step.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Split {
+    /// The worker's own time.
     pub compute_ms: f64,
+    /// Blocked, with no worker late.
     pub transfer_ms: f64,
     /// Waiting for other workers.
     pub wait_ms: f64,
+    /// Blocked while the servers work.
     pub server_ms: f64,
 }
 

@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use super::performance::Performance;
-use super::report::{Split, 
-    EventRow, KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, TableRow, TableSummary, Verdict,
+use super::report::{
+    EventRow, KeyRow, LEAST_STEPS, MUCH_WAITING, Report, ServerRow, Split, TableRow, TableSummary, Verdict,
     WorkerRow,
 };
 
@@ -78,7 +78,10 @@ impl Performance {
         }
         let [mean, median, p99] = [self.step_ms, self.median_step_ms, self.p99_step_ms].map(human_ms);
         let steps = counted(self.steps as usize, "step");
-        format!("{mean} ms per step (median {median}, p99 {p99}), over the last {} of {steps}", self.recent_steps)
+        format!(
+            "{mean} ms per step (median {median}, p99 {p99}), over the last {} of {steps}",
+            self.recent_steps
+        )
     }
 
     /// What to say when there is no finding.

@@ -75,7 +75,8 @@ fn record_gauges(id: NodeId, router: &Router<Reactor>) {
     if let Some(bytes) = resident_bytes() {
         gauge(Name::of_resident_memory(), bytes);
     }
-    round_trips(id, router).for_each(|(rank, time)| gauge(Name::of_round_trip(rank), time.as_micros() as i64));
+    round_trips(id, router)
+        .for_each(|(rank, time)| gauge(Name::of_round_trip(rank), time.as_micros() as i64));
 }
 
 /// A server's shortest round trip to each worker, by rank. These let a report tell a slow link from a slow worker, even if

@@ -17,15 +17,22 @@ use crate::trace::summary::{Summary, rounds, steps};
 pub fn begin(settings: &Settings, id: NodeId, shares: &[f64]) {
     match id.role() {
         Role::Worker if settings.keeps_summary => steps::begin(settings.workers),
-        Role::Server if settings.keeps_summary => {
-            rounds::begin(settings.workers, settings.servers, shares.get(id.rank() as usize).copied().unwrap_or(1.0))
-        }
+        Role::Server if settings.keeps_summary => rounds::begin(
+            settings.workers,
+            settings.servers,
+            shares.get(id.rank() as usize).copied().unwrap_or(1.0),
+        ),
         _ => {}
     }
 }
 
 /// The encoded summary. `last_event` is when the node last learnt of a loss or a recovery, on the monotonic clock.
-pub fn encode(router: &Router<Reactor>, profiler: &Profiler, view: Option<&View>, last_event: Option<u64>) -> Vec<u8> {
+pub fn encode(
+    router: &Router<Reactor>,
+    profiler: &Profiler,
+    view: Option<&View>,
+    last_event: Option<u64>,
+) -> Vec<u8> {
     let now = monotonic_ns();
     let id = router.table().id.unwrap_or(NodeId::SCHEDULER);
     let mut summary = match id.role() {
@@ -36,7 +43,8 @@ pub fn encode(router: &Router<Reactor>, profiler: &Profiler, view: Option<&View>
     summary.taken_at = now.saturating_add_signed(profiler.clock_offset(now));
     summary.unix_ms = unix_time().as_millis() as u64;
     summary.last_event_age = last_event.map(|at| now.saturating_sub(at));
-    summary.round_trips = round_trips(id, router).map(|(rank, time)| (rank, time.as_nanos() as u64)).collect();
+    summary.round_trips =
+        round_trips(id, router).map(|(rank, time)| (rank, time.as_nanos() as u64)).collect();
     if let Some(view) = view.filter(|_| id.role() == Role::Server) {
         let owned = (0..view.shape.shards).filter(|&shard| view.owner(shard).server.rank() == id.rank());
         summary.share = owned.count() as f64;

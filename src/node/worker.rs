@@ -132,7 +132,13 @@ impl WorkerNode {
         let descriptors = router.network.descriptors.clone();
         let worker = Worker::new(settings, address, engine.clone(), &Recorded, &mut router.out);
         let waker = event_loop.waker.clone();
-        let inner = WorkerLoop { event_loop, worker, callers: Vec::new(), waiting_callers: 0, progress: Progress::default() };
+        let inner = WorkerLoop {
+            event_loop,
+            worker,
+            callers: Vec::new(),
+            waiting_callers: 0,
+            progress: Progress::default(),
+        };
         let handoff = Handoff::new(inner, poller, move || drop(waker.wake()));
         let shared = Arc::new(Shared { handoff, engine: engine.clone() });
         let mut node = Self { shared: shared.clone(), thread: None, descriptors };

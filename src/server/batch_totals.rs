@@ -21,7 +21,14 @@ impl BatchTotals {
     }
 
     /// Records the batch as part of a `round`, if it has one. All the work from `began` until now counts as its sum.
-    pub fn record(&self, from: NodeId, round: Option<u64>, [first, last]: [Ticks; 2], began: Ticks, policy: &Policy) {
+    pub fn record(
+        &self,
+        from: NodeId,
+        round: Option<u64>,
+        [first, last]: [Ticks; 2],
+        began: Ticks,
+        policy: &Policy,
+    ) {
         let Some(round) = round.filter(|_| first != 0) else { return };
         let operation = match (self.pushes, self.has_pull) {
             (0, _) => Operation::Pull,

@@ -97,7 +97,8 @@ impl Key {
 
     /// The number of the open round if this worker has pushed in it, or else of the last.
     pub fn last_round(&self, worker: NodeId) -> u64 {
-        self.rounds + u64::from(self.activity.as_ref().is_some_and(|activity| activity.round.has_contributed(worker)))
+        self.rounds
+            + u64::from(self.activity.as_ref().is_some_and(|activity| activity.round.has_contributed(worker)))
     }
 
     /// If a round is open: its number, and the nodes that it waits for.

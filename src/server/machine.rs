@@ -160,7 +160,8 @@ impl<H: Host> Server<H> {
             ProfilerTask::Follow { from, .. } => {
                 for mut message in self.awaiting_profiler.remove(&from).unwrap_or_default() {
                     // The request that starts a capture belongs in it.
-                    if let Message::Request(Request { arrived, .. }) | Message::Batch(Batch { arrived, .. }) = &mut message
+                    if let Message::Request(Request { arrived, .. }) | Message::Batch(Batch { arrived, .. }) =
+                        &mut message
                         && !self.shard.policy.probe.is_captured(arrived[0])
                     {
                         *arrived = [self.shard.policy.probe.now(); 2];

@@ -171,7 +171,8 @@ impl Round {
                 return Ok(false);
             }
             // Sums in place are short and have no update between them, so those that are ready are timed as one.
-            let is_followed = is_in_place && range.end < total && total.min(range.end + range_len) <= self.sum.ready();
+            let is_followed =
+                is_in_place && range.end < total && total.min(range.end + range_len) <= self.sum.ready();
             let (new_bytes, summed) = if is_in_place {
                 let sum = |stored: &mut [u8]| self.sum.take_into(range.clone(), stored);
                 (value.overwrite_range(range.clone(), pool, sum)?, None)

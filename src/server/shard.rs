@@ -154,7 +154,8 @@ impl Shard {
     /// batch is timed as a whole, unless a capture or a callback makes that cost worth while.
     fn route_batch(&mut self, node: &mut Node<impl Host>, from: NodeId, batch: &Batch, out: &mut Outbox) {
         let probe = self.policy.probe;
-        let times_each = probe.is_captured(batch.arrived[0]) || matches!(self.policy.rule.update, Update::Callback(_));
+        let times_each =
+            probe.is_captured(batch.arrived[0]) || matches!(self.policy.rule.update, Update::Callback(_));
         let arrived = if times_each { batch.arrived } else { [0; 2] };
         let began = if times_each { 0 } else { probe.now() };
         let mut totals = BatchTotals::default();
@@ -163,12 +164,7 @@ impl Shard {
             match self.policy.pool.copy_of(values) {
                 Ok(values) => {
                     let request = Request::dense(envelope, 0, Chunk::whole(Source::Owned(values)));
-                    self.route(
-                        node,
-                        from,
-                        Request { sink: Sink::Batched, arrived, ..request },
-                        out,
-                    );
+                    self.route(node, from, Request { sink: Sink::Batched, arrived, ..request }, out);
                 }
                 Err(error) => out.send(from, Message::Refusal(envelope.into(), error)),
             }

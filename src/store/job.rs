@@ -184,7 +184,8 @@ impl Job {
     /// Every node's name, and where it listens.
     fn addresses(&self) -> Result<Vec<(String, Address)>> {
         self.node.inspect(|worker| {
-            let nodes = worker.member.table().iter().map(|(node, address)| (node.to_string(), address.clone()));
+            let nodes =
+                worker.member.table().iter().map(|(node, address)| (node.to_string(), address.clone()));
             worker.member.check_running().map(|()| nodes.collect())
         })
     }

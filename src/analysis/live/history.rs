@@ -25,12 +25,15 @@ pub fn count_steps(job: &JobSummaries) -> u64 {
 /// The ranges of the node that has seen the most steps. The blocked share of each is that of all the nodes.
 pub fn read(job: &JobSummaries) -> Vec<HistoryRange> {
     let witnesses = witnesses(job);
-    let steps_of = |summary: &&&Summary| ranges(summary).iter().map(|range| range.steps).fold(0, u64::saturating_add);
+    let steps_of =
+        |summary: &&&Summary| ranges(summary).iter().map(|range| range.steps).fold(0, u64::saturating_add);
     let Some(&longest) = witnesses.iter().rev().max_by_key(steps_of) else { return Vec::new() };
     let ends: Vec<i64> = ranges(longest).iter().map(|range| moment(longest, range.age)).collect();
     // For each of its ranges: the blocked time of those that have their middle in it, and their length.
     let mut times = vec![[0.0; 2]; ends.len()];
-    for (summary, range) in witnesses.iter().flat_map(|summary| ranges(summary).iter().map(move |range| (summary, range))) {
+    for (summary, range) in
+        witnesses.iter().flat_map(|summary| ranges(summary).iter().map(move |range| (summary, range)))
+    {
         let middle = moment(summary, range.age) - nanoseconds(range.length) / 2;
         let [blocked, length] = &mut times[ends.partition_point(|&end| end < middle).min(ends.len() - 1)];
         *blocked += range.blocked.min(range.length) as f64;

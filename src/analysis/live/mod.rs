@@ -36,7 +36,8 @@ impl Performance {
         let store = summaries::read(&window.servers, &ranks);
         let own_run = readers::summaries::read(&window.workers).filter(|_| stepping.len() == ranks.len());
         let is_servers_view = own_run.is_none() && store.is_some();
-        let mut run = own_run.or_else(|| store.as_ref().map(readers::requests::read)).unwrap_or_else(Run::empty);
+        let mut run =
+            own_run.or_else(|| store.as_ref().map(readers::requests::read)).unwrap_or_else(Run::empty);
         run.lacks_workers = store.is_none() && !job.silent_workers.is_empty();
         // A worker may be waiting for a server that has given no summary.
         run.lacks_waits = is_servers_view && !job.silent_servers.is_empty();
@@ -50,14 +51,24 @@ impl Performance {
         let mut notes = note_on_sources(job, &window, store.as_ref(), is_servers_view);
         let idle_ms = milliseconds(window.idle_ns);
         if idle_ms >= STILL_MS.max(STILL_STEPS * report.step_ms) {
-            notes.insert(0, format!("no step has ended for {} s, so these are the steps before that", human_ms(idle_ms / 1000.0)));
+            notes.insert(
+                0,
+                format!(
+                    "no step has ended for {} s, so these are the steps before that",
+                    human_ms(idle_ms / 1000.0)
+                ),
+            );
             report.verdict = if report.findings.is_empty() { Verdict::Inconclusive } else { report.verdict };
         }
         Self {
             steps: history::count_steps(job),
             recent_steps: report.steps,
             idle_ms,
-            mode: if job.workers.values().chain(job.servers.values()).any(is_async) { "async" } else { "sync" },
+            mode: if job.workers.values().chain(job.servers.values()).any(is_async) {
+                "async"
+            } else {
+                "sync"
+            },
             step_ms: report.step_ms,
             median_step_ms: report.median_step_ms,
             p99_step_ms: report.p99_step_ms,
@@ -91,8 +102,13 @@ fn describe_worker(row: &WorkerRow) -> WorkerPerformance {
 }
 
 /// Where the servers' rounds are not known, each server's own means stand in.
-fn describe_servers(job: &JobSummaries, store: Option<&RecordedStore>, report: &Report) -> Vec<ServerPerformance> {
-    let rounds = store.filter(|store| store.steps.count() > 0).map(|store| store.steps.rounds_in(report.step_ms));
+fn describe_servers(
+    job: &JobSummaries,
+    store: Option<&RecordedStore>,
+    report: &Report,
+) -> Vec<ServerPerformance> {
+    let rounds =
+        store.filter(|store| store.steps.count() > 0).map(|store| store.steps.rounds_in(report.step_ms));
     let describe = |(at, (rank, summary)): (usize, (&u32, &Summary))| {
         let (busy_ms, bytes) = match rounds.zip(report.servers.get(at)) {
             Some((rounds, row)) => (rounds * row.work_ms(), row.bytes),
@@ -103,9 +119,15 @@ fn describe_servers(job: &JobSummaries, store: Option<&RecordedStore>, report: &
     job.servers.iter().enumerate().map(describe).collect()
 }
 
-fn note_on_sources(job: &JobSummaries, window: &Window, store: Option<&RecordedStore>, is_servers_view: bool) -> Vec<String> {
+fn note_on_sources(
+    job: &JobSummaries,
+    window: &Window,
+    store: Option<&RecordedStore>,
+    is_servers_view: bool,
+) -> Vec<String> {
     let workers = job.silent_workers.iter().map(|rank| format!("worker{rank}"));
-    let silent: Vec<String> = job.silent_servers.iter().map(|rank| format!("server{rank}")).chain(workers).collect();
+    let silent: Vec<String> =
+        job.silent_servers.iter().map(|rank| format!("server{rank}")).chain(workers).collect();
     let lacks_rounds = store.is_none() && !window.follows_event && !window.workers.is_empty();
     let notes = [
         (!silent.is_empty()).then(|| format!("there is no summary from {}", short_list(&silent, SHOWN_NODES))),

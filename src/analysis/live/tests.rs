@@ -22,7 +22,15 @@ fn simulate(workers: u32, steps: u64, own_ms: impl Fn(u32, u64) -> u64) -> JobSu
         let history = vec![RangeSummary { first_step: 1, steps, ..RangeSummary::default() }];
         // The clocks are several exchanges apart.
         let taken_at = 1_000_000 * MS + u64::from(rank % 9) * MS;
-        (rank, Summary { taken_at, steps: (0..).zip(&lengths).map(step).collect(), history, ..Summary::default() })
+        (
+            rank,
+            Summary {
+                taken_at,
+                steps: (0..).zip(&lengths).map(step).collect(),
+                history,
+                ..Summary::default()
+            },
+        )
     };
     JobSummaries { workers: (0..workers).map(summarize).collect(), ..JobSummaries::default() }
 }
@@ -38,7 +46,9 @@ fn one_of_256_workers_is_named_with_its_cost() {
     assert!(healthy.verdict == Verdict::Clear && healthy.recent_steps == 32);
     assert!((healthy.split.transfer_ms - 2.0).abs() < 0.01);
     for slow in [7, 200] {
-        let found = Performance::of(&simulate(256, 24, |rank, step| jitter(rank, step) + 50 * u64::from(rank == slow)));
+        let found = Performance::of(&simulate(256, 24, |rank, step| {
+            jitter(rank, step) + 50 * u64::from(rank == slow)
+        }));
         assert_eq!(blamed(&found), [("slow_worker", Some(&*format!("worker{slow}")))]);
         assert!((found.findings[0].fixed_step_ms.unwrap() - healthy.step_ms).abs() < 1.0);
     }
@@ -48,7 +58,10 @@ fn one_of_256_workers_is_named_with_its_cost() {
 fn a_pause_is_found_until_it_is_no_longer_recent() {
     let own_ms = |rank, step| if (rank, step) == (2, 20) { 900 } else { 48 };
     let found = Performance::of(&simulate(4, 60, own_ms));
-    assert_eq!((blamed(&found), &found.findings[0].steps[..]), (vec![("pauses", Some("worker2"))], &[1020][..]));
+    assert_eq!(
+        (blamed(&found), &found.findings[0].steps[..]),
+        (vec![("pauses", Some("worker2"))], &[1020][..])
+    );
     assert_eq!(blamed(&Performance::of(&simulate(4, 110, own_ms))), []);
 }
 
@@ -123,10 +136,21 @@ fn no_summary_makes_it_panic() {
             summary.taken_at = any(summary.taken_at);
             summary.is_async = any(seed % 2) != 0;
             summary.last_event_age = Some(any(9_000 * MS));
-            summary.history.push(RangeSummary { first_step: any(1), steps: any(9), age: any(0), length: any(MS), longest: any(MS), blocked: any(0) });
+            summary.history.push(RangeSummary {
+                first_step: any(1),
+                steps: any(9),
+                age: any(0),
+                length: any(MS),
+                longest: any(MS),
+                blocked: any(0),
+            });
         }
         job.workers.retain(|_, _| seed % 3 != 0);
         let found = Performance::of(&job);
-        assert!(found.step_ms.is_finite() && found.history.iter().all(|range| range.blocked_ms <= range.step_ms * 1.001), "seed {seed}");
+        assert!(
+            found.step_ms.is_finite()
+                && found.history.iter().all(|range| range.blocked_ms <= range.step_ms * 1.001),
+            "seed {seed}"
+        );
     }
 }

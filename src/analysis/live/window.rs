@@ -63,8 +63,10 @@ pub struct Window<'a> {
 
 impl<'a> Window<'a> {
     pub fn of(job: &'a JobSummaries) -> Self {
-        let mut workers: Vec<_> = job.workers.iter().map(|(&rank, summary)| read_worker(rank, summary)).collect();
-        let mut servers: Vec<_> = job.servers.iter().map(|(&rank, summary)| read_server(rank, summary)).collect();
+        let mut workers: Vec<_> =
+            job.workers.iter().map(|(&rank, summary)| read_worker(rank, summary)).collect();
+        let mut servers: Vec<_> =
+            job.servers.iter().map(|(&rank, summary)| read_server(rank, summary)).collect();
         let summaries = || job.workers.values().chain(job.servers.values());
         let now = summaries().map(|summary| moment(summary, 0)).max().unwrap_or(0);
         let ends = summaries().filter_map(|summary| Some(moment(summary, summary.history.last()?.age)));
@@ -110,7 +112,8 @@ fn read_worker(rank: u32, summary: &Summary) -> RecentWorker<'_> {
     for step in kept {
         let end = moment(summary, step.age);
         let span = Span { start: end - nanoseconds(step.length), end, number: step.number as u32 };
-        let follows = steps.last().is_none_or(|(last, _)| last.end <= span.start && last.number < span.number);
+        let follows =
+            steps.last().is_none_or(|(last, _)| last.end <= span.start && last.number < span.number);
         steps.extend((follows && span.length() > 2).then_some((span, step)));
     }
     RecentWorker { rank, summary, steps }

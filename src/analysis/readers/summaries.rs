@@ -50,7 +50,8 @@ fn list_phases(workers: &[RecentWorker]) -> Vec<String> {
     for worker in workers {
         for (at, name) in worker.summary.phases.iter().take(MAX_PHASES).enumerate() {
             let times = worker.steps.iter().flat_map(|(_, step)| [&step.phases_before, &step.phases_after]);
-            *totals.entry(name).or_default() += times.filter_map(|times| Some(*times.get(at)? as f64)).sum::<f64>();
+            *totals.entry(name).or_default() +=
+                times.filter_map(|times| Some(*times.get(at)? as f64)).sum::<f64>();
         }
     }
     totals.retain(|_, total| *total > 0.0);
@@ -58,10 +59,19 @@ fn list_phases(workers: &[RecentWorker]) -> Vec<String> {
 }
 
 /// `places` has the place in the run of each of the worker's phases. The exchange has all its launches before `all_sent`.
-fn add_step(worker: &mut Worker, span: Span, step: &StepSummary, places: &[Option<u32>], exchange: u32, all_sent: i64) {
+fn add_step(
+    worker: &mut Worker,
+    span: Span,
+    step: &StepSummary,
+    places: &[Option<u32>],
+    exchange: u32,
+    all_sent: i64,
+) {
     let blocks = (span.end - nanoseconds(step.blocked)).clamp(span.start + 1, span.end - 1);
     let pushes = step.own_before_push.map_or(blocks, |own| blocks.min(span.start + nanoseconds(own)));
-    for (times, mut start, limit) in [(&step.phases_before, span.start, pushes), (&step.phases_after, pushes, blocks)] {
+    for (times, mut start, limit) in
+        [(&step.phases_before, span.start, pushes), (&step.phases_after, pushes, blocks)]
+    {
         for (&time, place) in times.iter().zip(places) {
             let end = limit.min(start + nanoseconds(time));
             worker.phases.extend(place.filter(|_| end > start).map(|number| Span { start, end, number }));
@@ -83,7 +93,9 @@ fn match_steps(workers: &mut [Steps]) -> Option<()> {
     let mut counts = BTreeMap::<u32, usize>::new();
     for steps in workers.iter_mut() {
         let shift = number_shift(steps, &reference)?;
-        steps.retain_mut(|(span, _)| span.number.checked_add_signed(shift).map(|number| span.number = number).is_some());
+        steps.retain_mut(|(span, _)| {
+            span.number.checked_add_signed(shift).map(|number| span.number = number).is_some()
+        });
         let lag = lag_behind(steps, &reference)? as i64;
         for (span, _) in steps {
             span.convert(|time| time - lag);
@@ -111,7 +123,8 @@ fn number_shift(steps: &Steps, reference: &[Span]) -> Option<i32> {
         return Some(0);
     }
     let shift = median(steps.iter().filter_map(|(span, _)| {
-        let holder = reference.get(reference.partition_point(|other| other.end < span.end - span.length() / 2))?;
+        let holder =
+            reference.get(reference.partition_point(|other| other.end < span.end - span.length() / 2))?;
         (holder.start < span.end).then(|| f64::from(holder.number) - f64::from(span.number))
     }));
     shift.map(|shift| shift as i32)

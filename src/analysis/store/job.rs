@@ -96,8 +96,14 @@ impl<'a> RecordedJob<'a> {
 
     /// A job of these ranks. Each server comes with its share.
     pub fn without_requests(workers: &[u32], servers: impl Iterator<Item = (u32, f64)>) -> Self {
-        let shares: BTreeMap<u32, f64> = servers.map(|(rank, share)| (rank, if share > 0.0 { share.min(1e9) } else { 0.0 })).collect();
-        Self { workers: workers.to_vec(), servers: shares.keys().copied().collect(), shares, ..Self::default() }
+        let shares: BTreeMap<u32, f64> =
+            servers.map(|(rank, share)| (rank, if share > 0.0 { share.min(1e9) } else { 0.0 })).collect();
+        Self {
+            workers: workers.to_vec(),
+            servers: shares.keys().copied().collect(),
+            shares,
+            ..Self::default()
+        }
     }
 
     /// The kernel's figure serves where there is one. That from the requests also includes the time

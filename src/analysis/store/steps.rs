@@ -83,7 +83,8 @@ pub struct WorkerCell {
 }
 
 impl WorkerCell {
-    pub const EMPTY: Self = Self { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
+    pub const EMPTY: Self =
+        Self { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
 }
 
 /// One server's part in one step, in milliseconds.

@@ -39,12 +39,17 @@ pub fn read(servers: &[RecentServer], workers: &[u32]) -> Option<RecordedStore<'
     let rounds = || servers.iter().flat_map(|server| server.rounds.values().flatten());
     let origin = rounds().map(|(span, _)| span.start).min()?;
     let with_rounds = || servers.iter().filter(|server| !server.rounds.is_empty());
-    let mut job = RecordedJob::without_requests(workers, servers.iter().map(|server| (server.rank, server.summary.share)));
+    let mut job = RecordedJob::without_requests(
+        workers,
+        servers.iter().map(|server| (server.rank, server.summary.share)),
+    );
     job.is_async = with_rounds().all(|server| server.summary.is_async);
     job.survives_losses = servers.iter().any(|server| server.summary.last_event_age.is_some());
     for (at, server) in servers.iter().enumerate() {
         let trips = server.summary.round_trips.iter();
-        job.round_trips.extend(trips.filter_map(|(rank, &trip)| Some(((workers.binary_search(rank).ok()?, at), ms(trip)))));
+        job.round_trips.extend(
+            trips.filter_map(|(rank, &trip)| Some(((workers.binary_search(rank).ok()?, at), ms(trip)))),
+        );
     }
     let trips = if rounds().any(|(_, round)| round.has_plain_push) { 2.0 } else { 1.0 };
     let steps = Steps::measure(&job, &fill_cells(&job, servers, origin), origin, trips, Vec::new());
@@ -58,7 +63,9 @@ fn fill_cells(job: &RecordedJob, servers: &[RecentServer], origin: i64) -> Cells
     for (at, server) in servers.iter().enumerate() {
         let mut by_round = BTreeMap::<u32, Vec<Part>>::new();
         for (worker, rank) in job.workers.iter().enumerate() {
-            let Some((own, reference)) = server.rounds.get(rank).zip(busiest.rounds.get(rank)) else { continue };
+            let Some((own, reference)) = server.rounds.get(rank).zip(busiest.rounds.get(rank)) else {
+                continue;
+            };
             for &(span, round) in own.iter().filter(|(span, _)| is_among(*span, reference)) {
                 let start = milliseconds(span.start - origin);
                 by_round.entry(span.number).or_default().push(Part { worker, start, round });
@@ -89,7 +96,13 @@ fn is_among(round: Span, reference: &[(Span, &RoundSummary)]) -> bool {
 }
 
 /// Adds the pushes that one server has summed together. `largest` is the size of its largest key.
-fn add_round(parts: &[Part], largest: f64, is_async: bool, workers: &mut [WorkerCell], server: &mut ServerStep) {
+fn add_round(
+    parts: &[Part],
+    largest: f64,
+    is_async: bool,
+    workers: &mut [WorkerCell],
+    server: &mut ServerStep,
+) {
     let most = |figure: &dyn Fn(&Part) -> f64| parts.iter().map(figure).fold(f64::MIN, f64::max);
     let pushed = most(&|part| part.at(part.round.pushed));
     let delivered = estimate_delivery(parts, largest, pushed);
@@ -124,7 +137,9 @@ fn add_round(parts: &[Part], largest: f64, is_async: bool, workers: &mut [Worker
 /// inward. They had all arrived at `pushed`.
 fn estimate_delivery(parts: &[Part], largest: f64, pushed: f64) -> f64 {
     let replies = parts.iter().filter_map(|part| Some(part.at(part.round.first_reply?)));
-    let Some(first_reply) = replies.reduce(f64::min).filter(|_| largest >= TIMED_BYTES.into()) else { return f64::MIN };
+    let Some(first_reply) = replies.reduce(f64::min).filter(|_| largest >= TIMED_BYTES.into()) else {
+        return f64::MIN;
+    };
     let first_push = parts.iter().map(|part| part.start).fold(f64::MAX, f64::min);
     let inward = (pushed - first_push).min(parts.iter().map(|part| ms(part.round.receiving)).sum());
     let bytes = mean(parts.iter().map(|part| part.round.bytes as f64)).max(largest);
@@ -138,7 +153,9 @@ pub fn add_loads(servers: &[RecentServer], report: &mut Report) {
     let mut sizes = KeySizes::default();
     for (server, row) in servers.iter().zip(&mut report.servers) {
         let typical = |figure: fn(&RoundSummary) -> u64| {
-            median(server.rounds.values().flatten().map(|(_, round)| figure(round) as f64)).unwrap_or(0.0).min(1e15)
+            median(server.rounds.values().flatten().map(|(_, round)| figure(round) as f64))
+                .unwrap_or(0.0)
+                .min(1e15)
         };
         row.keys = typical(|round| round.pushes.into()) as usize;
         row.bytes = typical(|round| round.bytes) as u64;
@@ -147,7 +164,8 @@ pub fn add_loads(servers: &[RecentServer], report: &mut Report) {
         sizes.small_keys += typical(|round| round.small_pushes.into()) as usize;
         sizes.small_key_bytes += typical(|round| round.small_bytes);
         for key in server.summary.keys.iter().take(2).filter(|key| !key.key.is_empty()) {
-            let known = keys.entry(&key.key).or_insert_with(|| KeyRow { key: key.key.clone(), ..KeyRow::default() });
+            let known =
+                keys.entry(&key.key).or_insert_with(|| KeyRow { key: key.key.clone(), ..KeyRow::default() });
             if !known.servers.contains(&row.node) {
                 known.servers.push(row.node.clone());
                 known.bytes = known.bytes.saturating_add(key.bytes);
@@ -155,7 +173,8 @@ pub fn add_loads(servers: &[RecentServer], report: &mut Report) {
             }
         }
     }
-    report.key_sizes = KeySizes { small_key_bytes: sizes.small_key_bytes / sizes.small_keys.max(1) as f64, ..sizes };
+    report.key_sizes =
+        KeySizes { small_key_bytes: sizes.small_key_bytes / sizes.small_keys.max(1) as f64, ..sizes };
     report.keys = keys.into_values().collect();
     report.keys.sort_by_key(|key| std::cmp::Reverse(key.bytes));
 }

@@ -32,7 +32,10 @@ fn findings_text(findings: &[Finding], all_clear: &str) -> String {
     if findings.is_empty() {
         return wrap("", all_clear);
     }
-    (1..).zip(findings).map(|(place, finding)| wrap(&format!("{place}. "), &printable(&finding.message))).collect()
+    (1..)
+        .zip(findings)
+        .map(|(place, finding)| wrap(&format!("{place}. "), &printable(&finding.message)))
+        .collect()
 }
 
 fn notes_text(notes: &[String]) -> String {

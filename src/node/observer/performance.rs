@@ -18,15 +18,21 @@ impl NodeClient {
     pub(super) fn summary(&mut self) -> Result<Summary> {
         let body = self.ask(Inquiry::Summary)?.body;
         let body = Some(&body[..]).filter(|body| body.len() <= MAX_SUMMARY_BYTES);
-        Summary::decode(body.ok_or_else(|| error!("its summary is too long"))?).context(|| "its summary is malformed")
+        Summary::decode(body.ok_or_else(|| error!("its summary is too long"))?)
+            .context(|| "its summary is malformed")
     }
 }
 
 /// Explains the summaries of some nodes, which are known by their names. None if no worker or server has one.
-pub(super) fn explain<'a>(nodes: impl IntoIterator<Item = (&'a str, Option<Summary>)>) -> Option<Performance> {
+pub(super) fn explain<'a>(
+    nodes: impl IntoIterator<Item = (&'a str, Option<Summary>)>,
+) -> Option<Performance> {
     let mut job = JobSummaries::default();
     for (node, summary) in nodes {
-        let roles = [("worker", &mut job.workers, &mut job.silent_workers), ("server", &mut job.servers, &mut job.silent_servers)];
+        let roles = [
+            ("worker", &mut job.workers, &mut job.silent_workers),
+            ("server", &mut job.servers, &mut job.silent_servers),
+        ];
         let place = roles.into_iter().find_map(|(role, summaries, silent)| {
             Some((node.strip_prefix(role)?.parse::<u32>().ok()?, summaries, silent))
         });
@@ -40,11 +46,17 @@ pub(super) fn explain<'a>(nodes: impl IntoIterator<Item = (&'a str, Option<Summa
 }
 
 /// Asks these workers and servers, and explains what they say. If none has a summary, the error is the first one's.
-pub fn performance(nodes: &[(String, Address)], transport: &Transport, survives_losses: bool) -> Result<Performance> {
+pub fn performance(
+    nodes: &[(String, Address)],
+    transport: &Transport,
+    survives_losses: bool,
+) -> Result<Performance> {
     let patience = if survives_losses { SHORT_PATIENCE } else { PATIENCE };
     let answers = at_once(nodes, |(node, address)| {
         let client = NodeClient::open(address, transport, patience);
-        client.and_then(|client| client.ok_or_else(|| error!("it is a stock node"))?.summary()).context(|| node)
+        client
+            .and_then(|client| client.ok_or_else(|| error!("it is a stock node"))?.summary())
+            .context(|| node)
     });
     let problem = answers.iter().find_map(|answer| answer.as_ref().err()).map(ToString::to_string);
     explain(nodes.iter().zip(answers).map(|((node, _), answer)| (node.as_str(), answer.ok())))

@@ -8,8 +8,7 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 
 use super::history::History;
-use super::messages::{KeySummary, RoundSummary, Summary};
-use super::{JOB_BUDGET, MAX_STEPS, SMALL_KEY_BYTES};
+use super::{JOB_BUDGET, KeySummary, MAX_STEPS, RoundSummary, SMALL_KEY_BYTES, Summary};
 use crate::base::clock::{Anchor, Scale, Ticks};
 use crate::trace::{Name, Operation, Probe, Recorded, Request, recorder};
 
@@ -134,7 +133,11 @@ impl Round {
             self.small_pushes = self.small_pushes.saturating_add(pushes);
             self.small_bytes += request.bytes;
         }
-        let push = KeyPush { key: request.key, bytes: request.bytes / u64::from(pushes.max(1)), update: length(request.update) };
+        let push = KeyPush {
+            key: request.key,
+            bytes: request.bytes / u64::from(pushes.max(1)),
+            update: length(request.update),
+        };
         self.largest = self.largest.filter(|known| known.bytes >= push.bytes).or(Some(push));
         self.costliest = self.costliest.filter(|known| known.update >= push.update).or(Some(push));
     }
@@ -238,7 +241,10 @@ impl RoundLog {
 
     fn add(&mut self, request: &Request, pushes: u32) {
         let Some(worker) = self.workers.get_mut(request.peer as usize) else { return };
-        if request.operation == Operation::Init || request.round == 0 || !worker.add(request, pushes, self.capacity) {
+        if request.operation == Operation::Init
+            || request.round == 0
+            || !worker.add(request, pushes, self.capacity)
+        {
             return;
         }
         self.is_async = request.is_async;
@@ -306,7 +312,8 @@ mod tests {
     fn keys_that_are_pushed_more_or_less_often_stay_out_of_the_rounds() {
         let mut worker = WorkerRounds::default();
         let mut push = |round, bytes| {
-            let request = Request { round, bytes, ..Request::begun(Side::Server, Operation::Push, Name::UNKNOWN, 1) };
+            let request =
+                Request { round, bytes, ..Request::begun(Side::Server, Operation::Push, Name::UNKNOWN, 1) };
             worker.add(&request, 1, 20);
         };
         for step in 1..=100 {

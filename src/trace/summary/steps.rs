@@ -168,7 +168,8 @@ impl StepLog {
     }
 
     fn summarize(&self, now: u64) -> Summary {
-        let aged = |(end, step): &(u64, StepSummary)| StepSummary { age: now.saturating_sub(*end), ..step.clone() };
+        let aged =
+            |(end, step): &(u64, StepSummary)| StepSummary { age: now.saturating_sub(*end), ..step.clone() };
         Summary {
             is_async: !self.progress.has_rounds,
             history: self.history.summarize(now, |ns| ns),
@@ -266,7 +267,8 @@ mod tests {
             set_waiting(&mut log, start + 100, Wait::Others, false);
         }
         let summary = log.summarize(1000);
-        let figures = |step: &StepSummary| (step.number, step.age, step.length, step.blocked, step.own_before_push);
+        let figures =
+            |step: &StepSummary| (step.number, step.age, step.length, step.blocked, step.own_before_push);
         let expected = [6, 7, 8, 9].map(|number| (number, 900 - 100 * number, 100, 40, Some(30)));
         assert_eq!(Vec::from_iter(summary.steps.iter().map(figures)), expected);
         assert_eq!((summary.history[0].first_step, summary.history[0].steps), (2, 8));
