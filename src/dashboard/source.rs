@@ -15,6 +15,8 @@ use crate::base::{Context, Error, Result, ensure};
 use crate::node::observer::{Observer, scheduler_address};
 use crate::timeline::{Input, Recording};
 
+/// How many intervals a node may take to answer, before the rest are shown without it.
+const PATIENCE_INTERVALS: u32 = 5;
 /// A large recording is read less often, since the dashboard may share its processor with the job.
 const PAUSE_PER_WORK: u32 = 3;
 
@@ -92,7 +94,8 @@ impl Follower {
     pub fn observe(&mut self, interval: Duration) -> Observation {
         match self {
             Self::Scheduler { address, observer } => {
-                let connect = || Ok(Box::new(Observer::connect(address)?.impatient()));
+                let patience = interval.saturating_mul(PATIENCE_INTERVALS);
+                let connect = || Ok(Box::new(Observer::connect(address)?.with_patience(patience)));
                 let connected = observer.take().map_or_else(connect, Ok);
                 let status = connected.and_then(|mut connected| {
                     let status = connected.status(interval)?;
