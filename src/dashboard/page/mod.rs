@@ -78,14 +78,21 @@ impl<'a> Content<'a> {
         }
     }
 
+    /// A recorded job has none.
+    fn members(&self, role: &str) -> usize {
+        let nodes = self.snapshot.status().into_iter().flat_map(|status| &status.nodes);
+        nodes.filter(|node| node.node.starts_with(role)).count()
+    }
+
     /// As in "4 workers and 2 servers (sync), 310 steps".
     fn headline(&self) -> String {
-        let Some(status) = self.snapshot.status() else { return String::new() };
-        let job = status.performance.as_ref();
-        let members = |role| status.nodes.iter().filter(|node| node.node.starts_with(role)).count();
-        let mut text = counted(members("worker").max(job.map_or(0, |job| job.workers.len())), "worker");
-        if members("server") > 0 {
-            text += &format!(" and {}", counted(members("server"), "server"));
+        if self.snapshot.status().is_none() {
+return String::new();
+}
+let job = self.snapshot.performance();
+        let mut text = counted(self.members("worker").max(job.map_or(0, |job| job.workers.len())), "worker");
+        if self.members("server") > 0 {
+            text += &format!(" and {}", counted(self.members("server"), "server"));
             text.extend(job.filter(|job| job.recent_steps > 0).map(|job| format!(" ({})", job.mode)));
         }
         text.extend(job.map(|job| format!(", {}", counted(job.steps as usize, "step"))));
