@@ -59,7 +59,9 @@ impl Source {
     pub(super) fn follower(&self) -> Follower {
         match self.clone() {
             Self::Scheduler(address) => Follower::Scheduler { address, observer: None },
-            Self::Recording(folder) => Follower::Recording { job: RecordedJob::new(folder), pause: Duration::ZERO },
+            Self::Recording(folder) => {
+                Follower::Recording { job: RecordedJob::new(folder), pause: Duration::ZERO }
+            }
         }
     }
 

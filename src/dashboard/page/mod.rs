@@ -87,9 +87,9 @@ impl<'a> Content<'a> {
     /// As in "4 workers and 2 servers (sync), 310 steps".
     fn headline(&self) -> String {
         if self.snapshot.status().is_none() {
-return String::new();
-}
-let job = self.snapshot.performance();
+            return String::new();
+        }
+        let job = self.snapshot.performance();
         let mut text = counted(self.members("worker").max(job.map_or(0, |job| job.workers.len())), "worker");
         if self.members("server") > 0 {
             text += &format!(" and {}", counted(self.members("server"), "server"));
