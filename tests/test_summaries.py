@@ -1,4 +1,4 @@
-"""The step time and the findings that `kvscope status` and a store give with no capture. Sleeps stand for work."""
+"""The step time and findings of `kvscope status` and of a store, with no capture. Sleeps stand for work."""
 
 import ctypes
 import json
@@ -12,6 +12,7 @@ import pytest
 from support import api, tables
 from support.cluster import LOOPBACK, OURS, STOCK, wait_until
 from support.command import blamed, kvscope
+from support.faults import await_files
 from support.package import SETTINGS, mx
 from support.recovery import await_whole, resilient
 
@@ -21,7 +22,7 @@ VALUE = np.ones(2000, "f")
 
 
 def stats(kv):
-    return json.loads(api.fetch(ctypes.c_char_p, "KVScopeGetStats", kv.handle))
+    return json.loads(api.fetch(ctypes.c_char_p, "KVScopeGetStats", kv.handle).value)
 
 
 def status(job, *options):
@@ -194,8 +195,8 @@ def test_marks_give_the_steps_and_phases_and_status_agrees_with_the_store(cluste
             return found
 
     began = time.time()
-    job = cluster.start(work, store=None)
-    wait_until(lambda: len(list(job.directory.glob("asked*"))) == 2)
+    job = cluster.start(work, store=None, env=SETTINGS)
+    await_files(job, "asked0", "asked1")
     outside, text = performance(job), " ".join(status(job).split())
     (job.directory / "go").touch()
     found = job.wait().results[0]
