@@ -157,20 +157,24 @@ def test_a_worker_of_an_async_job_is_slow_and_nobody_waits(cluster):
 
 
 def test_keys_in_batches_are_counted(cluster):
-    def prepare(kv):
-        for key in range(600):
-            kv.init(key, VALUE[:8])
-        return [api.Array([8]) for _ in range(600)]
+    count = 8000
 
-    def step(kv, arrays):
-        for key, array in enumerate(arrays):
-            kv.pushpull_into(key, array, array)
+    def prepare(kv):
+        arrays = [api.Array([8]) for _ in range(count)]
+        keys = api.vector(ctypes.c_int, range(count))
+        handles = api.vector(ctypes.c_void_p, [array.handle for array in arrays])
+        kv.call("MXKVStoreInit", count, keys, handles)
+        return keys, handles, arrays
+
+    def step(kv, prepared):
+        keys, handles, _ = prepared
+        kv.call("MXKVStorePushPull", count, keys, count, keys, handles, handles, 0)
         kv.wait()
 
-    found = cluster.run(after_steps(step, prepare)).results[0]
-    assert sum(server["bytes"] for server in found["servers"]) == 600 * 32
+    found = cluster.run(after_steps(step, prepare), workers=1).results[0]
+    assert sum(server["bytes"] for server in found["servers"]) == count * 32
     [finding] = [finding for finding in found["findings"] if finding["kind"] == "small_keys"]
-    assert finding["message"].startswith("600 keys of 32 B")
+    assert finding["message"].startswith(f"{count} keys of 32 B")
 
 
 def test_marks_give_the_steps_and_phases_and_status_agrees_with_the_store(cluster):
