@@ -1,4 +1,4 @@
-"""The step time and the findings that `kvscope status` and a store give with no capture. Sleeps stand for work."""
+"""The step time and findings of `kvscope status` and of a store, with no capture. Sleeps stand for work."""
 
 import ctypes
 import json
@@ -12,6 +12,7 @@ import pytest
 from support import api, tables
 from support.cluster import LOOPBACK, OURS, STOCK, wait_until
 from support.command import blamed, kvscope
+from support.faults import await_files
 from support.package import SETTINGS, mx
 from support.recovery import await_whole, resilient
 
@@ -21,7 +22,7 @@ VALUE = np.ones(2000, "f")
 
 
 def stats(kv):
-    return json.loads(api.fetch(ctypes.c_char_p, "KVScopeGetStats", kv.handle))
+    return json.loads(api.fetch(ctypes.c_char_p, "KVScopeGetStats", kv.handle).value)
 
 
 def status(job, *options):
@@ -156,20 +157,24 @@ def test_a_worker_of_an_async_job_is_slow_and_nobody_waits(cluster):
 
 
 def test_keys_in_batches_are_counted(cluster):
-    def prepare(kv):
-        for key in range(600):
-            kv.init(key, VALUE[:8])
-        return [api.Array([8]) for _ in range(600)]
+    count = 8000
 
-    def step(kv, arrays):
-        for key, array in enumerate(arrays):
-            kv.pushpull_into(key, array, array)
+    def prepare(kv):
+        arrays = [api.Array([8]) for _ in range(count)]
+        keys = api.vector(ctypes.c_int, range(count))
+        handles = api.vector(ctypes.c_void_p, [array.handle for array in arrays])
+        kv.call("MXKVStoreInit", count, keys, handles)
+        return keys, handles, arrays
+
+    def step(kv, prepared):
+        keys, handles, _ = prepared
+        kv.call("MXKVStorePushPull", count, keys, count, keys, handles, handles, 0)
         kv.wait()
 
-    found = cluster.run(after_steps(step, prepare)).results[0]
-    assert sum(server["bytes"] for server in found["servers"]) == 600 * 32
+    found = cluster.run(after_steps(step, prepare), workers=1).results[0]
+    assert sum(server["bytes"] for server in found["servers"]) == count * 32
     [finding] = [finding for finding in found["findings"] if finding["kind"] == "small_keys"]
-    assert finding["message"].startswith("600 keys of 32 B")
+    assert finding["message"].startswith(f"{count} keys of 32 B")
 
 
 def test_marks_give_the_steps_and_phases_and_status_agrees_with_the_store(cluster):
@@ -194,8 +199,8 @@ def test_marks_give_the_steps_and_phases_and_status_agrees_with_the_store(cluste
             return found
 
     began = time.time()
-    job = cluster.start(work, store=None)
-    wait_until(lambda: len(list(job.directory.glob("asked*"))) == 2)
+    job = cluster.start(work, store=None, env=SETTINGS)
+    await_files(job, "asked0", "asked1")
     outside, text = performance(job), " ".join(status(job).split())
     (job.directory / "go").touch()
     found = job.wait().results[0]
