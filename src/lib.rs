@@ -7,6 +7,7 @@ mod analysis;
 mod base;
 mod cluster;
 mod cuda;
+mod dashboard;
 mod engine;
 mod ffi;
 #[cfg(any(test, fuzzing))]
@@ -38,11 +39,13 @@ pub use tensor::DType;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::analysis::{
-        Change, ChangeVerdict, Diff, KINDS, LoadChange, Report, Table, TableKind, TableSummary, Verdict,
-        human_bytes, human_ms,
+        Change, ChangeVerdict, Diff, Finding, HistoryRange, KINDS, LoadChange, Performance, PhaseTime,
+        Report, ServerPerformance, Split, Table, TableKind, TableSummary, Verdict, WorkerPerformance,
+        human_bytes, human_ms, human_seconds,
     };
     pub use crate::base::host_name;
     pub use crate::base::settings::parse_steps;
+    pub use crate::dashboard::{ALERT_RULES, Dashboard, Source};
     pub use crate::node::observer::{
         Census, EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
     };

@@ -38,6 +38,8 @@ pub struct Report {
     pub servers: Vec<ServerRow>,
     /// The largest first.
     pub keys: Vec<KeyRow>,
+    #[serde(skip)]
+    pub(super) key_sizes: KeySizes,
     /// The growing tables, the largest first.
     pub tables: Vec<TableRow>,
     /// What stands out in those. It has no part in the verdict.
@@ -66,10 +68,15 @@ pub enum Verdict {
 /// Something that makes the step slower than it need be.
 #[derive(Default, Serialize)]
 pub struct Finding {
+    /// One of the [`KINDS`].
     pub kind: &'static str,
+    /// The node to blame, if there is one.
     pub node: Option<String>,
+    /// The key to blame, if there is one.
     pub key: Option<String>,
+    /// Its cost.
     pub ms_per_step: f64,
+    /// What is wrong, and what to do about it.
     pub message: String,
     /// The phase in which most of the time goes.
     pub phase: Option<String>,
@@ -110,7 +117,9 @@ pub struct Evidence {
 /// A worker's own time in one phase.
 #[derive(Clone, Serialize)]
 pub struct PhaseTime {
+    /// Its name.
     pub phase: String,
+    /// Per step.
     pub ms: f64,
 }
 
@@ -126,10 +135,13 @@ pub struct Series {
 /// The parts of a step.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Split {
+    /// The worker's own time.
     pub compute_ms: f64,
+    /// Blocked, with no worker late.
     pub transfer_ms: f64,
     /// Waiting for other workers.
     pub wait_ms: f64,
+    /// Blocked while the servers work.
     pub server_ms: f64,
 }
 
@@ -237,7 +249,16 @@ pub struct Remark {
     pub message: String,
 }
 
-#[derive(Serialize)]
+/// The sizes of a worker's pushes, over all keys.
+#[derive(Clone, Copy, Default)]
+pub struct KeySizes {
+    pub bytes: f64,
+    /// How many keys are small, and the size of a typical one.
+    pub small_keys: usize,
+    pub small_key_bytes: f64,
+}
+
+#[derive(Default, Serialize)]
 pub struct KeyRow {
     pub key: String,
     pub servers: Vec<String>,

@@ -21,6 +21,7 @@ pub struct Observer {
     pub(super) transport: Transport,
     /// The job's number, once it is known to survive losses.
     job: Option<u64>,
+    patience: Duration,
 }
 
 /// What a launcher needs to know of a job that survives losses.
@@ -37,6 +38,11 @@ impl Observer {
         Self::connect_within(scheduler, PATIENCE)
     }
 
+    /// Gives up on a frozen member after about this long, for one who will ask again.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience: patience.clamp(SHORT_PATIENCE, PATIENCE), ..self }
+    }
+
     /// Asks the scheduler alone, and gives nothing unless that answers at once.
     pub fn census(scheduler: &str) -> Option<Census> {
         let view = Self::connect_within(scheduler, SHORT_PATIENCE).ok()?.scheduler.status().ok()?.view;
@@ -45,10 +51,7 @@ impl Observer {
     }
 
     fn connect_within(scheduler: &str, patience: Duration) -> Result<Self> {
-        let parts = scheduler.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) =
-            parts.ok_or_else(|| error!("the scheduler's address {scheduler:?} is not HOST:PORT"))?;
-        let address = Address { host: host.trim_matches(['[', ']']).to_owned(), port };
+        let address = scheduler_address(scheduler)?;
         let env = Environment::default();
         let transport =
             Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
@@ -57,7 +60,7 @@ impl Observer {
         let scheduler = client.ok_or_else(|| {
             error!("the node at {address} is stock MXNet's; this needs kvscope's scheduler")
         })?;
-        Ok(Self { scheduler, address, transport, job: None })
+        Ok(Self { scheduler, address, transport, job: None, patience: PATIENCE })
     }
 
     /// The scheduler's status, and every node of the job, the scheduler first.
@@ -104,8 +107,15 @@ impl Observer {
 
     /// How long a member may take to say how it is.
     pub(super) fn patience(&self) -> Duration {
-        if self.job.is_some() { SHORT_PATIENCE } else { PATIENCE }
+        if self.job.is_some() { SHORT_PATIENCE } else { self.patience }
     }
+}
+
+/// Reads `HOST:PORT`.
+pub fn scheduler_address(text: &str) -> Result<Address> {
+    let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = parts.ok_or_else(|| error!("the scheduler's address {text:?} is not HOST:PORT"))?;
+    Ok(Address { host: host.trim_matches(['[', ']']).to_owned(), port })
 }
 
 /// Applies `work` to every item at once, so that one slow node does not hold up the rest.

@@ -6,15 +6,17 @@ use serde::Serialize;
 
 use super::client::NodeClient;
 use super::job::{Observer, at_once};
+use super::performance;
 use super::resilience::{ResilienceStatus, has_uneven_owners, state_of};
-use crate::analysis::{TableParts, TableSummary};
+use crate::analysis::{Performance, TableParts, TableSummary};
 use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
 use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
+use crate::trace::summary::Summary;
 
 /// A whole job at one moment.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct JobStatus {
     /// The scheduler, the servers and the workers.
     pub nodes: Vec<NodeStatus>,
@@ -27,6 +29,8 @@ pub struct JobStatus {
     /// Only in a job that survives losses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resilience: Option<ResilienceStatus>,
+    /// The step time and the findings. There is none if no node keeps a summary, or none has seen a step.
+    pub performance: Option<Performance>,
 }
 
 /// One node. Nothing is known of a stock node, or of one that does not answer, but where it is.
@@ -62,6 +66,8 @@ pub struct Activity {
     pub open_rounds: Vec<OpenRound>,
     #[serde(skip)]
     tables: Vec<TableStats>,
+    #[serde(skip)]
+    summary: Option<Summary>,
 }
 
 impl Observer {
@@ -72,7 +78,7 @@ impl Observer {
         let Status { unregistered, barrier_waits_for, view, .. } = scheduler;
         let transport = &self.transport;
         let patience = self.patience();
-        let nodes = at_once(nodes, |Registration { node, address, stock }| {
+        let mut nodes = at_once(nodes, |Registration { node, address, stock }| {
             let asked = (!stock).then(|| {
                 measure(
                     NodeClient::open(&address, transport, patience)?
@@ -95,7 +101,11 @@ impl Observer {
         if view.as_ref().is_some_and(has_uneven_owners) {
             tables.iter_mut().for_each(|table| table.hot_server = None);
         }
-        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience })
+        let summaries = nodes.iter_mut().map(|NodeStatus { node, activity, .. }| {
+            (node.as_str(), activity.as_mut().and_then(|activity| activity.summary.take()))
+        });
+        let performance = performance::explain(summaries).filter(|performance| performance.steps > 0);
+        Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience, performance })
     }
 }
 
@@ -125,5 +135,6 @@ fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
         bytes_out_per_second: rate(traffic.bytes_out, before.bytes_out),
         open_rounds,
         tables,
+        summary: client.summary().ok(),
     })
 }
