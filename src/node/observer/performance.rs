@@ -11,7 +11,7 @@ use crate::protocol::{Address, Inquiry};
 use crate::trace::summary::Summary;
 
 /// A longer answer is no summary. Decoding it could take many times its size.
-const MAX_SUMMARY_BYTES: usize = 2 << 20;
+const MAX_SUMMARY_BYTES: usize = 3 << 20;
 
 impl NodeClient {
     /// It fails on a node that is older than summaries, or that keeps none.
