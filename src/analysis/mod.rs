@@ -31,8 +31,7 @@ pub use self::live::JobSummaries;
 pub use self::performance::{HistoryRange, Performance, ServerPerformance, WorkerPerformance};
 use self::replay::Replay;
 pub use self::report::{Finding, KINDS, PhaseTime, Report, Split, TableSummary, Verdict};
-use self::report::{LEAST_STEPS, MUCH_WAITING, VERSION};
-use self::run::Run;
+use self::report::{LEAST_STEPS, VERSION};
 use self::store::RecordedStore;
 pub use self::text::{Table, TableKind, human_bytes, human_ms};
 use crate::base::Result;
@@ -86,25 +85,11 @@ impl Recording {
         let mut report = summary::summarize(&run, &replay, store.as_ref());
         report.tables = growing::tabulate(self);
         report.remarks = growing::remark_on(&report.tables);
-        judge(&mut report, &run, &replay, store.as_ref());
+        findings::judge(&mut report, &run, &replay, store.as_ref());
         let of_store = store.iter().flat_map(|store| store.job.notes.iter().chain(&store.steps.notes));
         report.notes = of_store.chain(&run.notes).cloned().chain(note_on_few_steps(&report)).collect();
         report.notes.extend(run.lacks_waits.then(|| note_on_data(&report)).flatten());
         Ok(report)
-    }
-}
-
-/// Gives a report that has its figures the findings and the verdict.
-fn judge(report: &mut Report, run: &Run, replay: &Replay, store: Option<&RecordedStore>) {
-    if report.steps < LEAST_STEPS {
-        return;
-    }
-    report.findings = findings::diagnose(run, replay, store, report);
-    let is_whole = !run.lacks_workers && !run.lacks_waits;
-    if !report.findings.is_empty() {
-        report.verdict = Verdict::Findings;
-    } else if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
-        report.verdict = Verdict::Clear;
     }
 }
 

@@ -31,6 +31,10 @@ pub fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
+fn unix_ms() -> u64 {
+    unix_time().as_millis() as u64
+}
+
 /// What times a node's requests.
 pub fn probe(settings: &Settings) -> &'static dyn Probe {
     if settings.role == Role::Server && settings.keeps_summary { &Summarized } else { &Recorded }
@@ -104,13 +108,14 @@ impl EventLoop {
     fn answer(&mut self, Query { from, control, read_at }: Query, machine: &mut impl Machine) {
         let answer = match control {
             Control::Inquiry(Ok(Inquiry::Status)) => {
-                let unix_ms = unix_time().as_millis() as u64;
-                let status = Status { traffic: self.router.traffic(), unix_ms, ..machine.status() };
+                let status =
+                    Status { traffic: self.router.traffic(), unix_ms: unix_ms(), ..machine.status() };
                 serde_json::to_vec(&status).map(|body| Answer { body, ending: None }).map_err(Error::new)
             }
             Control::Inquiry(Ok(Inquiry::Summary)) if self.keeps_summary => {
                 let last_event = self.recovery.as_ref().and_then(|recovery| recovery.last_event_ns);
-                let body = summary::encode(&self.router, &self.profiler, machine.view(), last_event);
+                let body =
+                    summary::encode(&self.router, &self.profiler, machine.view(), last_event, unix_ms());
                 Ok(Answer { body, ending: None })
             }
             Control::Inquiry(Ok(Inquiry::Summary)) => Err(Error::new("KVSCOPE_SUMMARY is 0")),
@@ -172,7 +177,7 @@ impl EventLoop {
         }
         let failure = error.map(|error| Failure {
             error: error.to_string(),
-            unix_ms: unix_time().as_millis() as u64,
+            unix_ms: unix_ms(),
             lost,
             last_pushes: flight.as_ref().map(|flight| flight.last_pushes()).unwrap_or_default(),
             open_rounds: open_rounds.unwrap_or_default(),

@@ -3,7 +3,6 @@
 use prost::Message;
 
 use super::clock_sync::round_trips;
-use super::event_loop::unix_time;
 use crate::base::clock::monotonic_ns;
 use crate::base::settings::{Role, Settings};
 use crate::net::Reactor;
@@ -32,6 +31,7 @@ pub fn encode(
     profiler: &Profiler,
     view: Option<&View>,
     last_event: Option<u64>,
+    unix_ms: u64,
 ) -> Vec<u8> {
     let now = monotonic_ns();
     let id = router.table().id.unwrap_or(NodeId::SCHEDULER);
@@ -41,7 +41,7 @@ pub fn encode(
         Role::Scheduler => Summary::default(),
     };
     summary.taken_at = now.saturating_add_signed(profiler.clock_offset(now));
-    summary.unix_ms = unix_time().as_millis() as u64;
+    summary.unix_ms = unix_ms;
     summary.last_event_age = last_event.map(|at| now.saturating_sub(at));
     summary.round_trips =
         round_trips(id, router).map(|(rank, time)| (rank, time.as_nanos() as u64)).collect();

@@ -13,12 +13,26 @@ use self::input::SharedInput;
 use self::pauses::Pauses;
 use super::diagnosis::Diagnosis;
 use super::replay::Replay;
-use super::report::{Finding, MUCH_WAITING, Report};
+use super::report::{Finding, LEAST_STEPS, MUCH_WAITING, Report, Verdict};
 use super::run::Run;
 use super::store::{self, RecordedStore};
 
+/// Gives a report that has its figures the findings and the verdict.
+pub fn judge(report: &mut Report, run: &Run, replay: &Replay, store: Option<&RecordedStore>) {
+    if report.steps < LEAST_STEPS {
+        return;
+    }
+    report.findings = diagnose(run, replay, store, report);
+    let is_whole = !run.lacks_workers && !run.lacks_waits;
+    if !report.findings.is_empty() {
+        report.verdict = Verdict::Findings;
+    } else if is_whole && report.split.blocked_ms() < MUCH_WAITING * report.step_ms {
+        report.verdict = Verdict::Clear;
+    }
+}
+
 /// The findings, costliest first. `report` has the figures.
-pub fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, report: &Report) -> Vec<Finding> {
+fn diagnose(run: &Run, replay: &Replay, store: Option<&RecordedStore>, report: &Report) -> Vec<Finding> {
     let mut usual = replay.own.clone();
     let mut pauses = Pauses::take_rare(run, &mut usual, report.median_step_ms);
     let diagnosis = Diagnosis::new(run, replay, &usual);

@@ -19,7 +19,7 @@ use super::run::{Run, milliseconds};
 use super::statistics::mean;
 use super::store::{RecordedStore, summaries};
 use super::text::{SHOWN_NODES, human_ms, short_list};
-use super::{judge, readers, summary};
+use super::{findings, readers, summary};
 use crate::trace::summary::Summary;
 
 /// A job stands still if no step has ended for this many milliseconds, and for this many times its step.
@@ -47,7 +47,7 @@ impl Performance {
         if store.is_some() {
             summaries::add_loads(&window.servers, &mut report);
         }
-        judge(&mut report, &run, &replay, store.as_ref());
+        findings::judge(&mut report, &run, &replay, store.as_ref());
         let mut notes = note_on_sources(job, &window, store.as_ref(), is_servers_view);
         let idle_ms = milliseconds(window.idle_ns);
         if idle_ms >= STILL_MS.max(STILL_STEPS * report.step_ms) {

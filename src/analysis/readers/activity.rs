@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::choose_phases;
+use super::phases::choose_phases;
 use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
 use crate::analysis::statistics::mean;
 use crate::analysis::store::RecordedStore;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::choose_phases;
+use super::phases::choose_phases;
 use crate::analysis::live::window::{RecentWorker, nanoseconds};
 use crate::analysis::run::{Run, Transfer, Worker};
 use crate::analysis::statistics::{mean, median};
