@@ -16,12 +16,12 @@ import pytest
 from support import build, reader
 from support.cluster import DEADLINE_SECONDS, wait_until
 from support.datacenter import Datacenter, child_of
-from support.manual import COMMAND, snippets
+from support.manual import COMMAND, TUTORIALS, check_session, snippets, strict_script
 
-# The Python package's pages have tests of their own.
+# The tutorials and the Python package's pages have tests of their own.
 PAGES = [
     build.ROOT / "README.md",
-    *sorted(set(build.ROOT.glob("docs/*.md")) - set(build.ROOT.glob("docs/pyt*.md"))),
+    *sorted(set(build.ROOT.glob("docs/*.md")) - {*TUTORIALS, *build.ROOT.glob("docs/pyt*.md")}),
 ]
 
 # These are the test suite or parts of it, which cannot run inside itself, or its slow part.
@@ -48,10 +48,6 @@ TINY = {
     r"--watch": "--watch | head -n 30",
     r"-max_total_time=\d+": "-runs=100",
 }
-# The shell fails if any command does, even one in the background.
-SHELL = """set -euo pipefail
-wait() { for job in "${started[@]}"; do builtin wait "$job"; done; }
-"""
 # Round 42 of a key waits for worker 1, which waits for a file that tells it to die.
 STALLED = """
 import os, numpy as np
@@ -97,11 +93,6 @@ def shorten(script):
     return script
 
 
-def shape(text):
-    """The text without its spacing and its measurements."""
-    return " ".join(re.sub(r"(?<![\w.])\d+(\.\d+)*( [kMG]?B\b)?", "0", text).split())
-
-
 class Reader:
     """Does what the pages say. Each kind of snippet has the method `run_<kind>`."""
 
@@ -116,11 +107,11 @@ class Reader:
         run(snippet.text)
 
     def shell(self, script):
-        script = re.sub(r"(?m) &( *#.*)?$", " & started+=($!)", shorten(script))
+        script = strict_script(shorten(script))
         with contextlib.ExitStack() as stack:
             if "--scheduler" in script or "flight_" in script:
                 stack.enter_context(self.stalled_job(dies="flight_" in script))
-            return self.center.run("bash", "-c", SHELL + script, **self.options).stdout
+            return self.center.run("bash", "-c", script, **self.options).stdout
 
     @contextlib.contextmanager
     def stalled_job(self, dies):
@@ -149,17 +140,12 @@ class Reader:
             assert (build.ROOT / f"fuzz/targets/{fuzzing[1]}.rs").exists()
             assert (build.ROOT / fuzzing[2]).exists()
             if os.environ.get("KVSCOPE_TEST_FUZZING"):
-                subprocess.run(["bash", "-c", SHELL + shorten(script)], cwd=build.ROOT, check=True)
+                subprocess.run(["bash", "-c", strict_script(shorten(script))], cwd=build.ROOT, check=True)
             return
         self.shell("\n".join(line for line in script.splitlines() if not self.is_the_suite(line)))
 
     def run_console(self, session):
-        """Each line that the page shows must be printed, but for its measurements."""
-        before, *commands = re.split(r"(?m)^\$ ", session)
-        assert not before
-        for command, *shown in map(str.splitlines, commands):
-            printed = self.shell(command)
-            assert [line for line in shown if shape(line) not in shape(printed)] == [], printed
+        check_session(session, self.shell)
 
     def run_inline(self, command):
         words = command.split()

@@ -1,10 +1,14 @@
-"""Finds the snippets and the commands in a page of Markdown."""
+"""Finds the snippets and the commands in a page of Markdown, and checks the output that it shows."""
 
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from .build import ROOT
+
+TUTORIALS = sorted(ROOT.glob("docs/tutorial-*.md"))
 FENCE = re.compile(r"^( *)(`{3,}|~{3,})([^\n]*)\n(.*?)^ *\2 *$", re.MULTILINE | re.DOTALL)
 SPAN = re.compile(r"`([^`]+)`")
 PROGRAMS = (
@@ -56,3 +60,24 @@ def save_script(script: str, directory: Path) -> list[str]:
     command = shlex.split(script.splitlines()[0].removeprefix("# "))
     (directory / command[-1]).write_text(script)
     return command
+
+
+def strict_script(script: str) -> str:
+    """The script for bash, which then fails if any command does, even one in the background."""
+    wait = 'wait() { for job in "${started[@]}"; do builtin wait "$job"; done; }'
+    return f"set -euo pipefail\n{wait}\n" + re.sub(r"(?m) &( *#.*)?$", " & started+=($!)", script)
+
+
+def _shape(text: str) -> str:
+    """The text without its spacing and its measurements."""
+    return " ".join(re.sub(r"(?<![\w.])\d+(\.\d+)*( [kMG]?B\b)?", "0", text).split())
+
+
+def check_session(session: str, shell: Callable[[str], str]) -> None:
+    """Runs a console block. Each line that it shows must be printed, but for its measurements."""
+    before, *commands = re.split(r"(?m)^\$ ", session)
+    assert not before
+    for command, *shown in map(str.splitlines, commands):
+        printed = shell(command)
+        missing = [line for line in shown if _shape(line) not in _shape(printed)]
+        assert not missing, f"{missing} is not in:\n{printed}"
