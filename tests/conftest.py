@@ -10,6 +10,7 @@ LONGEST = [
     "optimizers",
     "launch_cluster_faults",
     "docs",
+    "tutorials",
     "verdicts",
     "launch_clusters",
     "torch_backend",

@@ -111,12 +111,13 @@ class Reader:
         script = strict_script(shorten(script))
         with contextlib.ExitStack() as stack:
             if "--scheduler" in script or "flight_" in script:
-                stack.enter_context(self.stalled_job(dies="flight_" in script))
+                stack.enter_context(self.stalled_job(dies="flight_" in script, drains="drain" in script))
             return self.center.run("bash", "-c", script, **self.options).stdout
 
     @contextlib.contextmanager
-    def stalled_job(self, dies):
-        command = ["kvscope", "launch", "-n2", "--port=9091", sys.executable, "-c", STALLED]
+    def stalled_job(self, dies, drains):
+        replicas = ["--replicas=1"] if drains else []
+        command = ["kvscope", "launch", "-n2", *replicas, "--port=9091", sys.executable, "-c", STALLED]
         status = "kvscope status --scheduler 127.0.0.1:9091 --interval 1ms --json || true"
         with self.center.start(*command) as job:
             try:
