@@ -20,6 +20,7 @@ declare -A debian_packages=(
   [mpirun]=openmpi-bin
   [node]=nodejs
   [nsenter]=util-linux
+  [openssl]=openssl
   [pkg-config]=pkg-config
   [rsync]=rsync
   [shellcheck]=shellcheck

@@ -19,7 +19,8 @@ mod protocol;
 mod routing;
 mod server;
 mod shm;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code, unused_imports, reason = "fuzzing uses only a part"))]
 mod simulation;
 mod store;
 mod table;
@@ -42,7 +43,8 @@ pub mod internal {
         human_bytes, human_ms,
     };
     pub use crate::base::host_name;
-    pub use crate::base::settings::parse_steps;
+    pub use crate::base::settings::{Environment, parse_steps};
+    pub use crate::net::{BlockingTls, TlsAcceptor};
     pub use crate::node::observer::{
         Census, EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
     };

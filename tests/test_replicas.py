@@ -160,6 +160,22 @@ def test_servers_killed_at_random_moments_change_no_bit(cluster, unbroken, model
     assert job["scheduler"].output.count("the job lost server") == 4
 
 
+def test_a_loss_a_rebuild_and_a_drain_under_tls_change_no_bit(cluster, unbroken):
+    tls = {"KVSCOPE_TLS": "1", "KVSCOPE_TOKEN": "x" * 32, "KVSCOPE_SHM": "0"}
+    job = cluster.start(
+        train(*MODELS), store=None, workers=3, servers=3, env=DETERMINISTIC | resilient() | tls
+    )
+    pace = Pace(job)
+    pace.enter_step()
+    job.remove("server0")
+    job.add("server3")
+    pace.advance()
+    await_output(job["scheduler"], "built a copy", times=2)
+    drained = observe(job, "drain", "server1", env=tls)
+    assert drained.returncode == 0, drained.stderr
+    assert pace.finish().results == unbroken(MODELS)
+
+
 def test_three_copies_outlast_two_losses_at_once_in_several_stores(cluster, unbroken):
     job, pace = start(cluster, MODELS, replicas=3, servers=4)
     pace.enter_step()

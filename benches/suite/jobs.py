@@ -6,6 +6,7 @@ import importlib.util
 import mmap
 import os
 import pickle
+import secrets
 import tempfile
 import time
 from collections import Counter
@@ -89,6 +90,8 @@ def _python_worker(command: list[str]) -> Callable[[], None]:
 def contender_settings(run: Run) -> dict[str, str]:
     if run.contender == "hosts-no-sums":
         return {"KVSCOPE_HOST_SUMS": "0"}
+    if run.contender == "tcp-tls":
+        return {"KVSCOPE_SHM": "0", "KVSCOPE_TLS": "1", "KVSCOPE_TOKEN": secrets.token_hex(32)}
     if run.contender == "tcp-default":
         return {"KVSCOPE_SHM": "0", "KVSCOPE_TCP_CONGESTION": machine.default_congestion()}
     replicas = {"KVSCOPE_REPLICAS": "2"} if run.variant in (REPLICATED, FAILOVER) else {}

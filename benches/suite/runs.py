@@ -18,6 +18,7 @@ CONTENDERS = {
     "hosts-python": "kvscope's Python package, in turn with gloo",
     "tcp": "kvscope, TCP",
     "shm": "kvscope, one host",
+    "tcp-tls": "kvscope, TLS",
     "tcp-default": "kvscope, default congestion control",
     "stock": "stock",
     "stock-cubic": "stock, cubic",

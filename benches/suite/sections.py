@@ -67,6 +67,16 @@ def sockets(results: Results) -> str:
     return table([*header, "speed-up, both default", "speed-up, both cubic"], rows)
 
 
+def tls(results: Results) -> str:
+    """What encryption costs, with every link on TCP."""
+    rows: list[list[Cell]] = []
+    for workload in ("resnet50", "small", "latency"):
+        plain, encrypted = (results.run(contender, workload) for contender in ("tcp", "tcp-tls"))
+        times = [results.median(run) for run in (plain, encrypted)]
+        rows.append([workload, *times, results.ratio(encrypted, plain)])
+    return table(["ms per step", "plain TCP", "TLS", "TLS over plain TCP"], rows)
+
+
 def mixed(results: Results) -> str:
     rows: list[list[Cell]] = []
     for workload in ("resnet50", "small"):
@@ -226,6 +236,7 @@ def embedding_tables(results: Results) -> str:
 SECTIONS: dict[str, Callable[[Results], str]] = {
     "allreduce": allreduce,
     "sockets": sockets,
+    "tls": tls,
     "mixed": mixed,
     "optimizer": optimizer,
     "keys": keys,

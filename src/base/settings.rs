@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::error::{Context, Result, bail, error};
+use super::error::{Context, Result, bail, ensure, error};
 
 /// What a process does in a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize)]
@@ -83,6 +83,32 @@ impl Environment {
     /// The secret that every connection must prove, if there is one.
     pub fn token(&self) -> Option<Token> {
         self.text("KVSCOPE_TOKEN").map(|text| Token(text.into_bytes().into()))
+    }
+
+    /// Where TLS gets its keys, if `KVSCOPE_TLS` is on.
+    pub fn tls(&self) -> Result<Option<TlsKeys>> {
+        let file = TLS_FILES.into_iter().find(|name| self.text(name).is_some());
+        if let (Some(name), None) = (file, self.text("KVSCOPE_TLS")) {
+            bail!("{name} is set, but KVSCOPE_TLS is not; set that to 1, or to 0 for no encryption");
+        }
+        if !self.flag("KVSCOPE_TLS")? {
+            return Ok(None);
+        }
+        let Some(given) = file else {
+            let length = self.text("KVSCOPE_TOKEN").map_or(0, |token| token.chars().count());
+            ensure!(
+                length >= MIN_TLS_TOKEN,
+                "KVSCOPE_TLS needs a KVSCOPE_TOKEN of at least {MIN_TLS_TOKEN} characters, and it has {length}; \
+                 `openssl rand -hex 32` makes one, or set KVSCOPE_TLS_CERT, KVSCOPE_TLS_KEY and KVSCOPE_TLS_CA"
+            );
+            return Ok(self.token().map(TlsKeys::Token));
+        };
+        // A capture reads them again, when the program may be in another directory.
+        let [certificate, key, authority] = TLS_FILES.map(|name| {
+            let path = self.text(name).ok_or_else(|| error!("{given} is set, but {name} is not"))?;
+            std::path::absolute(path).context(|| name)
+        });
+        Ok(Some(TlsKeys::Files { certificate: certificate?, key: key?, authority: authority? }))
     }
 
     /// Whether workers and servers on one host may share memory.
@@ -163,6 +189,23 @@ impl fmt::Debug for Token {
     }
 }
 
+/// The variables that name a user's own certificate, its key, and the authority that signs all of a job's.
+pub const TLS_FILES: [&str; 3] = ["KVSCOPE_TLS_CERT", "KVSCOPE_TLS_KEY", "KVSCOPE_TLS_CA"];
+/// Anyone who dials a node sees a certificate that is made from the token, and can test guesses against it.
+const MIN_TLS_TOKEN: usize = 32;
+
+/// Where TLS gets its keys.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TlsKeys {
+    Token(Token),
+    /// Those of [`TLS_FILES`].
+    Files {
+        certificate: PathBuf,
+        key: PathBuf,
+        authority: PathBuf,
+    },
+}
+
 /// The most workers, and the most servers, that a job may have.
 pub const MAX_GROUP_SIZE: u32 = 65_536;
 
@@ -230,6 +273,8 @@ pub struct Settings {
     pub stall_warning: Option<Duration>,
     /// `KVSCOPE_TOKEN`
     pub token: Option<Token>,
+    /// `KVSCOPE_TLS`, and the variables that begin so
+    pub tls: Option<TlsKeys>,
     /// `DMLC_WORKER_ID` or `DMLC_SERVER_ID`
     pub wished_rank: Option<u32>,
     /// `KVSCOPE_SHM`
@@ -298,6 +343,7 @@ impl Settings {
             deadlock_timeout: env.limit("KVSCOPE_DEADLOCK_TIMEOUT", 5)?,
             stall_warning: env.limit("KVSCOPE_STALL_WARNING", 60)?,
             token: env.token(),
+            tls: env.tls()?,
             wished_rank: match role {
                 Role::Worker => env.number(role.rank_variable(), 0, workers - 1)?,
                 Role::Server => {
@@ -341,7 +387,7 @@ impl Settings {
     }
 
     /// The settings of a job on loopback, with every default.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn example(role: Role, workers: u32, servers: u32) -> Self {
         let mut env = tests::complete();
         env.set("DMLC_ROLE", &role.to_string());
@@ -349,7 +395,7 @@ impl Settings {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod tests {
     use super::*;
 

@@ -195,6 +195,14 @@ impl<S: Stream> Link<S> {
         Ok(())
     }
 
+    /// If the link ended because the two ends disagree about the token or TLS, an error that says so.
+    pub fn refusal(&self, cause: &Error) -> Option<Error> {
+        match self.stream.is_rejected() || self.decoder.has_met_tls() {
+            true => Some(cause.clone()).filter(|_| !self.handshake.is_over()),
+            false => self.handshake.refusal(cause),
+        }
+    }
+
     /// Whether a call of [`write`](Self::write) would make progress.
     pub fn can_write(&self) -> bool {
         let is_ahead = self.pace.as_ref().is_some_and(|pace| pace.is_ahead);

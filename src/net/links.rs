@@ -18,7 +18,7 @@ const FIRST_LINK: LinkId = 2;
 /// Why a link has ended.
 pub struct Ending {
     pub cause: Error,
-    /// Whether the two ends disagreed about the token, so that trying again is no use.
+    /// Whether the two ends disagreed about the token or TLS, so that trying again is no use.
     pub is_refusal: bool,
 }
 
@@ -157,7 +157,7 @@ impl<S: Stream> Links<S> {
         self.have_streams_changed |= link.stream.is_undecided();
         link.is_paused = false;
         if let Err(cause) = link.read(receiver, self.bulk_mover.is_some(), self.options.probe) {
-            let refusal = link.handshake.refusal(&cause);
+            let refusal = link.refusal(&cause);
             if refusal.is_some() {
                 // Our hello lets the peer work out for itself what is wrong.
                 link.writable = true;

@@ -13,6 +13,7 @@ mod poller;
 mod reactor;
 mod splice;
 mod stream;
+mod tls;
 mod transport;
 
 pub use descriptors::Descriptors;
@@ -21,4 +22,5 @@ pub use links::{Activity, Ending, LinkOptions, Links};
 pub use poller::Poller;
 pub use reactor::{Connection, Reactor};
 pub use stream::{Network, Stream};
+pub use tls::{BlockingTls, TlsAcceptor};
 pub use transport::{Transport, address_of_interface, address_towards, resolve};

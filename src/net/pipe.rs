@@ -1,4 +1,4 @@
-//! A link's two byte streams: a socket, or on one host rings in shared memory.
+//! A link's two byte streams: a socket, perhaps under TLS, or on one host rings in shared memory.
 //!
 //! A worker offers the rings and its arena with the first byte on a Unix socket, and the server answers
 //! with one byte. If it declines, the socket carries the streams. Otherwise the socket carries only
@@ -16,6 +16,8 @@ use rustix::net::{
 };
 use socket2::Socket;
 
+use super::tls::TlsSession;
+use super::transport::send;
 use crate::shm::{Arena, End, PeerArena, Rings, Segment, SharedMemory};
 
 /// The layout of the rings. A server that accepts them repeats it.
@@ -30,6 +32,7 @@ type Ancillary = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(2))];
 
 enum Carrier {
     Socket,
+    Tls(Box<TlsSession>),
     Offered(Arc<Rings>, Arena),
     AwaitingOffer,
     Rings(Arc<Rings>, SharedMemory),
@@ -49,6 +52,10 @@ impl Pipe {
 
     pub fn plain(socket: Socket) -> Self {
         Self::new(socket, Carrier::Socket)
+    }
+
+    pub fn encrypted(socket: Socket, session: TlsSession) -> Self {
+        Self::new(socket, Carrier::Tls(Box::new(session)))
     }
 
     /// A worker's end, on a connected Unix socket.
@@ -71,6 +78,11 @@ impl Pipe {
     /// Whether the two ends have yet to agree on what carries the streams.
     pub fn is_undecided(&self) -> bool {
         matches!(self.carrier, Carrier::Offered(..) | Carrier::AwaitingOffer)
+            || self.tls().is_some_and(TlsSession::is_handshaking)
+    }
+
+    pub fn tls(&self) -> Option<&TlsSession> {
+        if let Carrier::Tls(session) = &self.carrier { Some(session) } else { None }
     }
 
     pub fn rings(&self) -> Option<&Arc<Rings>> {
@@ -141,6 +153,9 @@ impl Pipe {
     }
 
     pub fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        if let Carrier::Tls(session) = &mut self.carrier {
+            return session.read(&self.socket, parts);
+        }
         if self.is_undecided() {
             self.carrier = self.decide()?;
             self.drain_wake_ups();
@@ -153,12 +168,10 @@ impl Pipe {
     }
 
     pub fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        match &self.carrier {
-            // Without the flag, a closed peer would kill the host process with SIGPIPE.
-            Carrier::Socket => {
-                Ok(sendmsg(&self.socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
-            }
-            Carrier::Rings(rings, _) => self.moved(rings.write(parts)?),
+        match &mut self.carrier {
+            Carrier::Socket => send(&self.socket, parts),
+            Carrier::Tls(session) => session.write(&self.socket, parts),
+            Carrier::Rings(rings, _) => rings.write(parts).and_then(|moved| self.moved(moved)),
             _ => Err(ErrorKind::WouldBlock.into()),
         }
     }

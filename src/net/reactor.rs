@@ -9,6 +9,7 @@ use std::time::Duration;
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Registry, Token, Waker};
 use rustix::net::{SendAncillaryBuffer, SendFlags, SocketFlags, accept_with, connect_unspec, sendmsg};
+use socket2::Socket;
 
 use super::descriptors::{Descriptors, Listed};
 use super::links::Links;
@@ -16,6 +17,7 @@ use super::pipe::Pipe;
 use super::poller::Poller;
 use super::splice::{PipePool, Splicer};
 use super::stream::{Network, Stream};
+use super::tls::TlsSession;
 use super::transport::{Listener, Transport, is_same_user, least_round_trip, resolve};
 use crate::base::clock::monotonic_ns;
 use crate::base::limits::explain;
@@ -35,7 +37,7 @@ pub struct Connection {
     pipe: Pipe,
     registry: Arc<Registry>,
     token: Token,
-    /// Only on TCP.
+    /// Only on TCP without TLS.
     splicer: Option<Splicer>,
 }
 
@@ -99,6 +101,10 @@ impl Stream for Connection {
 
     fn is_undecided(&self) -> bool {
         self.pipe.is_undecided()
+    }
+
+    fn is_rejected(&self) -> bool {
+        self.pipe.tls().is_some_and(TlsSession::has_failed)
     }
 
     fn refresh(&mut self) {
@@ -171,13 +177,22 @@ impl Reactor {
         Ok(port)
     }
 
+    /// The pipe of a socket that no memory is shared over.
+    fn pipe(&self, socket: Socket, side: SocketType) -> Result<Pipe> {
+        let Some(tls) = self.transport.tls.as_ref().filter(|_| !self.transport.unix) else {
+            return Ok(Pipe::plain(socket));
+        };
+        Ok(Pipe::encrypted(socket, if side == SocketType::Dealer { tls.dial()? } else { tls.accept()? }))
+    }
+
     fn watch(&self, link: LinkId, pipe: Pipe) -> Result<Connection> {
         let token = Token(link as usize);
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut SourceFd(&pipe.socket.as_raw_fd()), token, interest).map_err(explain)?;
         let is_tcp = || pipe.socket.local_addr().is_ok_and(|address| address.as_socket().is_some());
+        let can_splice = self.transport.zero_copy && pipe.tls().is_none() && is_tcp();
         Ok(Connection {
-            splicer: (self.transport.zero_copy && is_tcp()).then(|| Splicer::new(self.pipes.clone())),
+            splicer: can_splice.then(|| Splicer::new(self.pipes.clone())),
             _listed: self.descriptors.list(&pipe.socket),
             pipe,
             registry: self.registry.clone(),
@@ -230,7 +245,8 @@ impl Reactor {
             if links.has_strangers(most) {
                 log::debug!("closed a connection at once, because {most} strangers are connected");
             } else if listener == 0 {
-                links.add(SocketType::Router, None, |link| self.watch(link, Pipe::plain(socket)))?;
+                let pipe = self.pipe(socket, SocketType::Router)?;
+                links.add(SocketType::Router, None, |link| self.watch(link, pipe))?;
             } else if is_same_user(&socket) {
                 links.add(SocketType::Router, None, |link| self.watch(link, Pipe::await_offer(socket)))?;
             }
@@ -259,7 +275,8 @@ impl Network for Reactor {
             let offered = self.transport.dial_nearby(target).and_then(|socket| Pipe::offer(socket, arena));
             offered.inspect_err(|cause| log::trace!("no shared memory with {address}: {cause}")).ok()
         });
-        let pipe = nearby.map_or_else(|| self.transport.dial(target).map(Pipe::plain), Ok).map_err(explain);
+        let dial = || self.pipe(self.transport.dial(target).map_err(explain)?, SocketType::Dealer);
+        let pipe = nearby.map_or_else(dial, Ok);
         pipe.and_then(|pipe| self.watch(link, pipe)).context(|| format!("cannot connect to {address}"))
     }
 

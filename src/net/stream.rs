@@ -11,6 +11,7 @@ use crate::shm::SharedMemory;
 pub trait Stream {
     fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize>;
 
+    /// The next call must go on from where this one stopped, even if that was `WouldBlock`.
     fn write(&mut self, parts: &[IoSlice]) -> io::Result<usize>;
 
     /// Whether [`splice`](Self::splice) is any cheaper than a write.
@@ -40,6 +41,11 @@ pub trait Stream {
 
     /// Whether the next read may make the stream writable, with no event to say so.
     fn is_undecided(&self) -> bool {
+        false
+    }
+
+    /// Whether the stream has ended because one end does not accept what the other sent.
+    fn is_rejected(&self) -> bool {
         false
     }
 

@@ -1,6 +1,6 @@
 //! Opening sockets, and finding the addresses to open them on.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
@@ -9,10 +9,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::tls::Tls;
 use crate::base::limits::explain;
-use crate::base::settings::{Settings, Token};
+use crate::base::settings::{Environment, Settings, Token};
 use crate::base::{Context, Result, error};
 
 /// How many strangers may be connected while every member is shaking hands too.
@@ -62,6 +64,11 @@ pub(super) fn least_round_trip(socket: &Socket) -> Option<Duration> {
     (1..u32::MAX).contains(&info[MIN_RTT]).then(|| Duration::from_micros(info[MIN_RTT].into()))
 }
 
+/// Writes to a socket. Without the flag, a closed peer would kill the host process with SIGPIPE.
+pub(super) fn send(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize> {
+    Ok(sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+}
+
 /// How this node's sockets are made.
 #[derive(Clone, Debug, Default)]
 pub struct Transport {
@@ -72,6 +79,8 @@ pub struct Transport {
     /// Whether large values are spliced into TCP sockets.
     pub zero_copy: bool,
     pub token: Option<Token>,
+    /// What encrypts every TCP socket, if anything does.
+    pub tls: Option<Tls>,
     /// How many links may be open to peers that are not known to be members.
     pub max_strangers: usize,
 }
@@ -101,15 +110,22 @@ pub(super) fn is_same_user(socket: &Socket) -> bool {
 }
 
 impl Transport {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let max_strangers = SPARE_LINKS + (settings.workers + settings.servers) as usize;
-        Self {
+        Ok(Self {
             unix: settings.unix_sockets,
             congestion: settings.congestion.clone(),
             zero_copy: settings.zero_copy,
             token: settings.token.clone(),
+            tls: settings.tls.as_ref().map(Tls::new).transpose()?,
             max_strangers,
-        }
+        })
+    }
+
+    /// That of an observer, which only dials.
+    pub fn for_observer(env: &Environment) -> Result<Self> {
+        let tls = env.tls()?.as_ref().map(Tls::new).transpose()?;
+        Ok(Self { unix: env.flag("DMLC_LOCAL")?, token: env.token(), tls, ..Self::default() })
     }
 
     fn socket(&self, address: SocketAddr) -> io::Result<(Socket, SockAddr)> {

@@ -51,7 +51,7 @@ impl EventLoop {
         is_interrupted: &dyn Fn() -> bool,
     ) -> Result<(Self, Poller, Address)> {
         let (mut reactor, poller, waker) =
-            Reactor::new(Transport::new(settings)).context(|| "cannot start the event loop")?;
+            Reactor::new(Transport::new(settings)?).context(|| "cannot start the event loop")?;
         let address = listen(&mut reactor, settings, is_interrupted)?;
         let options = LinkOptions {
             token: settings.token.clone(),

@@ -17,7 +17,7 @@ use crate::wire::SocketType;
 
 /// How long a node that is done waits for its last messages to be taken.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
-/// How often a refusal over the token is logged. A stock node tries again ten times a second.
+/// How often a refusal over the token or TLS is logged. A stock node tries again ten times a second.
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(5);
 
 /// A node's links, and the actions that wait to be carried out on them.

@@ -197,7 +197,7 @@ impl Profilers for Job {
                 worker.member.table().iter().map(|(node, address)| (node.to_string(), address.clone()));
             worker.member.check_running().map(|()| nodes.collect())
         })?;
-        let gathered = observer::collect(nodes, &Transport::new(&self.settings), path)?;
+        let gathered = observer::collect(nodes, &Transport::new(&self.settings)?, path)?;
         ensure!(
             !gathered.files.is_empty() || !gathered.problems.is_empty(),
             "no node has a profile to collect; start the profiler first"

@@ -13,7 +13,7 @@ use super::header::Header;
 use super::numbering::{Addressing, Signature};
 use super::packet::{Frames, Packet};
 use super::translate::to_message;
-use super::zmtp::{self, BATCH, COMMAND, GREETING_LEN, Hello, MORE, Proof};
+use super::zmtp::{self, BATCH, COMMAND, GREETING_LEN, Hello, MORE, Opening, Proof};
 use crate::base::clock::Ticks;
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, bail, ensure, error};
@@ -132,6 +132,12 @@ impl Decoder {
             began: 0,
             is_batch: false,
         }
+    }
+
+    /// Whether the peer has opened with TLS in place of a greeting.
+    pub fn has_met_tls(&self) -> bool {
+        self.expecting == Expecting::Greeting
+            && Opening::of(&self.staging[self.start..self.end]) == Opening::Tls
     }
 
     /// How many bytes the values that are arriving still lack.

@@ -17,7 +17,7 @@ mod zmtp;
 pub use decoder::{Decoder, Destination, Incoming, Placer};
 pub use encoder::Encoder;
 pub use numbering::{Addressing, Signature};
-pub use zmtp::{Hello, Proof, SocketType};
+pub use zmtp::{Hello, Opening, Proof, SocketType};
 
 #[cfg(test)]
 mod tests;

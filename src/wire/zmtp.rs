@@ -155,9 +155,33 @@ fn take_property<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     Some((name, rest.split_off(..value_len as usize)?))
 }
 
+/// What a peer's first bytes show it to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Opening {
+    Tls,
+    Kvscope,
+    Stock,
+    #[default]
+    Unknown,
+}
+
+impl Opening {
+    pub fn of(bytes: &[u8]) -> Self {
+        match bytes {
+            // An alert or a handshake.
+            [0x15 | 0x16] | [0x15 | 0x16, 3, ..] => Self::Tls,
+            // libzmq puts a length in the greeting's padding.
+            [0xff, _, _, _, _, _, _, _, 0, 0x7f, ..] => Self::Kvscope,
+            [0xff, _, _, _, _, _, _, _, _, 0x7f, ..] => Self::Stock,
+            _ => Self::Unknown,
+        }
+    }
+}
+
 /// Checks as much of a greeting as has arrived.
 pub fn check_greeting(bytes: &[u8]) -> Result<()> {
     let holds = |at: usize, test: fn(u8) -> bool| bytes.get(at).is_none_or(|&byte| test(byte));
+    ensure!(Opening::of(bytes) != Opening::Tls, "it uses TLS, and KVSCOPE_TLS is not set here");
     ensure!(holds(0, |b| b == 0xff) && holds(9, |b| b == 0x7f), "the peer does not speak ZMTP");
     ensure!(holds(10, |major| major >= 3), "the peer speaks a ZMTP older than 3.0");
     ensure!(bytes.get(12..17).is_none_or(|name| name == b"NULL\0"), "the peer wants ZMTP security");

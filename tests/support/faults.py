@@ -90,11 +90,13 @@ def expect_failure(job: Job, names: Iterable[str], *words: str) -> None:
         assert all(word in job[name].output for word in words), job.report()
 
 
-def observe(job: Job, *arguments: str, token: str = "") -> subprocess.CompletedProcess[str]:
+def observe(
+    job: Job, *arguments: str, token: str = "", env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
     """Runs `kvscope status` or `kvscope profile` on a job."""
     return subprocess.run(
         [str(build.COMMAND), *arguments, "--scheduler", f"{LOOPBACK}:{job['scheduler'].port}"],
-        env=environment() | {"KVSCOPE_TOKEN": token},
+        env=environment() | {"KVSCOPE_TOKEN": token, **(env or {})},
         cwd=job.directory,
         capture_output=True,
         text=True,

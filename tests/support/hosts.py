@@ -44,6 +44,11 @@ class Hosts(contextlib.ExitStack):
     def _enter(self, name: str) -> list[str]:
         return [*ENTER, f"--target={self._holders[name]}"]
 
+    @property
+    def on_switch(self) -> list[str]:
+        """What goes before a command that is to run on the switch."""
+        return self._enter("switch")
+
     def ip(self, name: str, *commands: str) -> None:
         """Runs commands of `ip` on a host."""
         batch = "".join(f"{command}\n" for command in commands)

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use clap::Args;
 use kvscope::internal::{
-    Input, JobStatus, NodeStatus, Observer, Table, TableKind, TableSummary, human_bytes, local_schedulers,
+    Environment, Input, JobStatus, NodeStatus, Observer, Table, TableKind, TableSummary, human_bytes,
+    local_schedulers,
 };
 use kvscope::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -73,17 +74,20 @@ impl JobAddress {
                 std::env::var("DMLC_PS_ROOT_PORT").ok()?
             ))
         };
-        Observer::connect(&self.scheduler.clone().or_else(inherited).map_or_else(only_local_job, Ok)?)
+        match self.scheduler.clone().or_else(inherited) {
+            Some(scheduler) => Observer::connect(&scheduler),
+            None => only_local_job().and_then(|(scheduler, env)| Observer::connect_with(&scheduler, &env)),
+        }
     }
 }
 
-fn only_local_job() -> Result<String> {
-    let mut found = Vec::from_iter(local_schedulers());
+fn only_local_job() -> Result<(String, Environment)> {
+    let mut found = local_schedulers();
     if let Some(port) = std::env::var("DMLC_PS_ROOT_PORT").ok().filter(|port| !port.is_empty()) {
-        found.retain(|scheduler| scheduler.ends_with(&format!(":{port}")));
+        found.retain(|scheduler, _| scheduler.ends_with(&format!(":{port}")));
     }
-    let problem = match &found[..] {
-        [scheduler] => return Ok(scheduler.clone()),
+    let problem = match &Vec::from_iter(found.keys().map(String::as_str))[..] {
+        &[scheduler] => return Ok((scheduler.to_owned(), found[scheduler].clone())),
         [] => "you have no scheduler or server on this host".to_owned(),
         several => format!("you have several jobs on this host ({})", several.join(", ")),
     };

@@ -34,24 +34,27 @@ pub struct Census {
 impl Observer {
     /// Connects to the scheduler at `HOST:PORT`.
     pub fn connect(scheduler: &str) -> Result<Self> {
-        Self::connect_within(scheduler, PATIENCE)
+        Self::connect_with(scheduler, &Environment::default())
+    }
+
+    /// The same, with the token and TLS settings of `env`.
+    pub fn connect_with(scheduler: &str, env: &Environment) -> Result<Self> {
+        Self::connect_within(scheduler, env, PATIENCE)
     }
 
     /// Asks the scheduler alone, and gives nothing unless that answers at once.
-    pub fn census(scheduler: &str) -> Option<Census> {
-        let view = Self::connect_within(scheduler, SHORT_PATIENCE).ok()?.scheduler.status().ok()?.view;
+    pub fn census(scheduler: &str, env: &Environment) -> Option<Census> {
+        let view = Self::connect_within(scheduler, env, SHORT_PATIENCE).ok()?.scheduler.status().ok()?.view;
         let busy_workers = view.as_ref().map_or(0, |view| view.active_workers().count());
         Some(Census { has_begun: view.is_some(), busy_workers })
     }
 
-    fn connect_within(scheduler: &str, patience: Duration) -> Result<Self> {
+    fn connect_within(scheduler: &str, env: &Environment, patience: Duration) -> Result<Self> {
         let parts = scheduler.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) =
             parts.ok_or_else(|| error!("the scheduler's address {scheduler:?} is not HOST:PORT"))?;
         let address = Address { host: host.trim_matches(['[', ']']).to_owned(), port };
-        let env = Environment::default();
-        let transport =
-            Transport { unix: env.flag("DMLC_LOCAL")?, token: env.token(), ..Transport::default() };
+        let transport = Transport::for_observer(env)?;
         let client = NodeClient::open(&address, &transport, patience)
             .context(|| format!("cannot reach a scheduler at {address}"))?;
         let scheduler = client.ok_or_else(|| {

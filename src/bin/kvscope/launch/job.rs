@@ -68,6 +68,7 @@ pub struct JobSpec {
     pub shields_server_line: bool,
     /// Absent if any loss ends the job.
     pub resilience: Option<Resilience>,
+    pub has_tls: bool,
 }
 
 /// The path of the running `kvscope` command.

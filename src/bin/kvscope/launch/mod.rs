@@ -16,6 +16,7 @@ mod process;
 mod remote;
 mod replacement;
 mod supervisor;
+mod tls;
 mod torch;
 mod variables;
 

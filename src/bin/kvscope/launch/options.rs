@@ -13,6 +13,7 @@ use kvscope::{Error, Result};
 use super::hostfile::HostFile;
 use super::job::{JobSpec, Resilience};
 use super::remote::RemoteLauncher;
+use super::tls::{TLS_VARIABLE, TlsOptions};
 use super::variables::{self, Variables};
 use crate::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
 
@@ -93,6 +94,8 @@ pub struct Options {
     /// Do not give the workers PyTorch's variables: RANK, WORLD_SIZE, MASTER_ADDR and so on.
     #[arg(long)]
     no_torch_env: bool,
+    #[command(flatten)]
+    tls: TlsOptions,
     /// The worker's program and its arguments. No shell reads them.
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -114,6 +117,8 @@ impl Options {
         let servers = self.servers.unwrap_or(self.workers);
         let resilience = self.resilience(servers, &mut variables)?;
         let grace_period = self.grace_period(&variables)?;
+        self.job_setting(&variables, TLS_VARIABLE)?;
+        let has_tls = self.tls.apply(&mut variables)?;
         Ok(JobSpec {
             workers: self.workers,
             servers,
@@ -129,6 +134,7 @@ impl Options {
             grace_period: grace_period.unwrap_or(DEFAULT_GRACE_PERIOD),
             shields_server_line: grace_period.is_some(),
             resilience,
+            has_tls,
         })
     }
 

@@ -129,13 +129,22 @@ impl ProcessGroup {
     /// Starts a program that runs agents. With `talk`, its input and output are returned, and only its
     /// errors are printed.
     pub fn start_spawner(name: &str, command: &mut Command, talk: bool) -> Result<(Self, Option<Pipes>)> {
+        Self::start_spawner_into(command, talk, |_| labelled(name, OutputStream::Err))
+    }
+
+    /// The same, but each stream that would be printed goes to a `sink` of its own.
+    pub fn start_spawner_into<S: FnMut(&[u8]) + Send + 'static>(
+        command: &mut Command,
+        talk: bool,
+        sink: impl Fn(OutputStream) -> S,
+    ) -> Result<(Self, Option<Pipes>)> {
         command.stdin(if talk { Stdio::piped() } else { Stdio::null() });
         // An agent that talks through its spawner notices that one's death. The others must be told.
         let started =
             Self::spawn(command, if talk { Signal::KILL } else { Signal::TERM }).and_then(|mut process| {
                 let Child { stdin, stdout, .. } = &mut process.child;
                 let pipes = stdin.take().and_then(|input| Some((input, stdout.take()?)));
-                process.relay_output(|_| labelled(name, OutputStream::Err)).map(|()| (process, pipes))
+                process.relay_output(sink).map(|()| (process, pipes))
             });
         started.map_err(|cause| {
             Error::new(format!("cannot run {}: {}", command.get_program().display(), explain(&cause)))

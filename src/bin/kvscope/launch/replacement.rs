@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvscope::internal::{Census, Observer};
+use kvscope::internal::{Census, Environment, Observer};
 
 use super::job::{NodeName, Resilience};
 use super::node::{NodeExit, SupervisedNode};
@@ -26,6 +26,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(10);
 pub struct ReplacementPolicy {
     limits: Resilience,
     scheduler: SocketAddr,
+    /// The scheduler's own settings, which hold the keys to it.
+    env: Environment,
     started: Instant,
     replaced: u32,
     short_lives: u32,
@@ -52,10 +54,11 @@ fn finished_workers(nodes: &[SupervisedNode]) -> usize {
 }
 
 impl ReplacementPolicy {
-    pub fn new(limits: Resilience, scheduler: SocketAddr) -> Self {
+    pub fn new(limits: Resilience, scheduler: SocketAddr, env: Environment) -> Self {
         Self {
             limits,
             scheduler,
+            env,
             started: Instant::now(),
             replaced: 0,
             short_lives: 0,
@@ -122,7 +125,7 @@ impl ReplacementPolicy {
     }
 
     fn census(&self) -> Option<Census> {
-        Observer::census(&self.scheduler.to_string())
+        Observer::census(&self.scheduler.to_string(), &self.env)
     }
 
     /// Whether the job is still to fill, and cannot without this node.

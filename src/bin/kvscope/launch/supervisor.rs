@@ -13,6 +13,7 @@ use super::job::{JobSpec, NodeName};
 use super::node::SupervisedNode;
 use super::process::{self, ProcessGroup};
 use super::replacement::ReplacementPolicy;
+use super::variables;
 use crate::console::warn;
 use crate::signals::{Signals, WARNINGS};
 
@@ -96,7 +97,8 @@ impl<'a> Supervisor<'a> {
         // kill its agents before they had tidied up.
         self.spawners.iter_mut().for_each(ProcessGroup::release);
         self.scheduler_port = scheduler.port();
-        self.policy = self.job.resilience.map(|limits| ReplacementPolicy::new(limits, scheduler));
+        let env = variables::environment(&self.job.variables);
+        self.policy = self.job.resilience.map(|limits| ReplacementPolicy::new(limits, scheduler, env));
         self.wait_for_verdict();
         if self.interruption.is_some() && !self.job.grace_period.is_zero() {
             self.let_workers_save();

@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
+use kvscope::internal::Environment;
+
 /// Names and values. Of two with one name, the later counts.
 pub type Variables = Vec<(OsString, OsString)>;
 
@@ -53,6 +55,13 @@ pub fn p3() -> Variables {
 pub fn value_of(variables: &Variables, name: &str) -> Option<OsString> {
     let given = variables.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.clone());
     given.or_else(|| std::env::var_os(name)).filter(|value| !value.is_empty())
+}
+
+/// The settings that a node with these variables has.
+pub fn environment(variables: &Variables) -> Environment {
+    let mut env = Environment::default();
+    variables.iter().for_each(|(name, value)| env.set(&name.to_string_lossy(), &value.to_string_lossy()));
+    env
 }
 
 /// Whether `command` will have a value for this variable, of its own or from us. An empty one is none.

@@ -5,8 +5,9 @@
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 
+use kvscope::internal::BlockingTls;
 use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +19,7 @@ use crate::launch::torch::TorchRank;
 pub const BOOTSTRAP_VARIABLE: &str = "KVSCOPE_AGENT";
 /// The suffix counts changes to this file's formats, so that two builds of one version cannot misread
 /// each other.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+6");
 /// Marks the hello, since a shell's startup files may print before it.
 const MARK: &str = "kvscope-agent ";
 /// How much may come before the hello's end.
@@ -26,8 +27,8 @@ const MAX_PREAMBLE: u64 = 1 << 16;
 /// Room for the longest command that a system can run.
 const MAX_MESSAGE: u32 = 16 << 20;
 
-/// All that an agent needs to run any node. It holds the token, so it goes only through ssh's input or
-/// in the environment: never on a command line, or on a connection of our own.
+/// All that an agent needs to run any node. It holds the token, so it goes through ssh's input or under TLS, and
+/// never on a command line. Only a job without TLS has it in the environment of mpirun's and srun's tasks.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct LaunchPlan {
     pub job: JobSpec,
@@ -58,13 +59,29 @@ pub struct AgentBootstrap {
     pub key: String,
     /// The task that has rank 0 in this run.
     pub first_task: usize,
-    pub plan: LaunchPlan,
+    /// Absent in a job with TLS.
+    pub plan: Option<LaunchPlan>,
+    /// The launcher's, in a job with TLS.
+    pub certificate: Option<Vec<u8>>,
+}
+
+/// The two directions of a channel.
+pub type Halves = (Box<dyn Read + Send>, Box<dyn Write + Send>);
+
+pub fn plain_halves(stream: TcpStream) -> io::Result<Halves> {
+    Ok((Box::new(stream.try_clone()?), Box::new(stream)))
+}
+
+pub fn encrypted_halves(stream: BlockingTls) -> Halves {
+    (Box::new(stream.clone()), Box::new(stream))
 }
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct AgentHello {
     /// The bootstrap's key, and the task that it gives this agent.
     pub claim: Option<(String, usize)>,
+    /// In a job with TLS, that of its `announcement`.
+    pub secret: Option<String>,
     pub host: String,
     /// Where the ssh connection came from.
     pub client: Option<IpAddr>,
@@ -92,7 +109,7 @@ impl AgentHello {
 /// All that follows the hello, in either direction.
 #[derive(prost::Oneof)]
 pub enum AgentMessage {
-    /// To the agent: run your node. Over ssh this holds the task and the [`LaunchPlan`], as JSON.
+    /// To the agent: run your node. This holds its [`Assignment`], as JSON.
     #[prost(bytes, tag = "1")]
     Start(Vec<u8>),
     /// To the agent: pass this on to the node. `SIGKILL` also ends the agent.

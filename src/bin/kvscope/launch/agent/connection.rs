@@ -35,7 +35,7 @@ pub struct RemoteTask {
 pub struct PendingAgent {
     pub hello: AgentHello,
     pub reader: Box<dyn BufRead + Send>,
-    pub writer: File,
+    pub writer: Box<dyn Write + Send>,
 }
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ struct AgentState {
 /// A node that an agent runs.
 pub struct AgentConnection {
     pub host: String,
-    writer: File,
+    writer: Mutex<Box<dyn Write + Send>>,
     state: Arc<AgentState>,
 }
 
@@ -71,7 +71,7 @@ impl AgentConnection {
         let assignment = Assignment { predecessors, ..task.assignment.clone() };
         let payload = serde_json::to_vec(&assignment).map_err(Error::new)?;
         let PendingAgent { reader, writer, .. } = agent;
-        let agent = Self { host: task.host.clone(), writer, state: Arc::default() };
+        let agent = Self { host: task.host.clone(), writer: Mutex::new(writer), state: Arc::default() };
         let node = task.node;
         let trace = TraceDownload { stem: task.trace.clone(), file: None };
         let state = agent.state.clone();
@@ -87,7 +87,7 @@ impl AgentConnection {
 
     /// If the connection is lost, the listening thread says so.
     fn send(&self, message: AgentMessage) {
-        message.write(&self.writer).ok();
+        message.write(&mut *self.writer.lock()).ok();
     }
 
     pub fn signal(&self, signal: i32) {

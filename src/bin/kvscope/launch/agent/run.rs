@@ -3,23 +3,25 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use kvscope::internal::host_name;
+use kvscope::internal::{BlockingTls, host_name};
 use kvscope::{Error, Result};
 use parking_lot::Mutex;
 use signal_hook::consts::{SIGCHLD, SIGKILL};
 use tempfile::TempDir;
 
+use super::announcement::announce;
 use super::channel::{
-    AgentBootstrap, AgentHello, AgentMessage, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION,
+    AgentBootstrap, AgentHello, AgentMessage, Assignment, BOOTSTRAP_VARIABLE, Halves, LaunchPlan, VERSION,
+    encrypted_halves, plain_halves,
 };
 use crate::console::{OutputStream, warn};
 use crate::launch::job::REPLACEMENT_VARIABLE;
@@ -36,11 +38,11 @@ const TRACE_PIECE: u64 = 1 << 18;
 
 /// The way to the launcher. If that has gone the reading thread finds out, so failures are ignored.
 #[derive(Clone)]
-struct LauncherConnection(Arc<Mutex<File>>);
+struct LauncherConnection(Arc<Mutex<Box<dyn Write + Send>>>);
 
 impl LauncherConnection {
     fn send(&self, message: AgentMessage) {
-        message.write(&*self.0.lock()).ok();
+        message.write(&mut *self.0.lock()).ok();
     }
 
     /// A message may wait behind output that nobody reads, which must not hold up a signal.
@@ -60,8 +62,10 @@ pub fn run_agent() -> Result<()> {
         .transpose()?;
     let ssh_end = |field| std::env::var("SSH_CONNECTION").ok()?.split(' ').nth(field)?.parse().ok();
     let free_port = ports::reserve(Ipv4Addr::UNSPECIFIED.into(), 1)?.remove(0);
+    let has_tls = bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.certificate.is_some());
     let hello = AgentHello {
         claim: bootstrap.as_ref().map(|bootstrap| bootstrap.key.clone()).zip(task),
+        secret: has_tls.then(announce).transpose()?,
         host: host_name(),
         client: ssh_end(0),
         address: bootstrap
@@ -69,17 +73,18 @@ pub fn run_agent() -> Result<()> {
             .map_or_else(|| ssh_end(2), |bootstrap| address::towards(bootstrap.launcher).ok()),
         free_port: free_port.address.port(),
     };
-    let (reader, writer) = connect(bootstrap.as_ref())?;
+    let (reader, mut writer) = connect(bootstrap.as_ref())?;
     let mut reader = BufReader::new(reader);
     let Ok(AgentMessage::Start(payload)) =
-        hello.write(&writer).and_then(|()| AgentMessage::read(&mut reader))
+        hello.write(&mut writer).and_then(|()| AgentMessage::read(&mut reader))
     else {
         // The launcher could not place the whole job, and has said why.
         return Ok(());
     };
     let malformed = || Error::new("the launcher's plan is malformed");
     let mut assignment: Assignment = serde_json::from_slice(&payload).map_err(|_| malformed())?;
-    let plan = bootstrap.map(|bootstrap| bootstrap.plan).or(assignment.plan.take()).ok_or_else(malformed)?;
+    let plan =
+        bootstrap.and_then(|bootstrap| bootstrap.plan).or(assignment.plan.take()).ok_or_else(malformed)?;
     // PyTorch listens at worker 0's.
     let _free_port = (assignment.task == 0).then_some(free_port);
 
@@ -121,10 +126,10 @@ fn task_rank() -> Result<usize> {
 }
 
 /// The two directions to the launcher: a new connection, or without a bootstrap, those that ssh gave.
-fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
+fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<Halves> {
     let copy = |end: &dyn AsFd| end.as_fd().try_clone_to_owned().map(File::from).map_err(Error::new);
-    let Some(AgentBootstrap { launcher, .. }) = bootstrap else {
-        return Ok((copy(&io::stdin())?, copy(&io::stdout())?));
+    let Some(AgentBootstrap { launcher, certificate, .. }) = bootstrap else {
+        return Ok((Box::new(copy(&io::stdin())?), Box::new(copy(&io::stdout())?)));
     };
     let stream = TcpStream::connect_timeout(launcher, CONNECT_TIMEOUT).and_then(address::keep_alive);
     let stream = stream.map_err(|cause| {
@@ -134,7 +139,10 @@ fn connect(bootstrap: Option<&AgentBootstrap>) -> Result<(File, File)> {
             address::ADVICE
         ))
     })?;
-    Ok((copy(&stream)?, OwnedFd::from(stream).into()))
+    let Some(certificate) = certificate else { return plain_halves(stream).map_err(Error::new) };
+    BlockingTls::connect(stream, certificate).map(encrypted_halves).map_err(|cause| {
+        Error::new(format!("{} cannot use TLS with the launcher at {launcher}: {cause}", host_name()))
+    })
 }
 
 /// Runs the node and its replacements until the launcher sends `SIGKILL` or goes, and then sends their traces.

@@ -1,8 +1,9 @@
 //! Runs a job's servers and workers on a cluster. The scheduler stays with the launcher.
 //!
 //! `ssh` or `tasks` makes the commands that start one `agent` for each node. The `rendezvous` runs them and
-//! waits for every agent, and the `supervisor` then takes over. A `login` replaces an agent that is lost.
+//! waits for every agent, through ssh or at the `listener`, and the `supervisor` then takes over. A `login` replaces an agent that is lost.
 
+mod listener;
 mod login;
 mod rendezvous;
 mod spawner;
@@ -17,8 +18,9 @@ use std::process::Command;
 use kvscope::internal::host_name;
 use kvscope::{Error, Result};
 
+use self::listener::AgentListener;
 pub use self::login::Login;
-use self::rendezvous::{AgentListener, AgentRendezvous};
+use self::rendezvous::AgentRendezvous;
 use self::spawner::{Spawner, agent_command};
 use super::address;
 use super::agent::channel::{AgentBootstrap, Assignment, BOOTSTRAP_VARIABLE, LaunchPlan, VERSION};
@@ -28,6 +30,7 @@ use super::job::{JobSpec, NodeName, own_path};
 use super::node::SupervisedNode;
 use super::ports::{self, Reservation};
 use super::supervisor::{JobOutcome, Supervisor};
+use super::tls::secret_variables;
 use super::torch::TorchRank;
 use crate::signals::{self, Signals, WARNINGS};
 
@@ -106,7 +109,8 @@ impl Attempt<'_> {
         self.start(&plan, agents, places.iter().map(|host| ssh::command(host, &programs)).collect())
     }
 
-    /// The agents find the plan in their environment, and call back from the `hosts`.
+    /// The agents call back from the `hosts`. They find the plan in their environment, unless the job uses TLS:
+    /// mpirun and srun send that in the clear.
     fn through_tasks(
         mut self,
         runs: Vec<tasks::TaskRun>,
@@ -114,19 +118,23 @@ impl Attempt<'_> {
         hosts: impl Fn() -> Vec<String>,
     ) -> Result<JobOutcome> {
         let ip = self.chosen.map_or_else(|| address::facing(&hosts()), Ok)?;
-        let (plan, _port) = self.plan(ip, self.here.clone().into())?;
-        let listener = AgentListener::open(ip)?;
+        let (mut plan, _port) = self.plan(ip, self.here.clone().into())?;
+        let listener = AgentListener::open(ip, self.job.has_tls)?;
+        let secrets = if self.job.has_tls { secret_variables(&self.job.variables) } else { Vec::new() };
+        plan.job.variables.splice(..0, secrets.iter().cloned());
         let mut batches = Vec::new();
         for (mut command, tasks) in runs {
             let launcher = listener.address;
-            let key = listener.key.clone();
+            let key = listener.callers.key.clone();
             let bootstrap = AgentBootstrap {
                 version: VERSION.to_owned(),
                 launcher,
                 key,
                 first_task: tasks.start,
-                plan: plan.clone(),
+                plan: (!self.job.has_tls).then(|| plan.clone()),
+                certificate: listener.callers.certificate(),
             };
+            secrets.iter().for_each(|(name, _)| _ = command.env_remove(name));
             command.env(BOOTSTRAP_VARIABLE, serde_json::to_string(&bootstrap).map_err(Error::new)?);
             // A launcher that is itself an MPI task must not pass its own rank on to srun's.
             command.env_remove("OMPI_COMM_WORLD_RANK").args(agent_command(&[own_path()?.into()]));
@@ -170,7 +178,7 @@ impl Attempt<'_> {
     }
 
     /// Starts the scheduler, gives each agent its task, and waits for the job to end. Agents that came through
-    /// ssh, by one of the `logins` each, are also sent the plan.
+    /// ssh, by one of the `logins` each, or under TLS are also sent the plan.
     fn start(
         mut self,
         plan: &LaunchPlan,
@@ -191,8 +199,8 @@ impl Attempt<'_> {
             let trace = self.traces.map(|directory| directory.join(name));
             let torch_rank = torch_ranks.next().filter(|_| self.job.sets_torch_variables);
             let ssh = logins.next();
-            let assignment =
-                Assignment { task, plan: ssh.is_some().then(|| plan.clone()), torch_rank, predecessors: 0 };
+            let plan = (ssh.is_some() || self.job.has_tls).then(|| plan.clone());
+            let assignment = Assignment { task, plan, torch_rank, predecessors: 0 };
             let task = RemoteTask { node, host: agent.hello.host.clone(), assignment, trace };
             let agent = AgentConnection::start(&task, 0, agent, self.signals.sender())?;
             self.supervisor.add(SupervisedNode::remote(node, agent, ssh.map(|ssh| Login::new(ssh, task))));

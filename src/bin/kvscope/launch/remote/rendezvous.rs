@@ -1,54 +1,31 @@
 //! Starts each `spawner` and gathers its agents, before the supervisor takes them over. No node starts
 //! until every task has its agent.
 
-use std::fs::File;
 use std::io::BufReader;
 use std::io::ErrorKind::{ConnectionAborted, WouldBlock};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use kvscope::{Error, Result};
-use sha2::{Digest, Sha256};
 use signal_hook::consts::{SIGCHLD, SIGURG};
 
+use super::listener::AgentListener;
 use super::spawner::Spawner;
-use crate::launch::address;
+use crate::console::OutputStream;
 use crate::launch::agent::channel::AgentHello;
 use crate::launch::agent::connection::PendingAgent;
-use crate::launch::process::{Pipes, ProcessGroup};
+use crate::launch::process::{Pipes, ProcessGroup, labelled};
 use crate::launch::supervisor::Supervisor;
 use crate::limits::explain;
 use crate::signals::Signals;
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
-/// How long a caller may take over its hello.
-const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long after the latest of a tolerant spawner's agents the next may come. They all start together.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Where the agents of mpirun and srun call. It is open only until they all have.
-pub struct AgentListener {
-    socket: TcpListener,
-    pub address: SocketAddr,
-    pub key: String,
-}
-
-impl AgentListener {
-    pub fn open(ip: IpAddr) -> Result<Self> {
-        let mut key = [0u8; 16];
-        getrandom::fill(&mut key).map_err(|cause| Error::new(format!("cannot make a key: {cause}")))?;
-        let opened = TcpListener::bind((ip, 0)).and_then(|socket| {
-            socket.set_nonblocking(true)?;
-            Ok(Self { address: socket.local_addr()?, socket, key: u128::from_le_bytes(key).to_string() })
-        });
-        opened.map_err(|cause| Error::new(format!("cannot listen at {ip}: {cause}")))
-    }
-}
-
 /// A task, with its agent or the reason why that cannot be used.
 type Greeting = (usize, Result<PendingAgent, String>);
+type OutputSink = Box<dyn FnMut(&[u8]) + Send>;
 
 pub struct AgentRendezvous {
     /// Without one, agents talk through their spawners.
@@ -74,7 +51,16 @@ impl AgentRendezvous {
         let is_tolerant = spawners.iter().any(|spawner| spawner.is_tolerant);
         let mut last_arrival = None;
         for Spawner { name, mut command, tasks, hint, .. } in spawners {
-            let (process, pipes) = ProcessGroup::start_spawner(&name, &mut command, self.listener.is_none())?;
+            let announcements = self.listener.as_ref().and_then(|listener| listener.callers.announcements());
+            let sink = |stream| -> OutputSink {
+                let printed = labelled(&name, OutputStream::Err);
+                match (stream, announcements) {
+                    (OutputStream::Out, Some(announcements)) => Box::new(announcements.filter(printed)),
+                    _ => Box::new(printed),
+                }
+            };
+            let (process, pipes) =
+                ProcessGroup::start_spawner_into(&mut command, self.listener.is_none(), sink)?;
             if let Some(pipes) = pipes {
                 let task = tasks.start;
                 self.greet(move || greet_through(pipes).map(|agent| (task, agent)))?;
@@ -124,9 +110,11 @@ impl AgentRendezvous {
     fn accept_callers(&self) -> Result<()> {
         let Some(listener) = &self.listener else { return Ok(()) };
         for _ in 0..self.agents.len() {
-            let key = listener.key.clone();
             match listener.socket.accept() {
-                Ok((stream, _)) => self.greet(move || greet_caller(stream, &key))?,
+                Ok((stream, _)) => {
+                    let callers = listener.callers.clone();
+                    self.greet(move || callers.greet(stream).map(|(task, agent)| (task, Ok(agent))))?
+                }
                 Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => break,
                 Err(cause) => {
                     return Err(Error::new(format!(
@@ -150,44 +138,5 @@ impl AgentRendezvous {
 
 pub fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
     let mut reader = Box::new(BufReader::new(output));
-    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent {
-        hello,
-        reader,
-        writer: OwnedFd::from(input).into(),
-    }))
-}
-
-/// Nothing, unless the caller has the key.
-fn greet_caller(stream: TcpStream, key: &str) -> Option<Greeting> {
-    let stream = address::keep_alive(stream).ok()?;
-    let mut reader = Box::new(BufReader::new(stream.try_clone().ok()?));
-    stream.set_read_timeout(Some(HELLO_TIMEOUT)).ok()?;
-    let hello = AgentHello::read(&mut reader)?.ok()?;
-    stream.set_read_timeout(None).ok()?;
-    // The time that comparing digests takes says nothing about the key.
-    let &(_, task) =
-        hello.claim.as_ref().filter(|(given, _)| Sha256::digest(given) == Sha256::digest(key))?;
-    Some((task, Ok(PendingAgent { hello, reader, writer: File::from(OwnedFd::from(stream)) })))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::Ipv4Addr;
-
-    use super::*;
-
-    #[test]
-    fn only_a_caller_with_the_key_gets_a_task() {
-        let listener = AgentListener::open(Ipv4Addr::LOCALHOST.into()).unwrap();
-        listener.socket.set_nonblocking(false).unwrap();
-        let task_for = |claim| {
-            AgentHello { claim, ..AgentHello::default() }
-                .write(TcpStream::connect(listener.address).unwrap())
-                .unwrap();
-            greet_caller(listener.socket.accept().unwrap().0, &listener.key).map(|(task, _)| task)
-        };
-        assert_eq!(task_for(None), None);
-        assert_eq!(task_for(Some((AgentListener::open(listener.address.ip()).unwrap().key, 3))), None);
-        assert_eq!(task_for(Some((listener.key.clone(), 3))), Some(3));
-    }
+    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent { hello, reader, writer: Box::new(input) }))
 }
