@@ -1,11 +1,15 @@
 //! The entry points of the targets in `fuzz/`. Each panics if its input shows a bug.
 
+mod capture;
 mod links;
+mod recovery;
 mod tables;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+pub use self::capture::capture;
 pub use self::links::links;
+pub use self::recovery::recovery;
 pub use self::tables::tables;
 use crate::base::Pool;
 use crate::optimizer::{Optimizer, Spec, State, Target};
@@ -13,6 +17,7 @@ use crate::profiler::Config;
 use crate::protocol::{Command, ProfilerCommand};
 use crate::tensor::{DType, Layout, Shape, View};
 use crate::timeline::{Input, Recording};
+use crate::trace::binary::CaptureFormat;
 
 /// A pickle that loads must update weights, and must load again from a checkpoint.
 pub fn pickle(bytes: &[u8]) {
@@ -49,17 +54,24 @@ pub fn profiler_config(bytes: &[u8]) {
 
 /// Files that load, here separated by NUL bytes, must merge into a timeline that loads.
 pub fn trace(bytes: &[u8]) {
+    merge(bytes.splitn(4, |&byte| byte == 0), CaptureFormat::Json);
+}
+
+/// Returns whether the files merged.
+fn merge<'a>(files: impl Iterator<Item = &'a [u8]>, format: CaptureFormat) -> bool {
     let scratch = tempfile::tempdir().unwrap();
     let save = |(at, text): (usize, &[u8])| {
-        let path = scratch.path().join(format!("{at}.json"));
+        let path = scratch.path().join(format!("{at}.{}", format.extension()));
         std::fs::write(&path, text).unwrap();
         Input::from(&path)
     };
-    let inputs: Vec<Input> = bytes.splitn(4, |&byte| byte == 0).enumerate().map(save).collect();
-    let Ok(mut recording) = Recording::load(&inputs, &|_| {}) else { return };
+    let inputs: Vec<Input> = files.enumerate().map(save).collect();
+    let Ok(mut recording) = Recording::load(&inputs, &|_| {}) else { return false };
     recording.report().ok();
     let merged = scratch.path().join("timeline.json");
-    if recording.write(&merged, &|_| {}).is_ok() {
+    let is_written = recording.write(&merged, &|_| {}).is_ok();
+    if is_written {
         Recording::load(&[Input::from(&merged)], &|_| {}).unwrap();
     }
+    is_written
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::forgery::Forger;
 use super::network::{Event, SimulatedNetwork, SimulatedStream, World};
 use super::sabotage::{Flaw, Sabotaged};
 use crate::base::Result;
@@ -38,7 +39,7 @@ pub trait Script {
 enum Program<S> {
     Scheduler(Scheduler),
     ResilientScheduler(ResilientScheduler),
-    Server(Sabotaged, Vec<ComputeTask>),
+    Server(Server<BareHost>, Vec<ComputeTask>),
     Worker(Worker, S),
 }
 
@@ -55,6 +56,7 @@ pub struct Node<S> {
     program: Program<S>,
     /// A killed node has none.
     router: Option<Router<SimulatedNetwork>>,
+    flaw: Option<Flaw>,
     pub role: Role,
     pub id: Option<NodeId>,
     /// When it starts, and when its timer is next due.
@@ -70,6 +72,7 @@ pub struct Cluster<S> {
     pub nodes: Vec<Node<S>>,
     /// The node that has last taken a turn.
     pub last_turn: Option<usize>,
+    pub forger: Option<Rc<RefCell<Forger>>>,
 }
 
 /// One turn, as `node::event_loop` takes it. Returns whether the node has ended.
@@ -111,7 +114,12 @@ impl<S> Node<S> {
 
 impl<S: Script> Cluster<S> {
     pub fn new(random: Rng, nearby: f32) -> Self {
-        Self { world: Rc::new(RefCell::new(World::new(random, nearby))), nodes: Vec::new(), last_turn: None }
+        Self {
+            world: Rc::new(RefCell::new(World::new(random, nearby))),
+            nodes: Vec::new(),
+            last_turn: None,
+            forger: None,
+        }
     }
 
     pub fn now(&self) -> u64 {
@@ -145,10 +153,9 @@ impl<S: Script> Cluster<S> {
                 Program::ResilientScheduler(ResilientScheduler::new(&settings, 1 + self.now()))
             }
             Role::Scheduler => Program::Scheduler(Scheduler::new(&settings, address, 1)),
-            Role::Server => Program::Server(
-                Sabotaged { server: Server::new(&settings, address, BareHost, 2, &Unrecorded, out), flaw },
-                Vec::new(),
-            ),
+            Role::Server => {
+                Program::Server(Server::new(&settings, address, BareHost, 2, &Unrecorded, out), Vec::new())
+            }
             Role::Worker => Program::Worker(
                 Worker::new(&settings, address, engine.clone(), &Unrecorded, out),
                 script(engine),
@@ -158,6 +165,7 @@ impl<S: Script> Cluster<S> {
         let node = Node {
             program,
             router: Some(router),
+            flaw: flaw.filter(|_| role == Role::Server),
             role,
             id: None,
             start,
@@ -226,7 +234,7 @@ impl<S: Script> Cluster<S> {
     fn accept(&mut self, stream: usize) {
         let (place, now) = (self.world.borrow().ends[stream].node, self.now());
         let accepted = SimulatedStream { world: self.world.clone(), stream };
-        let node = &mut self.nodes[place];
+        let Some(node) = self.nodes.get_mut(place) else { return };
         let is_listening = now >= node.start && node.machine().outcome().is_none();
         let Some(router) = node.router.as_mut().filter(|_| is_listening) else { return };
         let link = router.links.add(SocketType::Router, None, |_| Ok(accepted)).unwrap();
@@ -239,7 +247,9 @@ impl<S: Script> Cluster<S> {
     /// Tells the node at a stream's end that it may read and write.
     fn notify(&mut self, stream: usize, has_ended: bool) {
         let (place, link) = (self.world.borrow().ends[stream].node, self.world.borrow().ends[stream].link);
-        if let Some((router, link)) = self.nodes[place].router.as_mut().zip(link) {
+        if let Some((router, link)) =
+            self.nodes.get_mut(place).and_then(|node| node.router.as_mut()).zip(link)
+        {
             router.links.refresh(link, has_ended);
             router.links.mark(link, true, true);
             self.turn(place);
@@ -260,7 +270,7 @@ impl<S: Script> Cluster<S> {
                 }
                 has_progressed
             }
-            Program::Server(Sabotaged { server, .. }, tasks) if !tasks.is_empty() => {
+            Program::Server(server, tasks) if !tasks.is_empty() => {
                 let mut task = tasks.swap_remove(random.usize(..tasks.len()));
                 task.run();
                 server.finish_compute_task(task, &mut router.out);
@@ -279,16 +289,17 @@ impl<S: Script> Cluster<S> {
         let Some(router) = node.router.as_mut().filter(|_| !node.is_frozen && !node.has_ended) else {
             return;
         };
-        node.has_ended = match &mut node.program {
-            Program::Scheduler(scheduler) => turn(router, scheduler),
-            Program::ResilientScheduler(scheduler) => turn(router, scheduler),
-            Program::Worker(worker, _) => turn(router, worker),
-            Program::Server(server, tasks) => {
-                let has_ended = turn(router, server);
-                tasks.extend(server.server.take_compute_tasks());
-                has_ended
-            }
+        let machine: &mut dyn Machine = match &mut node.program {
+            Program::Scheduler(scheduler) => scheduler,
+            Program::ResilientScheduler(scheduler) => scheduler,
+            Program::Worker(worker, _) => worker,
+            Program::Server(server, _) => server,
         };
+        node.has_ended =
+            turn(router, &mut Sabotaged { machine, flaw: node.flaw, forger: self.forger.as_deref() });
+        if let Program::Server(server, tasks) = &mut node.program {
+            tasks.extend(server.take_compute_tasks());
+        }
         self.last_turn = Some(place);
         node.id = node.id.or(router.table().id);
         let mut world = self.world.borrow_mut();

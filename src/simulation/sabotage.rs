@@ -1,14 +1,16 @@
-//! Breaks the protocol on purpose, from outside a server, to show that the checker would notice.
+//! Breaks the protocol on purpose, from outside a node: with a flaw, to show that the checker would notice, or
+//! with a `forgery`.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::forgery::Forger;
 use crate::base::{Error, Pool, Result};
 use crate::protocol::change::{AppliedRequests, Change, StoreChange};
 use crate::protocol::recovery::Recovery;
 use crate::protocol::view::View;
 use crate::protocol::{Control, Machine, Message, NodeId, Outbox, Peer, Status};
-use crate::server::{BareHost, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flaw {
@@ -22,9 +24,10 @@ pub enum Flaw {
     SkipsEntry,
 }
 
-pub struct Sabotaged {
-    pub server: Server<BareHost>,
+pub struct Sabotaged<'a> {
+    pub machine: &'a mut dyn Machine,
     pub flaw: Option<Flaw>,
+    pub forger: Option<&'a RefCell<Forger>>,
 }
 
 fn tamper(flaw: Flaw, message: &mut Message) {
@@ -42,66 +45,71 @@ fn tamper(flaw: Flaw, message: &mut Message) {
     }
 }
 
-impl Sabotaged {
+impl Sabotaged<'_> {
     /// Tells each owner that its successor has all of the log.
     fn forge_confirmations(&mut self, out: &mut Outbox) {
-        for copy in self.server.status().copies.into_iter().filter(|copy| copy.is_owner) {
-            let next = self.server.view().and_then(|view| view.shards[copy.shard as usize].copies.get(1));
+        for copy in self.machine.status().copies.into_iter().filter(|copy| copy.is_owner) {
+            let next = self.machine.view().and_then(|view| view.shards[copy.shard as usize].copies.get(1));
             let node = next.map(|next| next.server.on_lane(next.lane));
             let peer = Peer { link: 0, node, extended: true, has_stores: true, is_nearby: false };
-            self.server
+            self.machine
                 .receive(peer, Recovery::Confirm { position: copy.position, parts: 0 }.into(), out)
                 .ok();
         }
     }
 }
 
-impl Machine for Sabotaged {
+impl Machine for Sabotaged<'_> {
     fn receive(&mut self, from: Peer, mut message: Message, out: &mut Outbox) -> Result<()> {
         self.flaw.into_iter().for_each(|flaw| tamper(flaw, &mut message));
-        self.server.receive(from, message, out)
+        self.forger.into_iter().for_each(|forger| forger.borrow_mut().intercept(from, &mut message));
+        self.machine.receive(from, message, out)
     }
 
     fn advance(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         if self.flaw == Some(Flaw::AnswersAtOnce) {
             self.forge_confirmations(out);
         }
-        self.server.advance(now, out)
+        self.machine.advance(now, out)
     }
 
     fn linked(&mut self, peer: Peer, out: &mut Outbox) {
-        self.server.linked(peer, out)
+        self.machine.linked(peer, out)
     }
 
     fn pool(&self) -> Option<&Pool> {
-        self.server.pool()
+        self.machine.pool()
     }
 
     fn is_congested(&self, node: NodeId) -> bool {
-        self.server.is_congested(node)
+        self.machine.is_congested(node)
     }
 
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
-        self.server.lost(peer, cause, out)
+        self.machine.lost(peer, cause, out)
     }
 
     fn abort(&mut self, reason: &Error, out: &mut Outbox) {
-        self.server.abort(reason, out)
+        self.machine.abort(reason, out)
     }
 
     fn can_advance(&self) -> bool {
-        self.server.can_advance()
+        self.machine.can_advance()
     }
 
     fn outcome(&self) -> Option<Result<()>> {
-        self.server.outcome()
+        self.machine.outcome()
+    }
+
+    fn disconnected(&mut self, hazard: Option<Error>) {
+        self.machine.disconnected(hazard)
     }
 
     fn view(&self) -> Option<&View> {
-        self.server.view()
+        self.machine.view()
     }
 
     fn status(&self) -> Status {
-        self.server.status()
+        self.machine.status()
     }
 }

@@ -6,6 +6,9 @@ mod run;
 mod table;
 mod trainer;
 
+pub use self::checker::{Checker, WORKERS};
+pub use self::plan::Plan;
+pub use self::trainer::Trainer;
 use super::sabotage::Flaw;
 use super::seeds;
 use crate::protocol::view::EventKind;

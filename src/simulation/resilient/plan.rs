@@ -46,6 +46,12 @@ impl Plan {
         }
     }
 
+    /// The same job with few steps and little data, for a fuzzer that runs very many.
+    pub fn shortened(mut self) -> Self {
+        self.sizes[1] = self.sizes[1].min(WORKERS * self.servers as usize * 50);
+        Self { steps: self.steps.min(4), nearby: 0.0, ..self }
+    }
+
     pub fn settings(&self, role: Role, incarnation: u32) -> Settings {
         Settings {
             scheduler_port: 0,

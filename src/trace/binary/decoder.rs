@@ -5,8 +5,8 @@ use std::io::{ErrorKind, Read};
 use rustc_hash::FxHashMap;
 
 use super::{
-    BLOCK_HEADER_BYTES, COUNTER, LABEL, MAGIC, MARKER, OPERATIONS, Previous, REQUEST, SCOPES, SIDES, SPAN,
-    THREAD, VERSION,
+    BLOCK_HEADER_BYTES, COUNTER, HEADER_BYTES, LABEL, MAGIC, MARKER, OPERATIONS, Previous, REQUEST, SCOPES,
+    SIDES, SPAN, THREAD, VERSION,
 };
 use crate::base::clock::{Anchor, Scale};
 use crate::base::{Error, Result, bail, ensure, error};
@@ -96,16 +96,15 @@ fn read_up_to(source: &mut impl Read, len: usize) -> Result<Vec<u8>> {
 impl<R: Read> Decoder<R> {
     /// Reads the header of a file that begins as a binary capture does.
     pub fn new(mut source: R) -> Result<Self> {
-        let len = MAGIC.len() + 8;
-        let header = read_up_to(&mut source, len)?;
-        ensure!(header.len() == len, "it is a binary capture that ends inside its header");
+        let header = read_up_to(&mut source, HEADER_BYTES)?;
+        ensure!(header.len() == HEADER_BYTES, "it is a binary capture that ends inside its header");
         let version = word(&header, MAGIC.len());
         ensure!(
             version <= VERSION,
             "it is a binary capture of version {version}, and this kvscope reads up to {VERSION}; upgrade kvscope"
         );
         let pid = word(&header, MAGIC.len() + 4);
-        Ok(Self { source, pid, position: len as u64, names: FxHashMap::default() })
+        Ok(Self { source, pid, position: HEADER_BYTES as u64, names: FxHashMap::default() })
     }
 
     /// The next block, unless the file ends here.

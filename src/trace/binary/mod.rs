@@ -17,8 +17,10 @@ use super::{MarkerScope, Operation, Side};
 const MAGIC: &[u8; 8] = b"\x89KVSCAP\n";
 /// The version of the binary captures that this build writes.
 const VERSION: u32 = 1;
+/// A file begins with those two, and the id of its process.
+pub const HEADER_BYTES: usize = MAGIC.len() + 8;
 /// A block begins with the length of its contents and their checksum.
-const BLOCK_HEADER_BYTES: usize = 8;
+pub const BLOCK_HEADER_BYTES: usize = 8;
 
 // The first byte of each record.
 const LABEL: u8 = 0;
