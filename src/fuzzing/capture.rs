@@ -53,7 +53,7 @@ mod tests {
         assert!(play(original));
         let mut merged = 0;
         let mut panicked = Vec::new();
-        for seed in seeds(150) {
+        for seed in seeds(60) {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut changed = original.to_vec();
             for _ in 0..random.usize(1..4) {

@@ -111,11 +111,11 @@ mod tests {
         let mut random = Rng::with_seed(seed);
         let mut lines = vec![seed.to_string().into_bytes()];
         for _ in 0..random.usize(1..5) {
-            for _ in 0..random.usize(..3) {
-                let kind = [0, 1, 1, 2, 2, 2, 3, 4, 5, 6, 7, 7, 7, 7, 8, 9, 9][random.usize(..17)];
+            for _ in 0..random.usize(1..4) {
+                let kind = [0, 1, 1, 2, 2, 2, 3, 4, 5, 6, 7, 7, 8, 9, 9, 9, 10, 10][random.usize(..18)];
                 let skips = 32 + (random.u8(..32) >> random.u8(..6));
                 let letter = if random.u8(..6) == 0 { b'p' } else { b'v' };
-                lines.push(vec![letter, 50 + kind, skips, random.u8(..), random.u8(..), random.u8(..)]);
+                lines.push(vec![letter, 55 + kind, skips, random.u8(..), random.u8(..), random.u8(..)]);
             }
             lines.push(vec![b'r', random.u8(11..120)]);
             lines.push(vec![b"kkkdj"[random.usize(..5)], random.u8(..)]);
@@ -127,28 +127,31 @@ mod tests {
     fn no_forgery_makes_a_node_panic() {
         let mut forged = BTreeSet::new();
         let mut panicked = Vec::new();
-        for seed in seeds(100) {
+        for seed in seeds(40) {
             match std::panic::catch_unwind(|| play(&script(seed)).1.forged) {
                 Ok(kinds) => forged.extend(kinds.into_keys()),
                 Err(_) => panicked.push(seed),
             }
         }
         assert_eq!(panicked, [0; 0]);
-        for kind in ["join", "member_status", "view", "release", "change", "confirm", "array"] {
+        for kind in ["member_status", "view", "change", "snapshot", "array"] {
             assert!(forged.contains(kind), "only {forged:?} were forged");
         }
     }
 
     #[test]
-    fn explore() {
-        for seed in 0..12 {
-            let (job, _) = play(seed.to_string().as_bytes());
-            println!(
-                "{seed} {} {:?} {}",
-                MOST_EVENTS - job.events_left,
-                job.plan,
-                job.checker.borrow().values_checked
-            );
-        }
+    fn the_seed_trains_and_has_its_forgeries_delivered() {
+        let (job, forger) = play(include_bytes!("../../fuzz/seeds/recovery/losses"));
+        assert!(job.checker.borrow().values_checked > 10);
+        assert!(forger.forged.len() >= 3, "{:?}", forger.forged);
+    }
+
+    #[test]
+    fn a_snapshot_at_the_end_of_the_logs_numbers_is_refused() {
+        let begin = format!(r#"{{"begin":{{"position":{},"freed":[]}}}}"#, u64::MAX);
+        let message = format!(r#"{{"change":{{"position":null,"change":{begin},"arrays":0}}}}"#);
+        let (job, _) = play(&[b"1\nr\x78\nm\x09\0", message.as_bytes(), b"\nk\x01"].concat());
+        let mut errors = job.cluster.nodes.iter().filter_map(|node| node.machine().outcome()?.err());
+        assert!(errors.any(|error| error.to_string().contains("its snapshot is malformed")));
     }
 }

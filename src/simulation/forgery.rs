@@ -11,8 +11,9 @@ use crate::protocol::recovery::Recovery;
 use crate::protocol::{Control, Message, NodeId, Peer};
 use crate::transfer::{Chunk, Source};
 
-/// The messages by their names in JSON, and last the arrays that follow a change.
-pub const KINDS: [&str; 10] = [
+/// The messages by their names in JSON, and then the changes that are parts of a snapshot, and the arrays that
+/// follow a change.
+pub const KINDS: [&str; 11] = [
     "join",
     "member_status",
     "view",
@@ -22,6 +23,7 @@ pub const KINDS: [&str; 10] = [
     "duplicate",
     "change",
     "confirm",
+    "snapshot",
     ARRAY,
 ];
 const ARRAY: &str = "array";
@@ -145,6 +147,7 @@ fn kind_of(recovery: &Recovery) -> &'static str {
         Recovery::Proceed { .. } => "proceed",
         Recovery::Release { .. } => "release",
         Recovery::Duplicate { .. } => "duplicate",
+        Recovery::Change { position: None, .. } => "snapshot",
         Recovery::Change { .. } => "change",
         Recovery::Confirm { .. } => "confirm",
     }

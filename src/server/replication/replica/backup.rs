@@ -78,6 +78,7 @@ impl Replica {
                 return Err(error!("it was sent a second snapshot"));
             }
             Change::Begin { position, freed } => {
+                ensure!(*position < 1 << 62, "its snapshot is malformed");
                 self.chain = Chain::starting_at(*position);
                 self.freed.clone_from(freed);
             }
