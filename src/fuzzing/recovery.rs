@@ -140,10 +140,10 @@ mod tests {
     }
 
     #[test]
-    fn the_seed_trains_and_has_its_forgeries_delivered() {
+    fn the_seed_trains_and_has_a_forged_view_delivered() {
         let (job, forger) = play(include_bytes!("../../fuzz/seeds/recovery/losses"));
         assert!(job.checker.borrow().values_checked > 10);
-        assert!(forger.forged.len() >= 3, "{:?}", forger.forged);
+        assert!(forger.forged.contains_key("view"), "{:?}", forger.forged);
     }
 
     #[test]
