@@ -14,7 +14,7 @@ mod word;
 pub use arena::{Arena, Block, Staging};
 pub use fork::ForkCopy;
 pub use mapping::Segment;
-pub use peer::{PeerArena, PeerRange};
+pub use peer::{PeerArena, PeerRange, revoked};
 pub use ring::{BYTES, End, ROOM, Rings};
 
 /// Values smaller than this cost less to copy than to share.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::mapping::{Mapping, Segment};
 use super::ring::Rings;
 use crate::base::limits::memory_limit;
-use crate::base::{Context, ErrorKind, Result, ensure, error};
+use crate::base::{Context, Error, ErrorKind, Result, ensure, error};
 
 /// The most that is written between two looks at the fence.
 const WRITE_BYTES: usize = 256 << 10;
@@ -80,6 +80,11 @@ impl PeerArena {
     }
 }
 
+/// The error for memory that a worker no longer lends.
+pub fn revoked() -> Error {
+    error!("it has left the job, and taken its memory back").with_kind(ErrorKind::JobFailed)
+}
+
 /// Some bytes of a worker's arena.
 pub struct PeerRange {
     memory: NonNull<[u8]>,
@@ -105,9 +110,7 @@ impl PeerRange {
         let mut outcome = None;
         // SAFETY: the range is mapped, and a server has finished reading a source before it writes a target.
         self.view.rings.fence().pass(|| outcome = Some(write(unsafe { self.memory.as_mut() })));
-        outcome.unwrap_or_else(|| {
-            Err(error!("it has left the job, and taken its memory back").with_kind(ErrorKind::JobFailed))
-        })
+        outcome.unwrap_or_else(|| Err(revoked()))
     }
 
     /// Copies the server's own `bytes` to `offset`, as long as the worker allows it.
