@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::http::{Response, TimelineRequest};
 use super::recorded::{self, RecordedJob};
 use super::snapshot::Observation;
+use crate::base::settings::Environment;
 use crate::base::{Context, Error, Result, ensure};
 use crate::node::observer::{Observer, scheduler_address};
 use crate::timeline::{Input, Recording};
@@ -23,22 +24,22 @@ const PAUSE_PER_WORK: u32 = 3;
 /// The job that a dashboard follows.
 #[derive(Clone)]
 pub enum Source {
-    /// Its scheduler, as `HOST:PORT`.
-    Scheduler(String),
+    /// Its scheduler, as `HOST:PORT`, and the settings that hold its token.
+    Scheduler(String, Environment),
     /// The output folder of `kvscope record`.
     Recording(PathBuf),
 }
 
 /// What is kept from one observation to the next.
 pub enum Follower {
-    Scheduler { address: String, observer: Option<Box<Observer>> },
+    Scheduler { address: String, env: Environment, observer: Option<Box<Observer>> },
     Recording { job: RecordedJob, pause: Duration },
 }
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Scheduler(address) => f.write_str(address),
+            Self::Scheduler(address, _) => f.write_str(address),
             Self::Recording(folder) => folder.display().fmt(f),
         }
     }
@@ -48,7 +49,7 @@ impl Source {
     /// Refuses one at which no job could ever appear.
     pub(super) fn check(&self) -> Result<()> {
         match self {
-            Self::Scheduler(address) => drop(scheduler_address(address)?),
+            Self::Scheduler(address, _) => drop(scheduler_address(address)?),
             Self::Recording(folder) => {
                 ensure!(!folder.is_file(), "{self} is a file; give the folder of a recording")
             }
@@ -58,7 +59,7 @@ impl Source {
 
     pub(super) fn follower(&self) -> Follower {
         match self.clone() {
-            Self::Scheduler(address) => Follower::Scheduler { address, observer: None },
+            Self::Scheduler(address, env) => Follower::Scheduler { address, env, observer: None },
             Self::Recording(folder) => {
                 Follower::Recording { job: RecordedJob::new(folder), pause: Duration::ZERO }
             }
@@ -71,8 +72,8 @@ impl Source {
             TempDir::with_prefix("kvscope-dashboard-").context(|| "cannot make a temporary folder")?;
         let path = scratch.path().join(request.file_name);
         let (inputs, gathered) = match self {
-            Self::Scheduler(address) => {
-                let gathered = Observer::connect(address)?.capture(request.duration, stop, &path)?;
+            Self::Scheduler(address, env) => {
+                let gathered = Observer::connect(address, env)?.capture(request.duration, stop, &path)?;
                 (gathered.files.iter().map(Input::from).collect(), Some(gathered))
             }
             Self::Recording(folder) => (recorded::last_moments(folder, request.duration)?, None),
@@ -95,9 +96,9 @@ impl Follower {
     /// Takes about `interval`. When a job has gone, the next in the same place is followed.
     pub fn observe(&mut self, interval: Duration) -> Observation {
         match self {
-            Self::Scheduler { address, observer } => {
+            Self::Scheduler { address, env, observer } => {
                 let patience = interval.saturating_mul(PATIENCE_INTERVALS);
-                let connect = || Ok(Box::new(Observer::connect(address)?.with_patience(patience)));
+                let connect = || Ok(Box::new(Observer::connect(address, env)?.with_patience(patience)));
                 let connected = observer.take().map_or_else(connect, Ok);
                 let status = connected.and_then(|mut connected| {
                     let status = connected.status(interval)?;

@@ -204,7 +204,7 @@ impl Profilers for Job {
 
     fn collect_profile(&self, path: &Path) -> Result<()> {
         self.engine.settle();
-        let gathered = observer::collect(self.addresses()?, &Transport::new(&self.settings), path)?;
+        let gathered = observer::collect(self.addresses()?, &Transport::new(&self.settings)?, path)?;
         ensure!(
             !gathered.files.is_empty() || !gathered.problems.is_empty(),
             "no node has a profile to collect; start the profiler first"
@@ -222,7 +222,7 @@ impl Profilers for Job {
     fn performance(&self) -> Result<Performance> {
         let mut nodes = self.addresses()?;
         nodes.retain(|(node, _)| *node != NodeId::SCHEDULER.to_string());
-        observer::performance(&nodes, &Transport::new(&self.settings), self.is_resilient())
+        observer::performance(&nodes, &Transport::new(&self.settings)?, self.is_resilient())
     }
 }
 

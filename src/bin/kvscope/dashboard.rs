@@ -38,7 +38,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     let source = match options.recording {
         Some(folder) => Source::Recording(folder),
-        None => Source::Scheduler(options.target.find()?),
+        None => options.target.find().map(|(address, env)| Source::Scheduler(address, env))?,
     };
     let stop = stop_flag()?;
     let dashboard = Dashboard::bind(source, &options.listen, options.allow_host)?;

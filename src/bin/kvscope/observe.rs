@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use kvscope::internal::{
-    Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
+    Environment, Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
 };
 use kvscope::{Error, Result};
 
@@ -65,10 +65,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 
 impl JobAddress {
     pub fn connect(&self) -> Result<Observer> {
-        Observer::connect(&self.find()?)
+        let (scheduler, env) = self.find()?;
+        Observer::connect(&scheduler, &env)
     }
 
-    pub fn find(&self) -> Result<String> {
+    /// The scheduler's address, and the settings that hold its token.
+    pub fn find(&self) -> Result<(String, Environment)> {
         let inherited = || {
             Some(format!(
                 "{}:{}",
@@ -76,17 +78,18 @@ impl JobAddress {
                 std::env::var("DMLC_PS_ROOT_PORT").ok()?
             ))
         };
-        self.scheduler.clone().or_else(inherited).map_or_else(only_local_job, Ok)
+        let given = self.scheduler.clone().or_else(inherited);
+        given.map_or_else(only_local_job, |scheduler| Ok((scheduler, Environment::default())))
     }
 }
 
-fn only_local_job() -> Result<String> {
-    let mut found = Vec::from_iter(local_schedulers());
+fn only_local_job() -> Result<(String, Environment)> {
+    let mut found = local_schedulers();
     if let Some(port) = std::env::var("DMLC_PS_ROOT_PORT").ok().filter(|port| !port.is_empty()) {
-        found.retain(|scheduler| scheduler.ends_with(&format!(":{port}")));
+        found.retain(|scheduler, _| scheduler.ends_with(&format!(":{port}")));
     }
-    let problem = match &found[..] {
-        [scheduler] => return Ok(scheduler.clone()),
+    let problem = match &Vec::from_iter(found.keys().map(String::as_str))[..] {
+        &[scheduler] => return Ok((scheduler.to_owned(), found[scheduler].clone())),
         [] => "you have no scheduler or server on this host".to_owned(),
         several => format!("you have several jobs on this host ({})", several.join(", ")),
     };

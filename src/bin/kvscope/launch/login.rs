@@ -2,7 +2,6 @@
 //! the host may be rebooting, so it moves on whenever the supervisor looks.
 
 use std::io::BufReader;
-use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -92,9 +91,5 @@ impl Login {
 /// Reads the hello of an agent that talks through its ssh.
 pub fn greet_through((input, output): Pipes) -> Option<Result<PendingAgent, String>> {
     let mut reader = Box::new(BufReader::new(output));
-    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent {
-        hello,
-        reader,
-        writer: OwnedFd::from(input).into(),
-    }))
+    Some(AgentHello::read(&mut reader)?.map(|hello| PendingAgent { hello, reader, writer: Box::new(input) }))
 }

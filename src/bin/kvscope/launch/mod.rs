@@ -18,6 +18,7 @@ mod process;
 mod remote;
 mod replacement;
 mod supervisor;
+mod tls;
 mod torch;
 mod variables;
 
