@@ -4,7 +4,8 @@
 
 use serde::Serialize;
 
-use super::report::{Finding, PhaseTime, Split, Verdict};
+use super::report::{Finding, PhaseTime, Report, Split, Verdict, WorkerRow};
+use super::statistics::mean;
 
 /// How fast a job is now, why, and how fast it has been.
 #[derive(Default, Serialize)]
@@ -94,4 +95,43 @@ pub struct HistoryRange {
     pub max_step_ms: f64,
     /// The part of `step_ms` in which a worker was blocked.
     pub blocked_ms: f64,
+}
+
+impl From<Report> for Performance {
+    fn from(report: Report) -> Self {
+        Self {
+            recent_steps: report.steps,
+            mode: report.mode,
+            step_ms: report.step_ms,
+            median_step_ms: report.median_step_ms,
+            p99_step_ms: report.p99_step_ms,
+            split: report.split,
+            verdict: report.verdict,
+            workers: report.workers.iter().map(describe_worker).collect(),
+            phases: report.phases,
+            findings: report.findings,
+            notes: report.notes,
+            ..Self::default()
+        }
+    }
+}
+
+fn describe_worker(row: &WorkerRow) -> WorkerPerformance {
+    let splits = &row.series.splits;
+    let ranges = splits.chunks(splits.len().div_ceil(Performance::MAX_SERIES).max(1));
+    WorkerPerformance {
+        node: row.node.clone(),
+        step_ms: row.step_ms,
+        own_ms: row.split.compute_ms,
+        blocked_ms: row.split.blocked_ms(),
+        late_ms: row.late_ms,
+        recent_own_ms: ranges.map(|range| mean(range.iter().map(|split| split.compute_ms))).collect(),
+    }
+}
+
+impl Performance {
+    /// Whether a finding names this node.
+    pub fn blames(&self, node: &str) -> bool {
+        self.findings.iter().any(|finding| finding.node.as_deref() == Some(node))
+    }
 }

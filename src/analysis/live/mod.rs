@@ -12,11 +12,10 @@ use std::collections::BTreeSet;
 
 pub use self::window::JobSummaries;
 use self::window::{Window, nanoseconds};
-use super::performance::{Performance, ServerPerformance, WorkerPerformance};
+use super::performance::{Performance, ServerPerformance};
 use super::replay::Replay;
-use super::report::{Report, Verdict, WorkerRow};
+use super::report::{Report, Verdict};
 use super::run::{Run, milliseconds};
-use super::statistics::mean;
 use super::store::{RecordedStore, summaries};
 use super::text::{SHOWN_NODES, human_ms, short_list};
 use super::{findings, readers, summary};
@@ -62,43 +61,22 @@ impl Performance {
         }
         Self {
             steps: history::count_steps(job),
-            recent_steps: report.steps,
             idle_ms,
             mode: if job.workers.values().chain(job.servers.values()).any(is_async) {
                 "async"
             } else {
                 "sync"
             },
-            step_ms: report.step_ms,
-            median_step_ms: report.median_step_ms,
-            p99_step_ms: report.p99_step_ms,
-            split: report.split,
-            workers: report.workers.iter().map(describe_worker).collect(),
             servers: describe_servers(job, store.as_ref(), &report),
-            phases: report.phases,
-            verdict: report.verdict,
-            findings: report.findings,
             history: history::read(job),
             notes,
+            ..report.into()
         }
     }
 }
 
 fn is_async(summary: &Summary) -> bool {
     summary.is_async && !summary.history.is_empty()
-}
-
-fn describe_worker(row: &WorkerRow) -> WorkerPerformance {
-    let splits = &row.series.splits;
-    let ranges = splits.chunks(splits.len().div_ceil(Performance::MAX_SERIES).max(1));
-    WorkerPerformance {
-        node: row.node.clone(),
-        step_ms: row.step_ms,
-        own_ms: row.split.compute_ms,
-        blocked_ms: row.split.blocked_ms(),
-        late_ms: row.late_ms,
-        recent_own_ms: ranges.map(|range| mean(range.iter().map(|split| split.compute_ms))).collect(),
-    }
 }
 
 /// Where the servers' rounds are not known, each server's own means stand in.

@@ -74,8 +74,10 @@ impl<'a> Window<'a> {
         let latest = rounds.filter_map(|rounds| Some(rounds.last()?.0.end)).chain(ends).max().unwrap_or(now);
         let events = summaries().filter_map(|summary| Some(moment(summary, summary.last_event_age?)));
         let mut limits = Limits { latest, last_event: events.max().unwrap_or(0), follows_event: false };
-        workers.retain_mut(|worker| limits.keep_recent(&mut worker.steps));
-        servers.iter_mut().for_each(|server| server.rounds.retain(|_, rounds| limits.keep_recent(rounds)));
+        workers.retain_mut(|worker| limits.keep_recent(&mut worker.steps, worker.summary));
+        servers
+            .iter_mut()
+            .for_each(|server| server.rounds.retain(|_, rounds| limits.keep_recent(rounds, server.summary)));
         Self { workers, servers, idle_ns: (now - latest).max(0), follows_event: limits.follows_event }
     }
 }
@@ -89,12 +91,13 @@ struct Limits {
 
 impl Limits {
     /// Drops the older ones of a worker's steps or rounds, and all if it has stopped. Returns whether any is left.
-    fn keep_recent<T>(&mut self, steps: &mut Vec<(Span, T)>) -> bool {
+    fn keep_recent<T>(&mut self, steps: &mut Vec<(Span, T)>, summary: &Summary) -> bool {
         let [.., (before, _), (last, _)] = steps[..] else {
             steps.retain(|(span, _)| span.start >= self.last_event);
             return !steps.is_empty();
         };
-        if self.latest - last.end > RECENT_NS.max(2 * (last.end - before.end)) {
+        // In a large job the summaries are taken seconds apart.
+        if self.latest.min(moment(summary, 0)) - last.end > RECENT_NS.max(2 * (last.end - before.end)) {
             return false;
         }
         let old = steps.partition_point(|(span, _)| span.end < self.latest - RECENT_NS);

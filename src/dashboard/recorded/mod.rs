@@ -5,7 +5,6 @@
 
 mod file;
 mod history;
-mod performance;
 
 use std::fs::{File, TryLockError};
 use std::ops::ControlFlow;
