@@ -1,6 +1,11 @@
-"""Has cargo build the library and the command, and puts both in the wheel."""
+"""Has cargo build the library and the command, and puts both in the wheel.
+
+With KVSCOPE_WHEEL_GLIBC, as scripts/wheel sets it, cargo-zigbuild links them for that version of glibc.
+"""
 
 import json
+import os
+import platform
 import shutil
 import subprocess
 import sysconfig
@@ -15,7 +20,13 @@ class Cargo(BuildHookInterface):  # type: ignore[misc]
         cargo = shutil.which("cargo") or shutil.which("cargo", path=Path.home() / ".cargo" / "bin")
         if not cargo:
             raise RuntimeError("building kvscope needs cargo; install Rust with rustup")
-        command = [cargo, "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+        if glibc := os.environ.get("KVSCOPE_WHEEL_GLIBC"):
+            build = ["zigbuild", f"--target={platform.machine()}-unknown-linux-gnu.{glibc}"]
+            system = f"manylinux_{glibc}_{platform.machine()}"
+        else:
+            build = ["build"]
+            system = sysconfig.get_platform()
+        command = [cargo, *build, "--release", "--locked", "--message-format=json-render-diagnostics"]
         messages = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, check=True).stdout
         files = (file for line in messages.splitlines() for file in json.loads(line).get("filenames", []))
         built = {Path(file).name: file for file in files}
@@ -28,5 +39,5 @@ class Cargo(BuildHookInterface):  # type: ignore[misc]
             build_data["force_include"][library] = "kvscope/libkvscope.so"
         build_data["shared_scripts"][built["kvscope"]] = "kvscope"
         # The library does not link Python, so one wheel suits every version.
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data["tag"] = "py3-none-" + system.replace("-", "_").replace(".", "_")
         build_data["pure_python"] = False

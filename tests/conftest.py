@@ -12,6 +12,7 @@ LONGEST = [
     "docs",
     "verdicts",
     "launch_clusters",
+    "kubernetes",
     "torch_backend",
     "python_torch",
     "record",

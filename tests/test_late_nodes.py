@@ -6,6 +6,7 @@ import pytest
 
 from support.cluster import OURS, STOCK
 from support.faults import HOLD, await_output, one_round, ones
+from support.hosts import with_names
 
 
 @pytest.mark.both_transports
@@ -40,13 +41,9 @@ def test_a_full_queue_lets_through_the_push_that_its_round_waits_for(cluster):
 
 
 def test_the_schedulers_name_may_resolve_only_after_the_nodes_have_started(cluster, tmp_path):
-    hosts, order = tmp_path / "hosts", tmp_path / "nsswitch.conf"
-    hosts.write_text("")
-    order.write_text("hosts: files\n")
-    binds = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
-    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", binds, "sh", hosts, order]
+    hosts = tmp_path / "hosts"
     env = {"DMLC_PS_ROOT_URI": "scheduler.test", "DMLC_NODE_HOST": ""}
-    job = cluster.start(one_round, servers=1, env=env, wrapper=wrapper)
+    job = cluster.start(one_round, servers=1, env=env, wrapper=with_names(hosts))
     for node in job.nodes.values():
         await_output(node, "trying again")
     hosts.write_text("127.0.0.1 scheduler.test\n")

@@ -7,6 +7,7 @@ mod descriptors;
 mod handshake;
 mod link;
 mod links;
+mod lookup;
 mod pacing;
 mod pipe;
 mod poller;

@@ -12,6 +12,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, SocketFlags, accept_with, conn
 
 use super::descriptors::{Descriptors, Listed};
 use super::links::Links;
+use super::lookup::NameLookup;
 use super::pipe::Pipe;
 use super::poller::Poller;
 use super::splice::{PipePool, Splicer};
@@ -89,6 +90,10 @@ impl Stream for Connection {
         self.pipe.socket.peer_addr().map(drop).map_err(|_| ErrorKind::ConnectionReset.into())
     }
 
+    fn is_connecting(&self) -> bool {
+        self.pipe.socket.peer_addr().is_err()
+    }
+
     fn close_write(&mut self) -> io::Result<()> {
         self.pipe.socket.shutdown(Shutdown::Write)
     }
@@ -120,6 +125,7 @@ pub struct Reactor {
     registry: Arc<Registry>,
     transport: Transport,
     pipes: PipePool,
+    followed: Option<NameLookup>,
     pub descriptors: Descriptors,
     /// What a worker offers to the servers on its host.
     pub arena: Option<Arena>,
@@ -140,6 +146,7 @@ impl Reactor {
             registry: Arc::new(poll.registry().try_clone().map_err(explain)?),
             transport,
             pipes: PipePool::new(),
+            followed: None,
             descriptors: Descriptors::default(),
             arena: None,
             listeners: Vec::new(),
@@ -147,6 +154,11 @@ impl Reactor {
             started_ns: monotonic_ns(),
         };
         Ok((reactor, Poller::new(poll), waker))
+    }
+
+    /// Says that this address will be dialled repeatedly, and that its name may come to mean another host.
+    pub fn follow(&mut self, address: Address) {
+        self.followed = NameLookup::new(address, resolve);
     }
 
     /// Starts listening, and returns the port.
@@ -254,7 +266,11 @@ impl Network for Reactor {
     }
 
     fn dial(&mut self, link: LinkId, address: &Address) -> Result<Connection> {
-        let target = resolve(&address.host, address.port)?;
+        let now = self.now();
+        let target = match self.followed.as_mut().filter(|lookup| lookup.name == *address) {
+            Some(lookup) => lookup.address(now)?,
+            None => resolve(&address.host, address.port)?,
+        };
         let nearby = self.arena.as_ref().and_then(|arena| {
             let offered = self.transport.dial_nearby(target).and_then(|socket| Pipe::offer(socket, arena));
             offered.inspect_err(|cause| log::trace!("no shared memory with {address}: {cause}")).ok()

@@ -32,6 +32,11 @@ pub trait Stream {
         Ok(())
     }
 
+    /// Whether the host that was dialled has yet to answer.
+    fn is_connecting(&self) -> bool {
+        false
+    }
+
     /// Tells the peer that nothing more will be written.
     fn close_write(&mut self) -> io::Result<()>;
 

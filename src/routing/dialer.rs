@@ -8,6 +8,9 @@ use crate::protocol::{Address, Message};
 
 /// The pause between two dials grows with the time waited, from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+/// How long a host has to answer a dial. The address of one that has gone may swallow packets, while the
+/// scheduler's name has moved to another.
+const CONNECT_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct DialPlan {
@@ -32,6 +35,7 @@ impl DialPlan {
         SchedulerDialer {
             plan: self.clone(),
             redial_at: Some(Duration::ZERO),
+            connect_by: None,
             deadline: self.timeout,
             is_member: false,
             last_warning: Duration::ZERO,
@@ -56,6 +60,8 @@ pub struct SchedulerDialer {
     plan: DialPlan,
     /// When to dial again, unless a dial is under way.
     redial_at: Option<Duration>,
+    /// When to check on the dial that is under way.
+    connect_by: Option<Duration>,
     deadline: Option<Duration>,
     /// Whether the node has been in the job already.
     pub is_member: bool,
@@ -67,17 +73,26 @@ pub struct SchedulerDialer {
 /// What a [`SchedulerDialer`] needs done.
 pub enum DialStep {
     Dial,
+    /// Count the dial that is under way as failed, unless the host has answered it.
+    CheckConnection,
     /// Count the dial that is under way as failed.
     GiveUp,
 }
 
 impl SchedulerDialer {
     pub fn deadline(&self) -> Option<Duration> {
-        self.redial_at.or(self.deadline)
+        self.redial_at.or(self.connect_by).or(self.deadline)
     }
 
     pub fn next_step(&mut self, now: Duration) -> Option<DialStep> {
-        (now >= self.deadline()?).then(|| self.redial_at.take().map_or(DialStep::GiveUp, |_| DialStep::Dial))
+        if now < self.deadline()? {
+            None
+        } else if self.redial_at.take().is_some() {
+            self.connect_by = Some(now + CONNECT_TIME).filter(|&due| self.deadline.is_none_or(|last| due < last));
+            Some(DialStep::Dial)
+        } else {
+            Some(self.connect_by.take().map_or(DialStep::GiveUp, |_| DialStep::CheckConnection))
+        }
     }
 
     /// Keeps a message for the scheduler. A node that survives losses says everything anew on each link instead.

@@ -11,7 +11,7 @@ use super::table::RoutingTable;
 use super::unanswered::Unanswered;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Error, ErrorKind, KEPT_CAPACITY, error};
-use crate::net::{Ending, LinkOptions, Links, Network};
+use crate::net::{Ending, LinkOptions, Links, Network, Stream};
 use crate::protocol::{Action, Address, LinkId, Machine, Message, NodeId, Outbox, Peer, Traffic};
 use crate::wire::SocketType;
 
@@ -130,6 +130,7 @@ impl<N: Network> Router<N> {
     pub fn advance(&mut self, now: Duration, machine: &mut impl Machine) {
         match self.dialer.as_mut().and_then(|dialer| dialer.next_step(now)) {
             Some(DialStep::Dial) => drop(self.link_to(NodeId::SCHEDULER, machine)),
+            Some(DialStep::CheckConnection) => self.end_unanswered_dial(machine),
             Some(DialStep::GiveUp) => {
                 self.lose(unlinked(NodeId::SCHEDULER), &error!("no handshake"), machine)
             }
@@ -152,6 +153,15 @@ impl<N: Network> Router<N> {
             Some(self.liveness.next_check()),
         ];
         self.deadline = deadlines.into_iter().flatten().min().filter(|_| self.closing_since.is_none());
+    }
+
+    fn end_unanswered_dial(&mut self, machine: &mut impl Machine) {
+        if let Some(&link) = self.peers.table.outgoing.get(&NodeId::SCHEDULER)
+            && self.links.stream(link).is_some_and(Stream::is_connecting)
+        {
+            self.links.close(link);
+            self.end(link, Ending { cause: error!("its host does not answer"), is_refusal: false }, machine);
+        }
     }
 
     /// Sends what GPUs have copied since the last turn.

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 ENTER = ["nsenter", "--user", "--net", "--preserve-credentials"]
@@ -19,20 +20,34 @@ while channel.recv(1):
 """
 
 
+def with_names(hosts: Path) -> list[str]:
+    """A wrapper for commands that are to know only the names in this file. It starts empty."""
+    order = hosts.with_name("nsswitch.conf")
+    hosts.write_text("")
+    order.write_text("hosts: files\n")
+    binds = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", binds, "sh", str(hosts), str(order)]
+
+
 class Hosts(contextlib.ExitStack):
     """A host for each of these nodes. Its first interface, `spare`, is down, and `cable` is in use."""
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
-        self.addresses = {name: f"10.77.0.{at}" for at, name in enumerate(names, 1)}
+        self.addresses = dict[str, str]()
         self._holders = {"switch": self._hold(["unshare", "--map-root-user", "--net"])}
         self.ip("switch", "link add hub up type bridge")
-        for name, address in self.addresses.items():
-            self._holders[name] = self._hold([*self._enter("switch"), "unshare", "--net"])
-            self.ip(name, "link add spare type bridge")
-            peer = f"peer name cable netns {self._holders[name]}"
-            self.ip("switch", f"link add {name} up master hub type veth {peer}")
-            self.ip(name, "link set lo up", f"address add {address}/24 dev cable", "link set cable up")
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        """Plugs in one more host, at the next address."""
+        address = self.addresses[name] = f"10.77.0.{len(self.addresses) + 1}"
+        self._holders[name] = self._hold([*self.enter("switch"), "unshare", "--net"])
+        self.ip(name, "link add spare type bridge")
+        peer = f"peer name cable netns {self._holders[name]}"
+        self.ip("switch", f"link add {name} up master hub type veth {peer}")
+        self.ip(name, "link set lo up", f"address add {address}/24 dev cable", "link set cable up")
 
     def _hold(self, wrapper: list[str]) -> int:
         command = [*wrapper, "sh", "-c", "echo ready && exec cat"]
@@ -41,17 +56,21 @@ class Hosts(contextlib.ExitStack):
         assert holder.stdout.readline() == b"ready\n"
         return holder.pid
 
-    def _enter(self, name: str) -> list[str]:
+    def enter(self, name: str) -> list[str]:
         return [*ENTER, f"--target={self._holders[name]}"]
 
     def ip(self, name: str, *commands: str) -> None:
         """Runs commands of `ip` on a host."""
         batch = "".join(f"{command}\n" for command in commands)
-        subprocess.run([*self._enter(name), "ip", "-batch", "-"], input=batch, text=True, check=True)
+        subprocess.run([*self.enter(name), "ip", "-batch", "-"], input=batch, text=True, check=True)
 
     def cut_off(self, name: str) -> None:
         """Has the switch drop a host's packets. The host still sees a carrier."""
         self.ip("switch", f"link set {name} nomaster")
+
+    def swallow(self, name: str) -> None:
+        """Has a host answer for its address, but never accept or refuse a connection."""
+        self.ip(name, "rule add ipproto tcp blackhole")
 
     def separate(self, *names: str) -> None:
         """Has the switch drop only the packets between these hosts."""
@@ -70,7 +89,7 @@ class Hosts(contextlib.ExitStack):
         """A function that gives this process the descriptor of a new TCP socket on a host."""
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*self._enter(name), sys.executable, "-IS", "-c", SOCKET_MAKER]
+            command = [*self.enter(name), sys.executable, "-IS", "-c", SOCKET_MAKER]
             self.enter_context(subprocess.Popen(command, stdin=theirs.fileno()))
         self.enter_context(ours)
 

@@ -37,7 +37,7 @@ enum Cli {
     Serve,
     /// Run a job: a scheduler, the servers, and COMMAND as each worker.
     ///
-    /// The job runs on this machine's loopback, or on a cluster through ssh, mpirun or srun. Output is
+    /// The job runs on this machine's loopback, or on a cluster through ssh, mpirun, srun or kubectl. Output is
     /// labelled by node. The exit status is that of the first node to fail, and no process is left behind.
     Launch(launch::Options),
     /// Run one node for a launcher on another host.

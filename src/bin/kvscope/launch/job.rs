@@ -19,11 +19,34 @@ use crate::signals;
 /// Tells a node how many have had its place before it.
 pub const REPLACEMENT_VARIABLE: &str = "KVSCOPE_REPLACEMENT";
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum NodeName {
     Scheduler,
     Server(u16),
     Worker(u16),
+}
+
+impl NodeName {
+    pub fn role(self) -> &'static str {
+        match self {
+            Self::Scheduler => "scheduler",
+            Self::Server(_) => "server",
+            Self::Worker(_) => "worker",
+        }
+    }
+
+    /// The variable by which the node asks for its rank, and that rank.
+    pub fn rank(self) -> Option<(&'static str, u16)> {
+        match self {
+            Self::Scheduler => None,
+            Self::Server(rank) => Some(("DMLC_SERVER_ID", rank)),
+            Self::Worker(rank) => Some(("DMLC_WORKER_ID", rank)),
+        }
+    }
+
+    pub fn is_worker(self) -> bool {
+        matches!(self, Self::Worker(_))
+    }
 }
 
 impl fmt::Display for NodeName {
@@ -101,34 +124,55 @@ impl JobSpec {
         SocketAddr::new(free.address.ip(), self.port.unwrap_or(free.address.port()))
     }
 
-    /// The node's process. It writes its trace into `traces`.
-    pub fn command(&self, node: NodeName, scheduler: SocketAddr, traces: Option<&Path>) -> Result<Command> {
-        let words = match (node, &self.server_line) {
+    /// The node's program and its arguments, on a host where our own command is `kvscope`.
+    pub fn words(&self, node: NodeName, kvscope: &Path) -> Vec<OsString> {
+        match (node, &self.server_line) {
             (NodeName::Worker(_), _) => self.worker_command.clone(),
             (NodeName::Server(_), Some(line)) => vec!["sh".into(), "-c".into(), line.clone()],
-            _ => vec![own_path()?.into(), "serve".into()],
-        };
-        let (role, rank, own_variables) = match node {
-            NodeName::Scheduler => ("scheduler", None, &[][..]),
-            NodeName::Server(rank) => ("server", Some(("DMLC_SERVER_ID", rank)), &self.server_variables[..]),
-            NodeName::Worker(rank) => ("worker", Some(("DMLC_WORKER_ID", rank)), &self.worker_variables[..]),
-        };
+            _ => vec![kvscope.into(), "serve".into()],
+        }
+    }
+
+    /// The variables that the user gives the node.
+    pub fn given_variables(&self, node: NodeName) -> Variables {
+        [&self.variables, self.own_variables(node)].concat()
+    }
+
+    /// Those of them that only its role gets.
+    pub fn own_variables(&self, node: NodeName) -> &[(OsString, OsString)] {
+        match node {
+            NodeName::Scheduler => &[],
+            NodeName::Server(_) => &self.server_variables,
+            NodeName::Worker(_) => &self.worker_variables,
+        }
+    }
+
+    /// The variables that describe the job to all the nodes of one role, given the scheduler's address.
+    pub fn role_variables(&self, node: NodeName, host: &str, port: u16) -> [(&'static str, String); 7] {
+        [
+            ("DMLC_ROLE", node.role().to_owned()),
+            ("DMLC_NUM_WORKER", self.workers.to_string()),
+            ("DMLC_NUM_SERVER", self.servers.to_string()),
+            ("DMLC_PS_ROOT_URI", host.to_owned()),
+            ("DMLC_PS_ROOT_PORT", port.to_string()),
+            ("KVSCOPE_RESTART", self.restart.to_string()),
+            (GRACE_VARIABLE, self.grace_period.as_secs_f64().to_string()),
+        ]
+    }
+
+    /// The node's process. It writes its trace into `traces`.
+    pub fn command(&self, node: NodeName, scheduler: SocketAddr, traces: Option<&Path>) -> Result<Command> {
+        let words = self.words(node, &own_path()?);
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
             // This would have the scheduler listen on every interface.
             .env_remove("DMLC_USE_KUBERNETES")
             .env_remove("DMLC_NODE_HOST")
-            .envs(self.variables.iter().chain(own_variables).cloned())
-            .env("DMLC_ROLE", role)
-            .env("DMLC_NUM_WORKER", self.workers.to_string())
-            .env("DMLC_NUM_SERVER", self.servers.to_string())
-            .env("DMLC_PS_ROOT_URI", scheduler.ip().to_string())
-            .env("DMLC_PS_ROOT_PORT", scheduler.port().to_string())
-            .env("KVSCOPE_RESTART", self.restart.to_string())
+            .envs(self.given_variables(node))
+            .envs(self.role_variables(node, &scheduler.ip().to_string(), scheduler.port()))
             .env(REPLACEMENT_VARIABLE, "0")
-            .env(GRACE_VARIABLE, self.grace_period.as_secs_f64().to_string())
-            .envs(rank.map(|(name, rank)| (name, rank.to_string())))
+            .envs(node.rank().map(|(name, rank)| (name, rank.to_string())))
             .envs(traces.map(|directory| ("KVSCOPE_CAPTURE_BINARY", directory)))
             // An older library knows only this one, and writes JSON.
             .envs(traces.map(|directory| ("KVSCOPE_CAPTURE", directory)))

@@ -2,6 +2,7 @@
 //!
 //! `options` gives a `job`, whose nodes are started here or by `remote`. The `supervisor` waits for them,
 //! and asks `replacement` what to do about one that is lost.
+//! On `kubernetes` the cluster does all that.
 //! This file restarts a failed job, and hands its traces to the merge.
 
 mod address;
@@ -9,6 +10,7 @@ mod agent;
 mod condition;
 mod hostfile;
 mod job;
+mod kubernetes;
 mod node;
 mod options;
 mod ports;
@@ -29,6 +31,7 @@ use tempfile::TempDir;
 
 pub use self::agent::run_agent;
 use self::job::{JobSpec, NodeName};
+use self::kubernetes::KubernetesLauncher;
 use self::node::SupervisedNode;
 pub use self::options::Options;
 use self::remote::RemoteLauncher;
@@ -43,9 +46,21 @@ use crate::traces::finish_capture;
 pub fn run(options: &Options) -> Result<ExitCode> {
     let job = options.job()?;
     limits::allow_open_files(job.open_files());
+    if let Some(kubernetes) = options.kubernetes()? {
+        let launcher = KubernetesLauncher::new(kubernetes)?;
+        return match kubernetes.dry_run {
+            true => launcher.print_manifests(&job).map(|()| ExitCode::SUCCESS),
+            false => run_job(options, job, |job, signals| launcher.run(job, signals)),
+        };
+    }
     let cluster = options.cluster()?;
     cluster.as_ref().map_or(Ok(()), RemoteLauncher::copy_directory)?;
-    let run_job = |traces| run_job(options, job, cluster.as_ref(), traces);
+    let run_job = |traces| {
+        run_job(options, job, |job, signals| match &cluster {
+            Some(cluster) => cluster.run(job, traces, signals),
+            None => run_locally(job, traces, signals),
+        })
+    };
     let Some(timeline) = options.timeline() else { return run_job(None) };
     let directory =
         timeline.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -67,20 +82,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     status
 }
 
-/// Runs the job until it succeeds or has no restarts left. Each node's trace goes into `traces`.
+/// Runs the job until it succeeds or has no restarts left.
 fn run_job(
     options: &Options,
     mut job: JobSpec,
-    cluster: Option<&RemoteLauncher>,
-    traces: Option<&Path>,
+    run_once: impl Fn(&JobSpec, &Signals) -> Result<JobOutcome>,
 ) -> Result<ExitCode> {
     let signals = Signals::watch()?;
     loop {
-        let outcome = match cluster {
-            Some(cluster) => cluster.run(&job, traces, &signals)?,
-            None => run_locally(&job, traces, &signals)?,
-        };
-        match outcome {
+        match run_once(&job, &signals)? {
             JobOutcome::Failed(_) if job.restart < options.restarts => job.restart += 1,
             JobOutcome::Failed(status) => return Ok(ExitCode::from(status)),
             JobOutcome::Interrupted(signal) => return Ok(ExitCode::from(128 + signal as u8)),

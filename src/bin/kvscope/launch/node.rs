@@ -91,7 +91,7 @@ impl SupervisedNode {
     }
 
     pub fn is_worker(&self) -> bool {
-        matches!(self.name, NodeName::Worker(_))
+        self.name.is_worker()
     }
 
     pub fn agent(&self) -> Option<&AgentConnection> {

@@ -12,6 +12,7 @@ use kvscope::{Error, Result};
 
 use super::hostfile::HostFile;
 use super::job::{JobSpec, Resilience};
+use super::kubernetes::KubernetesOptions;
 use super::remote::RemoteLauncher;
 use super::variables::{self, Variables};
 use crate::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
@@ -29,6 +30,8 @@ enum Launcher {
     Mpi,
     /// Wherever Slurm's srun puts them
     Slurm,
+    /// Pods of --image, through kubectl
+    Kubernetes,
 }
 
 /// The arguments of `kvscope launch`.
@@ -81,6 +84,7 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     min_workers: Option<u16>,
     /// Start up to this many lost servers and workers again, each in its place. It needs --replicas or --min-workers.
+    /// On Kubernetes it counts for each node separately.
     #[arg(long, value_name = "N", default_value_t = 0)]
     replace: u32,
     /// After SIGTERM, SIGINT, SIGHUP or SIGQUIT, how long the workers have to save and exit while the scheduler
@@ -96,6 +100,8 @@ pub struct Options {
     /// The worker's program and its arguments. No shell reads them.
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    kubernetes: KubernetesOptions,
 }
 
 fn variable_parser() -> impl TypedValueParser<Value = Variables> {
@@ -108,7 +114,11 @@ impl Options {
     }
 
     pub(super) fn job(&self) -> Result<JobSpec> {
-        let forwarded = if self.launcher() == Launcher::Local { Vec::new() } else { variables::forwarded() };
+        let forwarded = match self.launcher() {
+            Launcher::Local => Vec::new(),
+            Launcher::Kubernetes => variables::forwarded_to_images(),
+            _ => variables::forwarded(),
+        };
         let p3 = if self.p3 { variables::p3() } else { Vec::new() };
         let mut variables = [forwarded, p3, self.env.concat()].concat();
         let servers = self.servers.unwrap_or(self.workers);
@@ -181,7 +191,30 @@ impl Options {
         Some(if is_pftrace(path) && !path.is_dir() { path.clone() } else { path.join("timeline.json") })
     }
 
-    /// Where the job runs, unless that is this machine.
+    /// The options of a job that runs on Kubernetes.
+    pub(super) fn kubernetes(&self) -> Result<Option<&KubernetesOptions>> {
+        if self.launcher() != Launcher::Kubernetes {
+            let misplaced = |flag| Err(Error::new(format!("{flag} works only with --launcher kubernetes")));
+            return self.kubernetes.first_given().map_or(Ok(None), misplaced);
+        }
+        let declines_token = self.env.concat().contains(&("KVSCOPE_TOKEN".into(), OsString::new()));
+        self.job_setting(&Vec::new(), "KVSCOPE_TOKEN")?;
+        if self.p3 && !declines_token {
+            return Err(Error::new("--p3 is for stock MXNet, which cannot use the job's token; add --env KVSCOPE_TOKEN="));
+        }
+        let refusals = [
+            (self.hostfile.is_some(), "--hostfile", "Kubernetes places the pods; give them a nodeSelector with --pod-patch"),
+            (self.sync_dst_dir.is_some(), "--sync-dst-dir", "put the files in the image, or mount them with --pod-patch"),
+            (self.profile.is_some(), "--profile", "traces would end with their pods; run `kvscope profile` in the scheduler's"),
+            (self.restarts > 0 && self.kubernetes.dry_run, "--restarts", "under --dry-run no launcher stays to restart the job"),
+        ];
+        match refusals.into_iter().find(|&(is_given, ..)| is_given) {
+            Some((_, flag, why)) => Err(Error::new(format!("{flag} does not work with --launcher kubernetes: {why}"))),
+            None => Ok(Some(&self.kubernetes)),
+        }
+    }
+
+    /// The hosts that the job's agents run on, if it has any.
     pub(super) fn cluster(&self) -> Result<Option<RemoteLauncher>> {
         let hosts = self.hostfile.as_deref().map(HostFile::read).transpose()?;
         match (self.launcher(), hosts, self.sync_dst_dir.clone()) {
@@ -193,7 +226,7 @@ impl Options {
                 Ok(Some(RemoteLauncher::Slurm(hosts.unwrap_or_default().hosts)))
             }
             (Launcher::Local, Some(_), None) => Err(Error::new("--launcher local takes no host file")),
-            (Launcher::Local, None, None) => Ok(None),
+            (Launcher::Local | Launcher::Kubernetes, ..) => Ok(None),
         }
     }
 }

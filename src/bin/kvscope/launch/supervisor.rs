@@ -17,15 +17,17 @@ use crate::console::warn;
 use crate::signals::{Signals, WARNINGS};
 
 /// How long the other nodes get to report a failure and exit, and then to obey a signal.
-const GRACE: Duration = Duration::from_secs(2);
+pub const GRACE: Duration = Duration::from_secs(2);
 /// How long the servers and the scheduler may outlive the last worker.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the agents may all be silent while they hand over their last lines and their traces.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How soon a stop that takes time is explained. The scheduler has as long to notice that the workers have gone.
 const MOMENT: Duration = Duration::from_millis(500);
 /// How often to look at what gives no signal when it changes.
 const POLL_PERIOD: Duration = Duration::from_millis(100);
+/// What to say when the scheduler has outlived the workers.
+pub const UNENDED_JOB: &str = "the workers have exited without ending their job; did they create a distributed store?";
 
 /// The running job. Dropping it stops every process.
 pub struct Supervisor<'a> {
@@ -107,7 +109,7 @@ impl<'a> Supervisor<'a> {
             && !self.has_ended()
             && !policy.as_ref().is_some_and(ReplacementPolicy::is_finished)
         {
-            warn("the workers have exited without ending their job; did they create a distributed store?");
+            warn(UNENDED_JOB);
         }
         let is_needed = |node| policy.as_ref().is_none_or(|policy| !policy.can_spare(node));
         let needed: Vec<bool> = self.nodes.iter().map(is_needed).collect();
@@ -205,13 +207,8 @@ impl<'a> Supervisor<'a> {
         self.nodes.iter().filter_map(SupervisedNode::agent)
     }
 
-    /// The first failure. Other nodes can exit on seeing a node's sockets close before that node has
-    /// itself finished dying, so one that only reports another's loss comes last.
     fn root_failure(&self) -> Option<&SupervisedNode> {
-        self.failures.iter().map(|&at| &self.nodes[at]).min_by_key(|node| {
-            let may_be_a_report = node.code() == Some(1);
-            (may_be_a_report, may_be_a_report && !node.is_worker())
-        })
+        self.failures.iter().map(|&at| &self.nodes[at]).min_by_key(|node| blame_order(node.name, node.code()))
     }
 
     /// Waits until `done` holds or `limit` passes, and says which.
@@ -345,7 +342,14 @@ impl Drop for Supervisor<'_> {
     }
 }
 
-fn list_losses(losses: &[String], has_finished: bool) {
+/// The first failure with the least of these is the cause. Other nodes can exit on seeing a node's sockets close
+/// before that node has itself finished dying, so one that only reports another's loss comes last.
+pub fn blame_order(node: NodeName, code: Option<i32>) -> impl Ord {
+    let may_be_a_report = code == Some(1);
+    (may_be_a_report, may_be_a_report && !node.is_worker())
+}
+
+pub fn list_losses(losses: &[String], has_finished: bool) {
     let count = match losses.len() {
         0 => return,
         1 => "1 node".to_owned(),

@@ -62,6 +62,24 @@ pub fn is_set_for(command: &Command, name: &str) -> bool {
     given.unwrap_or_else(|| std::env::var_os(name)).is_some_and(|value| !value.is_empty())
 }
 
+/// The [`forwarded`] variables that can mean the same in a container: those that are set, and name no file
+/// or interface of this machine.
+pub fn forwarded_to_images() -> Variables {
+    let local = [
+        "DMLC_INTERFACE",
+        "DMLC_LOCAL",
+        "KVSCOPE_CAPTURE",
+        "KVSCOPE_CAPTURE_BINARY",
+        "KVSCOPE_LIBRARY",
+        "KVSCOPE_PLUGIN_PATH",
+        "KVSCOPE_PROFILE_DIR",
+        "KVSCOPE_RECORD_DIR",
+        "LD_LIBRARY_PATH",
+    ];
+    let is_portable = |(name, value): &(OsString, OsString)| !value.is_empty() && local.iter().all(|local| name != local);
+    forwarded().into_iter().filter(is_portable).collect()
+}
+
 /// This process's variables that follow a job to other hosts without being asked for.
 pub fn forwarded() -> Variables {
     let follows = |name: &str| {

@@ -1,0 +1,128 @@
+//! Runs a whole job on Kubernetes, its scheduler included. There are no agents: the cluster starts and replaces
+//! the nodes, and the launcher only watches.
+//!
+//! This file has `kubectl` create the `manifests`, lets the `monitor` follow the job, and deletes it.
+
+mod kubectl;
+mod logs;
+mod manifests;
+mod monitor;
+mod options;
+mod pod;
+mod progress;
+mod watch;
+
+use std::cell::OnceCell;
+use std::time::Duration;
+
+use kvscope::{Error, Result};
+
+use self::kubectl::{Halt, Kubectl};
+use self::manifests::{Manifests, RUN_LABEL, list};
+use self::monitor::Monitor;
+pub use self::options::KubernetesOptions;
+use super::job::{JobSpec, NodeName};
+use super::supervisor::{GRACE, JobOutcome};
+use super::variables::value_of;
+use crate::console::{print, warn};
+use crate::preemption::parse_grace_period;
+use crate::signals::Signals;
+use crate::text::shell_line;
+
+const CONNECT_TIMEOUT_VARIABLE: &str = "KVSCOPE_CONNECT_TIMEOUT";
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(300);
+/// A pod on a lost machine would be waited for for ever.
+const DELETE_TIMEOUT: &str = "--timeout=30s";
+
+pub struct KubernetesLauncher<'a> {
+    options: &'a KubernetesOptions,
+    name: String,
+    spare_token: String,
+    /// Where the first attempt ran.
+    kubectl: OnceCell<Kubectl>,
+}
+
+/// Random hexadecimal digits, two for each of `N` bytes.
+fn random_text<const N: usize>() -> Result<String> {
+    let mut bytes = [0u8; N];
+    getrandom::fill(&mut bytes).map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+}
+
+impl<'a> KubernetesLauncher<'a> {
+    pub fn new(options: &'a KubernetesOptions) -> Result<Self> {
+        if options.image.is_none() {
+            return Err(Error::new("--launcher kubernetes needs an image: --image IMAGE"));
+        }
+        Ok(Self {
+            options,
+            name: options.name.clone().unwrap_or(format!("kvscope-{}", random_text::<4>()?)),
+            spare_token: random_text::<32>()?,
+            kubectl: OnceCell::new(),
+        })
+    }
+
+    fn manifests<'b>(&'b self, job: &'b JobSpec, run: Option<&'b str>) -> Manifests<'b> {
+        Manifests { options: self.options, job, name: &self.name, spare_token: &self.spare_token, run }
+    }
+
+    pub fn print_manifests(&self, job: &JobSpec) -> Result<()> {
+        let manifests = self.manifests(job, None);
+        print(&list(&[manifests.service_and_secret()?.to_vec(), manifests.jobs()?].concat()))
+    }
+
+    /// Runs the job once, and leaves nothing of it.
+    pub fn run(&self, job: &JobSpec, signals: &Signals) -> Result<JobOutcome> {
+        match self.try_run(job, signals) {
+            Ok(outcome) => Ok(outcome),
+            Err(Halt::Interrupted(signal)) => Ok(JobOutcome::Interrupted(signal)),
+            Err(Halt::Failed(error)) => Err(error),
+        }
+    }
+
+    fn try_run(&self, job: &JobSpec, signals: &Signals) -> Result<JobOutcome, Halt> {
+        let start_timeout = start_timeout(job)?;
+        let run = random_text::<8>()?;
+        let manifests = self.manifests(job, Some(&run));
+        // The Jobs wait for the others, so that no pod starts with another job's Secret.
+        let batches = [list(&manifests.service_and_secret()?), list(&manifests.jobs()?)];
+        let current = Kubectl::new(self.options.context.as_deref(), self.options.namespace.as_deref())?;
+        let kubectl = self.kubectl.get_or_init(|| current);
+        let selector = format!("--selector={RUN_LABEL}={run}");
+        let check = ["get", "pods,jobs,services,secrets", &selector, "--output=name"];
+        kubectl.run("use the cluster", &check, String::new(), signals)?;
+
+        let create = |batch| kubectl.run("create the job", &["create", "--filename=-"], batch, signals);
+        let outcome = batches.into_iter().try_for_each(create).map(|()| {
+            warn(format!("created the job {}", self.name));
+            Monitor::new(job, &self.name, kubectl, &selector, signals).wait(start_timeout)
+        });
+        let Err(halt) = delete(kubectl, &selector, signals) else { return outcome };
+        if let Halt::Failed(cause) = &halt {
+            warn(cause);
+        }
+        let mut words = vec!["delete", "jobs,pods,services,secrets", &selector];
+        words.extend(kubectl.target.iter().map(String::as_str));
+        warn(format!("some of the job may be left; to delete it: kubectl {}", shell_line(&words).display()));
+        if let Halt::Interrupted(signal) = halt { Err(Halt::Interrupted(signal)) } else { outcome }
+    }
+}
+
+/// Deletes a job's objects, and waits until its pods have gone.
+fn delete(kubectl: &Kubectl, selector: &str, signals: &Signals) -> Result<(), Halt> {
+    let objects = ["delete", "jobs,services,secrets", selector, "--wait=false"];
+    kubectl.run("delete the job", &objects, String::new(), signals)?;
+    // The scheduler and the servers would take their whole grace period.
+    let grace_period = format!("--grace-period={}", GRACE.as_secs());
+    let pods = ["delete", "pods", selector, &grace_period, DELETE_TIMEOUT];
+    kubectl.run("delete the job's pods", &pods, String::new(), signals)
+}
+
+/// The scheduler's pod gets as long to start as the scheduler would give the others.
+fn start_timeout(job: &JobSpec) -> Result<Duration> {
+    let given = value_of(&job.given_variables(NodeName::Scheduler), CONNECT_TIMEOUT_VARIABLE);
+    let Some(text) = given else { return Ok(DEFAULT_CONNECT_TIMEOUT) };
+    let timeout = parse_grace_period(&text.to_string_lossy())
+        .map_err(|cause| Error::new(format!("{CONNECT_TIMEOUT_VARIABLE} is {text:?}; {cause}")))?;
+    Ok(if timeout.is_zero() { Duration::MAX } else { timeout })
+}

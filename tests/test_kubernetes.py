@@ -1,0 +1,312 @@
+"""`kvscope launch --launcher kubernetes` against a real control plane, with a stand-in for the kubelet."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import build, reader
+from support.cluster import DEADLINE_SECONDS, environment, wait_until
+from support.kubelet import IMAGE, Kubelet
+from support.kubernetes import ControlPlane
+from support.manual import snippets
+
+LAUNCH = [str(build.COMMAND), "launch", "--launcher", "kubernetes"]
+AWKWARD = ["$(DMLC_ROLE)", "$$(DMLC_ROLE) $$ $", "a: b\n- \"c\" 'd' \\ é", "", "null"]
+# The key counts the pushes. Each worker prints every step, and checks it against the count of workers.
+COUNTER = """
+import os, sys, time, numpy, kvscope
+store, counts = kvscope.kv.create("dist_sync"), numpy.zeros(2, "f")
+store.init(0, counts)
+store.set_optimizer(kvscope.optimizer.SGD(learning_rate=1))
+store.barrier()
+while not counts[1]:
+    now = store.next_step()
+    store.pushpull(0, -numpy.array([now.place == 0, os.path.exists(sys.argv[1])], "f"), out=counts)
+    print(f"step {now.step} with {now.workers}: {counts[0]:.0f}", flush=True)
+    time.sleep(0.05)
+store.close()
+"""
+SAVER = """
+import signal, sys, threading, numpy, kvscope
+stopped = threading.Event()
+signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+store = kvscope.kv.create("dist_sync")
+store.init(0, numpy.ones(2))
+print("training", flush=True)
+stopped.wait()
+store.barrier()
+store.save(f"saved{store.rank}") if store.rank == 0 else None
+store.barrier()
+"""
+
+
+class Launch:
+    """A launcher that runs in the background."""
+
+    def __init__(self, kubelet, name, *arguments, image=IMAGE, env=None):
+        self.kubelet, self.name = kubelet, name
+        self.log = kubelet.plane.directory / f"{name}-{id(self)}.log"
+        with self.log.open("wb") as log:
+            command = [*LAUNCH, "--image", image, "--name", name, *arguments]
+            env = kubelet.plane.env | (env or {})
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+        kubelet.callback(self.process.wait)
+        kubelet.callback(self.process.kill)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def await_output(self, pattern, times=1):
+        try:
+            wait_until(lambda: len(re.findall(pattern, self.output)) >= times or self.process.poll() is not None)
+        finally:
+            assert len(re.findall(pattern, self.output)) >= times, self.output[-5000:]
+
+    def children(self):
+        pid = self.process.pid
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    def finish(self, status):
+        """Waits for this status, checks that nothing of the job is left, and returns the output."""
+        try:
+            self.process.wait(DEADLINE_SECONDS)
+        finally:
+            assert self.process.returncode == status, self.output[-5000:]
+        assert "may be left" not in self.output, self.output[-5000:]
+        assert self.kubelet.plane.objects(self.name, "jobs secrets services") == []
+        # The Job controller may have made one more pod as its Job went.
+        wait_until(lambda: not self.kubelet.plane.objects(self.name, "pods"))
+        return self.output
+
+
+@pytest.fixture(scope="module")
+def kubelet(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("image")
+    (directory / "train").write_text(f'#!/bin/sh\nexec {reader.TRAINER} "$@"\n')
+    (directory / "train").chmod(0o755)
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane, Kubelet(plane, directory) as kubelet:
+        yield kubelet
+
+
+def counting_job(kubelet, name, *flags):
+    job = Launch(kubelet, name, "-n2", *flags, sys.executable, "-c", COUNTER, f"enough-{name}")
+    job.await_output(r"\[worker\d\] step 3 with 2", 2)
+    return job
+
+
+def finish_counting(job):
+    (job.kubelet.directory / f"enough-{job.name}").touch()
+    return job.finish(0)
+
+
+def lose_a_server_and_the_scheduler(kubelet):
+    job = counting_job(kubelet, "copies", "--replicas=2", "--replace=1", "--env=KVSCOPE_LOG=info")
+    kubelet.running("copies-server-0").signal(signal.SIGKILL)
+    kubelet.running("copies-scheduler-0").signal(signal.SIGKILL)
+    job.await_output("lost", 2)
+    for child in job.children():
+        os.kill(child, signal.SIGKILL)
+    server, scheduler = (kubelet.running(f"copies-{role}-0", 1) for role in ("server", "scheduler"))
+    assert server.variables["KVSCOPE_REPLACEMENT"] == "1"
+
+    def has_every_copy():
+        status = [*kubelet.hosts.enter(scheduler.host), build.COMMAND, "status", "--scheduler=127.0.0.1:9091"]
+        env = environment() | {"KVSCOPE_TOKEN": scheduler.variables["KVSCOPE_TOKEN"]}
+        done = subprocess.run([*status, "--json", "--interval=100ms"], env=env, capture_output=True, text=True)
+        shards = done.returncode == 0 and (json.loads(done.stdout).get("resilience") or {}).get("shards")
+        return shards and all(len(shard["copies"]) == 1 and not shard["building"] for shard in shards)
+
+    job.await_output("the scheduler rebuilt its state")
+    wait_until(has_every_copy)
+    # Only the replacement's copies are left after this.
+    kubelet.running("copies-server-1").signal(signal.SIGKILL)
+    job.await_output("kvscope: lost server1")
+    return finish_counting(job)
+
+
+def delete_an_elastic_workers_pod(kubelet):
+    job = counting_job(kubelet, "elastic", "-s1", "--min-workers=1", "--replace=1")
+    kubelet.plane.kubectl("delete", "pod", kubelet.running("elastic-worker-1").name, "--wait=false")
+    job.await_output(r"(?s)\[worker0\] step \d+ with 1.*\[worker1\] step \d+ with 2")
+    return finish_counting(job)
+
+
+@pytest.fixture(scope="module")
+def recoveries(kubelet):
+    """Kubernetes pauses for 10 s before it replaces a pod, so these jobs run beside the other tests."""
+    with ThreadPoolExecutor() as pool:
+        stories = (lose_a_server_and_the_scheduler, delete_an_elastic_workers_pod)
+        yield {story: pool.submit(story, kubelet) for story in stories}
+
+
+@pytest.mark.usefixtures("recoveries")
+def test_the_demo_trains_in_pods_whose_names_resolve_late(kubelet):
+    resources = ["--gpus=1", "--worker-resources=cpu=2,memory=1Gi", "--server-resources=memory=2Gi"]
+    output = Launch(kubelet, "digits", "-n2", *resources, "./train").finish(0)
+    assert float(re.findall(r"\[worker0\] held-out accuracy: ([\d.]+)%", output)[0]) >= 95
+    assert re.findall(r"\[worker0\] epoch +(\d+)", output) == [str(epoch) for epoch in range(1, 21)]
+    assert 'cannot resolve the host "digits-scheduler-0.digits"' in output
+    pods = {pod.stored["spec"]["hostname"]: pod for pod in kubelet.pods.values() if pod.name.startswith("digits")}
+    [token] = {pod.variables["KVSCOPE_TOKEN"] for pod in pods.values()}
+    assert len(token) >= 32
+    assert token != kubelet.running("copies-server-0").variables["KVSCOPE_TOKEN"]
+    assert token not in json.dumps([pod.stored for pod in pods.values()]) + output
+    assert {name: pod.stored["spec"]["containers"][0]["resources"].get("limits") for name, pod in pods.items()} == {
+        "digits-scheduler-0": None,
+        **{f"digits-server-{rank}": {"memory": "2Gi"} for rank in range(2)},
+        **{f"digits-worker-{rank}": {"memory": "1Gi", "nvidia.com/gpu": "1"} for rank in range(2)},
+    }
+
+
+def test_text_stays_text_and_workers_get_pytorchs_variables(kubelet):
+    script = "import json, os, sys, kvscope; print(json.dumps([sys.argv[1:], dict(os.environ)]))\n"
+    script += "kvscope.kv.create('dist_sync').barrier()"
+    variables = [f"--env=V{at}={text}" for at, text in enumerate(AWKWARD)]
+    variables += ["--env=WHO=all", "--env-worker=WHO=workers", "--env=MASTER_PORT=7"]
+    env = {"KVSCOPE_TOKEN": "the user's $(own) token", "MXNET_A": "b", "LD_LIBRARY_PATH": "/only/here"}
+    flags = ["-n2", "-s1", "--grace-period=4.5", *variables]
+    output = Launch(kubelet, "text", *flags, sys.executable, "-c", script, *AWKWARD, env=env).finish(0)
+    arguments, seen = json.loads(re.findall(r"\[worker1\] (\[.*)", output)[0])
+    assert arguments == [seen[f"V{at}"] for at in range(len(AWKWARD))] == AWKWARD
+    torch = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "7"}
+    expected = env | torch | {"MASTER_ADDR": "text-worker-0.text", "WHO": "workers", "LD_LIBRARY_PATH": None}
+    assert {name: seen.get(name) for name in expected} == expected
+    server = kubelet.running("text-server-0")
+    assert (server.variables["WHO"], server.variables["KVSCOPE_GRACE_PERIOD"]) == ("all", "4.5")
+    assert server.stored["spec"]["terminationGracePeriodSeconds"] == 5
+    assert "(own)" not in json.dumps(server.stored)
+
+
+@pytest.fixture(scope="module")
+def failures(kubelet, tmp_path_factory):
+    """Jobs that fail, each in its own way, side by side."""
+    patch = tmp_path_factory.mktemp("patch") / "patch.yaml"
+    patch.write_text("spec:\n  serviceAccountName: nobody\n")
+    fail = "import os, kvscope; store = kvscope.kv.create('dist_sync'); store.barrier()\n"
+    fail += "os._exit(7) if store.rank else store.barrier()"
+    hasty = "--env=KVSCOPE_CONNECT_TIMEOUT=1"
+    return {
+        job.name: job
+        for job in (
+            Launch(kubelet, "status", "-n2", "-s1", "--restarts=1", sys.executable, "-c", fail),
+            Launch(kubelet, "pull", "-n1", hasty, "./train", image="absent"),
+            Launch(kubelet, "invalid", "-n1", "./train", image="Not An Image"),
+            Launch(kubelet, "gpus", "-n2", "-s1", "--gpus=9", hasty, "./train"),
+            Launch(kubelet, "program", "-n1", "--min-workers=1", "--replace=5", hasty, "./absent"),
+            Launch(kubelet, "account", "-n1", f"--worker-patch={patch}", "./train"),
+            Launch(kubelet, "quantity", "-n1", "--worker-resources=cpu=many", "./train"),
+        )
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "said"),
+    [
+        ("pull", 1, "scheduler and 2 more never started: ErrImagePull: no image absent"),
+        ("invalid", 1, "failed on machine1 (InvalidImageName: no image Not An Image)"),
+        ("gpus", 1, "worker0 and 1 more never started: Unschedulable: 0/1 nodes are available: 1 Insufficient nvidia"),
+        ("program", 128, "worker0 failed on machine1 (exit status: 128, StartError: ./absent: executable"),
+        ("quantity", 1, "kvscope: cannot create the job: "),
+        ("status", 7, "kvscope: worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)"),
+    ],
+)
+def test_a_failure_is_explained_and_cleaned_up(failures, name, status, said):
+    assert said in failures[name].finish(status)
+
+
+def test_pods_that_are_never_made_are_explained_and_a_deleted_job_ends_the_wait(kubelet, failures):
+    job = failures["account"]
+    job.await_output('worker0 cannot start yet: FailedCreate: .*serviceaccount "nobody" not found')
+    kubelet.plane.kubectl("delete", "job", "account-worker", "--wait=false")
+    job.await_output("the Job account-worker has been deleted")
+    job.finish(1)
+
+
+def test_ctrl_c_lets_the_workers_save_and_a_namesake_does_no_harm(kubelet):
+    job = Launch(kubelet, "saver", "-n2", "-s1", "--grace-period=600", sys.executable, "-c", SAVER)
+    job.await_output("training", 2)
+    commands = [Path(f"/proc/{child}/cmdline").read_text() for child in job.children()]
+    assert any("logs" in command for command in commands)
+    assert kubelet.running("saver-worker-0").variables["KVSCOPE_TOKEN"] not in "".join(commands)
+    namesake = Launch(kubelet, "saver", "-n1", "./train")
+    assert namesake.process.wait(DEADLINE_SECONDS) == 1
+    assert '"saver" already exists' in namesake.output
+    assert len(kubelet.plane.objects("saver")) == 9
+    os.killpg(job.process.pid, signal.SIGINT)
+    job.finish(128 + signal.SIGINT)
+    assert (kubelet.directory / "saved0").exists()
+
+
+def test_the_page_works_as_written(kubelet):
+    (kubelet.directory / "train").write_text(f"#!/bin/sh\n{reader.BRIEFLY}\n")
+    for snippet in snippets(build.ROOT / "docs/kubernetes.md"):
+        if snippet.kind == "sh":
+            options = {"cwd": kubelet.directory, "env": kubelet.plane.env, "timeout": DEADLINE_SECONDS}
+            subprocess.run(["bash", "-euo", "pipefail", "-c", snippet.text], check=True, **options)
+        else:
+            assert snippet.kind == "text" or snippet.text.startswith("kvscope ")
+    [spec] = (pod.stored["spec"] for pod in kubelet.pods.values() if pod.name.startswith("patched-worker"))
+    [container] = spec["containers"]
+    assert "/dev/shm" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert (container["image"], spec["subdomain"]) == (IMAGE, "patched")
+
+
+def test_a_replaced_server_and_scheduler_take_over_at_new_addresses(recoveries):
+    output = recoveries[lose_a_server_and_the_scheduler].result()
+    assert "kvscope: lost server0 on machine1 (exit status: 137); Kubernetes replaces it" in output
+    assert "kvscope: the job finished, but lost 3 nodes:" in output
+    # No update was lost, and no line either, though every kubectl was killed.
+    for worker in range(2):
+        steps = re.findall(rf"\[worker{worker}\] (step .*)", output)
+        assert steps == [f"step {step} with 2: {step + 1}" for step in range(max(len(steps), 5))]
+
+
+def test_an_elastic_worker_whose_pod_is_deleted_comes_back(recoveries):
+    output = recoveries[delete_an_elastic_workers_pod].result()
+    assert "kvscope: lost worker1 on machine1 (exit status: 143); Kubernetes replaces it" in output
+    assert "kvscope: the job finished, but lost 1 node:" in output
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--image=i", "-H", "hosts"], "--hostfile does not work with --launcher kubernetes"),
+        (["--image=i", "--sync-dst-dir=d"], "--sync-dst-dir does not work"),
+        (["--image=i", "--profile=d"], "--profile does not work"),
+        (["--image=i", "--restarts=1", "--dry-run"], "--restarts does not work"),
+        (["--image=i", "--p3"], "--p3 is for stock MXNet"),
+        (["--image=i", "--name=Train"], "expected up to 48 of a-z"),
+        (["--image=i", "--worker-resources=cpu"], "expected a list such as"),
+        (["--image=i", "--gpus=1", "--worker-resources=nvidia.com/gpu=2"], "both set nvidia.com/gpu"),
+        (["--image=i", "--env-worker=KVSCOPE_TOKEN=t"], "KVSCOPE_TOKEN must be the same on every node"),
+        (["--image=i", "--env=A/B=c"], 'the variable "A/B" cannot go to a pod'),
+        (["--image=i", b"--env=A=\xff"], "A cannot go to a pod, because it is not UTF-8"),
+        (["--image=i"], "cannot run kubectl"),
+        ([], "needs an image"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(tmp_path, flags, said):
+    env = {"PATH": str(tmp_path)}
+    done = subprocess.run([*LAUNCH, "-n1", *flags, "true"], env=env, capture_output=True, text=True)
+    assert done.returncode in (1, 2)
+    assert said in done.stderr
+
+
+@pytest.mark.quick
+def test_a_dry_run_needs_no_kubectl_and_its_flag_needs_kubernetes(tmp_path):
+    options = {"env": {"PATH": str(tmp_path)}, "capture_output": True, "text": True}
+    done = subprocess.run([*LAUNCH, "-n3", "-s2", "--image=i", "--dry-run", "true"], check=True, **options)
+    objects = json.loads(done.stdout)["items"]
+    assert [made["kind"] for made in objects] == ["Service", "Secret", "Job", "Job", "Job"]
+    assert [made["spec"]["completions"] for made in objects[2:]] == [1, 2, 3]
+    done = subprocess.run([*LAUNCH[:2], "-n1", "--dry-run", "true"], **options)
+    assert (done.returncode, done.stderr) == (1, "kvscope: --dry-run works only with --launcher kubernetes\n")
