@@ -21,12 +21,16 @@ from support.manual import COMMAND, snippets
 # The pages on the Python package and on Kubernetes have tests of their own.
 PAGES = [
     build.ROOT / "README.md",
-    *sorted(set(build.ROOT.glob("docs/*.md")) - {*build.ROOT.glob("docs/pyt*.md"), build.ROOT / "docs/kubernetes.md"}),
+    *sorted(
+        set(build.ROOT.glob("docs/*.md"))
+        - {*build.ROOT.glob("docs/pyt*.md"), build.ROOT / "docs/kubernetes.md"}
+    ),
 ]
 
 # These are the test suite or parts of it, which cannot run inside itself, or its slow part.
 SUITE = re.compile(
-    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging|wheel)|cargo test|(\S+/)?pytest|ctest --test-dir target/cmake$)"
+    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging|wheel)|cargo test|(\S+/)?pytest"
+    r"|ctest --test-dir target/cmake$)"
 )
 # What is added to a long command to make it short.
 TINY = {

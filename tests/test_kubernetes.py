@@ -66,7 +66,9 @@ class Launch:
 
     def await_output(self, pattern, times=1):
         try:
-            wait_until(lambda: len(re.findall(pattern, self.output)) >= times or self.process.poll() is not None)
+            wait_until(
+                lambda: len(re.findall(pattern, self.output)) >= times or self.process.poll() is not None
+            )
         finally:
             assert len(re.findall(pattern, self.output)) >= times, self.output[-5000:]
 
@@ -118,11 +120,13 @@ def lose_a_server_and_the_scheduler(kubelet):
     assert server.variables["KVSCOPE_REPLACEMENT"] == "1"
 
     def has_every_copy():
-        status = [*kubelet.hosts.enter(scheduler.host), build.COMMAND, "status", "--scheduler=127.0.0.1:9091"]
+        status = kubelet.inside(scheduler, str(build.COMMAND), "status", "--scheduler=127.0.0.1:9091")
         env = environment() | {"KVSCOPE_TOKEN": scheduler.variables["KVSCOPE_TOKEN"]}
-        done = subprocess.run([*status, "--json", "--interval=100ms"], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [*status, "--json", "--interval=100ms"], env=env, capture_output=True, text=True
+        )
         shards = done.returncode == 0 and (json.loads(done.stdout).get("resilience") or {}).get("shards")
-        return shards and all(len(shard["copies"]) == 1 and not shard["building"] for shard in shards)
+        return shards and all(len(shard["copies"]) == 2 and not shard["building"] for shard in shards)
 
     job.await_output("the scheduler rebuilt its state")
     wait_until(has_every_copy)
@@ -154,12 +158,16 @@ def test_the_demo_trains_in_pods_whose_names_resolve_late(kubelet):
     assert float(re.findall(r"\[worker0\] held-out accuracy: ([\d.]+)%", output)[0]) >= 95
     assert re.findall(r"\[worker0\] epoch +(\d+)", output) == [str(epoch) for epoch in range(1, 21)]
     assert 'cannot resolve the host "digits-scheduler-0.digits"' in output
-    pods = {pod.stored["spec"]["hostname"]: pod for pod in kubelet.pods.values() if pod.name.startswith("digits")}
+    pods = {
+        pod.stored["spec"]["hostname"]: pod for pod in kubelet.pods.values() if pod.name.startswith("digits")
+    }
     [token] = {pod.variables["KVSCOPE_TOKEN"] for pod in pods.values()}
     assert len(token) >= 32
     assert token != kubelet.running("copies-server-0").variables["KVSCOPE_TOKEN"]
     assert token not in json.dumps([pod.stored for pod in pods.values()]) + output
-    assert {name: pod.stored["spec"]["containers"][0]["resources"].get("limits") for name, pod in pods.items()} == {
+    assert {
+        name: pod.stored["spec"]["containers"][0]["resources"].get("limits") for name, pod in pods.items()
+    } == {
         "digits-scheduler-0": None,
         **{f"digits-server-{rank}": {"memory": "2Gi"} for rank in range(2)},
         **{f"digits-worker-{rank}": {"memory": "1Gi", "nvidia.com/gpu": "1"} for rank in range(2)},
@@ -174,7 +182,7 @@ def test_text_stays_text_and_workers_get_pytorchs_variables(kubelet):
     env = {"KVSCOPE_TOKEN": "the user's $(own) token", "MXNET_A": "b", "LD_LIBRARY_PATH": "/only/here"}
     flags = ["-n2", "-s1", "--grace-period=4.5", *variables]
     output = Launch(kubelet, "text", *flags, sys.executable, "-c", script, *AWKWARD, env=env).finish(0)
-    arguments, seen = json.loads(re.findall(r"\[worker1\] (\[.*)", output)[0])
+    arguments, seen = json.loads(re.findall(r"\[worker1\] (\[\[.*)", output)[0])
     assert arguments == [seen[f"V{at}"] for at in range(len(AWKWARD))] == AWKWARD
     torch = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "7"}
     expected = env | torch | {"MASTER_ADDR": "text-worker-0.text", "WHO": "workers", "LD_LIBRARY_PATH": None}
@@ -212,10 +220,18 @@ def failures(kubelet, tmp_path_factory):
     [
         ("pull", 1, "scheduler and 2 more never started: ErrImagePull: no image absent"),
         ("invalid", 1, "failed on machine1 (InvalidImageName: no image Not An Image)"),
-        ("gpus", 1, "worker0 and 1 more never started: Unschedulable: 0/1 nodes are available: 1 Insufficient nvidia"),
+        (
+            "gpus",
+            1,
+            "worker0 and 1 more never started: Unschedulable: 0/1 nodes are available: 1 Insufficient nvidia",
+        ),
         ("program", 128, "worker0 failed on machine1 (exit status: 128, StartError: ./absent: executable"),
         ("quantity", 1, "kvscope: cannot create the job: "),
-        ("status", 7, "kvscope: worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)"),
+        (
+            "status",
+            7,
+            "kvscope: worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)",
+        ),
     ],
 )
 def test_a_failure_is_explained_and_cleaned_up(failures, name, status, said):

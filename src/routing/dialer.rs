@@ -88,7 +88,8 @@ impl SchedulerDialer {
         if now < self.deadline()? {
             None
         } else if self.redial_at.take().is_some() {
-            self.connect_by = Some(now + CONNECT_TIME).filter(|&due| self.deadline.is_none_or(|last| due < last));
+            self.connect_by =
+                Some(now + CONNECT_TIME).filter(|&due| self.deadline.is_none_or(|last| due < last));
             Some(DialStep::Dial)
         } else {
             Some(self.connect_by.take().map_or(DialStep::GiveUp, |_| DialStep::CheckConnection))

@@ -121,7 +121,7 @@ class Datacenter(Hosts):
 
     def _boot(self, name: str, directory: Path) -> None:
         namespaces = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
-        command = [*self.enter(name), *namespaces, "sh", "-c", BOOT, "init", name]
+        command = [*self._enter(name), *namespaces, "sh", "-c", BOOT, "init", name]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         host = self.enter_context(subprocess.Popen(command, cwd=directory, **pipes))
         assert host.stdout
@@ -187,7 +187,7 @@ class Datacenter(Hosts):
 
     def listeners(self, host: str, program: str = "") -> set[str]:
         """The addresses at which a host listens, or those of its processes whose names begin so."""
-        listing = subprocess.check_output([*self.enter(host), "ss", "-Hltnp"], text=True).splitlines()
+        listing = subprocess.check_output([*self._enter(host), "ss", "-Hltnp"], text=True).splitlines()
         # salloc's own socket is inherited by the command that it runs.
         own = [line for line in listing if f'("{program}' in line and '"salloc"' not in line]
         return {line.split()[3].rpartition(":")[0] for line in own}

@@ -43,7 +43,7 @@ class Hosts(contextlib.ExitStack):
     def add(self, name: str) -> None:
         """Plugs in one more host, at the next address."""
         address = self.addresses[name] = f"10.77.0.{len(self.addresses) + 1}"
-        self._holders[name] = self._hold([*self.enter("switch"), "unshare", "--net"])
+        self._holders[name] = self._hold([*self._enter("switch"), "unshare", "--net"])
         self.ip(name, "link add spare type bridge")
         peer = f"peer name cable netns {self._holders[name]}"
         self.ip("switch", f"link add {name} up master hub type veth {peer}")
@@ -56,13 +56,13 @@ class Hosts(contextlib.ExitStack):
         assert holder.stdout.readline() == b"ready\n"
         return holder.pid
 
-    def enter(self, name: str) -> list[str]:
+    def _enter(self, name: str) -> list[str]:
         return [*ENTER, f"--target={self._holders[name]}"]
 
     def ip(self, name: str, *commands: str) -> None:
         """Runs commands of `ip` on a host."""
         batch = "".join(f"{command}\n" for command in commands)
-        subprocess.run([*self.enter(name), "ip", "-batch", "-"], input=batch, text=True, check=True)
+        subprocess.run([*self._enter(name), "ip", "-batch", "-"], input=batch, text=True, check=True)
 
     def cut_off(self, name: str) -> None:
         """Has the switch drop a host's packets. The host still sees a carrier."""
@@ -89,7 +89,7 @@ class Hosts(contextlib.ExitStack):
         """A function that gives this process the descriptor of a new TCP socket on a host."""
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*self.enter(name), sys.executable, "-IS", "-c", SOCKET_MAKER]
+            command = [*self._enter(name), sys.executable, "-IS", "-c", SOCKET_MAKER]
             self.enter_context(subprocess.Popen(command, stdin=theirs.fileno()))
         self.enter_context(ours)
 

@@ -1,7 +1,7 @@
 """A stand-in for the kubelet and the cluster's DNS, which runs the pods that the API server has stored.
 
-Each pod gets a network namespace with a new address, which swallows packets once the pod has ended. Names come
-from the Services' EndpointSlices, late. There is one image, which is this machine. Volumes and limits are ignored.
+Each pod gets a network namespace with a new address, which swallows packets once the pod has ended. Names
+come from the Services' EndpointSlices, late. The one image is this machine. Volumes and limits are ignored.
 """
 
 import base64
@@ -30,11 +30,14 @@ MACHINE = "machine1"
 IMAGE = "registry.example.com/train:1"
 CAPACITY = {"cpu": "64", "memory": "512Gi", "nvidia.com/gpu": "8", "pods": "100"}
 NAME_DELAY_SECONDS = 0.5
+SERVICE_LABEL = "kubernetes.io/service-name"
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
     """Replaces `$(NAME)` and `$$`, as Kubernetes does in commands and values."""
-    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda use: "$" if use[0] == "$$" else variables.get(use[1], use[0]), text)
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)", lambda use: "$" if use[0] == "$$" else variables.get(use[1], use[0]), text
+    )
 
 
 def timestamp() -> str:
@@ -67,12 +70,11 @@ class Pod:
             self.signal(signal.SIGTERM)
 
 
-class Kubelet(contextlib.ExitStack):
+class Kubelet(Hosts):
     def __init__(self, plane: ControlPlane, directory: Path) -> None:
-        super().__init__()
+        super().__init__([])
         self.plane, self.directory = plane, directory
         self.pods: dict[str, Pod] = {}
-        self.hosts = self.enter_context(Hosts([]))
         self._names = plane.directory / "hosts"
         self._with_names = with_names(self._names)
         self._lock = threading.Lock()
@@ -95,6 +97,10 @@ class Kubelet(contextlib.ExitStack):
         wait_until(find)
         return find()[0]
 
+    def inside(self, pod: Pod, *command: str) -> list[str]:
+        """The command that runs this one with a pod's network and names."""
+        return [*self._enter(pod.host), *self._with_names, *command]
+
     def _in_background(self, work: Callable[[], object]) -> None:
         def run() -> None:
             try:
@@ -112,7 +118,7 @@ class Kubelet(contextlib.ExitStack):
             pod.signal(signal.SIGKILL)
 
     def _follow_pods(self) -> None:
-        for _, stored in self.plane.watch("/api/v1/pods"):
+        for stored in self.plane.watch("/api/v1/pods"):
             if stored["spec"].get("nodeName") == MACHINE:
                 self._note(stored)
 
@@ -130,7 +136,7 @@ class Kubelet(contextlib.ExitStack):
         [container] = pod.stored["spec"]["containers"]
         own = {"name": container["name"], "image": container["image"], "imageID": "", "state": state}
         status: Object = {"phase": phase, "containerStatuses": [{**own, "ready": False, "restartCount": 0}]}
-        if address := self.hosts.addresses.get(pod.host):
+        if address := self.addresses.get(pod.host):
             status |= {"podIP": address, "podIPs": [{"ip": address}]}
         self.plane.request("PATCH", f"{pod.namespace}/pods/{pod.name}/status", {"status": status})
 
@@ -153,7 +159,9 @@ class Kubelet(contextlib.ExitStack):
         for entry in pod.stored["spec"]["containers"][0]["env"]:
             match entry.get("valueFrom"):
                 case {"secretKeyRef": {"name": name, "key": key}}:
-                    secrets[name] = secrets.get(name) or self.plane.request("GET", f"{pod.namespace}/secrets/{name}")
+                    secrets[name] = secrets.get(name) or self.plane.request(
+                        "GET", f"{pod.namespace}/secrets/{name}"
+                    )
                     value = base64.b64decode(secrets[name]["data"][key]).decode()
                 case {"fieldRef": {"fieldPath": path}}:
                     [(field, key)] = re.findall(r"^metadata\.(\w+)\['(.*)'\]$", path)
@@ -177,14 +185,18 @@ class Kubelet(contextlib.ExitStack):
             **pod.variables,
         }
         if not shutil.which(self.directory / words[0] if "/" in words[0] else words[0], path=env["PATH"]):
-            return {"exitCode": 128, "reason": "StartError", "message": f"{words[0]}: executable file not found"}
+            return {
+                "exitCode": 128,
+                "reason": "StartError",
+                "message": f"{words[0]}: executable file not found",
+            }
         with self._lock:
             if self._is_closed or pod.deadline:
                 return {"exitCode": 137, "reason": "ContainerStatusUnknown"}
-            pod.host = f"pod{len(self.hosts.addresses)}"
-            self.hosts.add(pod.host)
+            pod.host = f"pod{len(self.addresses)}"
+            self.add(pod.host)
             pod.process = process = subprocess.Popen(
-                [*self.hosts.enter(pod.host), *self._with_names, *words],
+                self.inside(pod, *words),
                 cwd=self.directory,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -199,7 +211,7 @@ class Kubelet(contextlib.ExitStack):
                 pod.log.append((timestamp(), line))
         with self._lock:
             if not self._is_closed:
-                self.hosts.swallow(pod.host)
+                self.swallow(pod.host)
         code = process.returncode if process.returncode >= 0 else 128 - process.returncode
         return {"exitCode": code, "reason": "Error" if code else "Completed"}
 
@@ -212,7 +224,7 @@ class Kubelet(contextlib.ExitStack):
         while not self._is_closed:
             slices = self.plane.request("GET", "/apis/discovery.k8s.io/v1/endpointslices")["items"]
             text = "".join(
-                f"{end['addresses'][0]} {end['hostname']}.{found['metadata']['labels']['kubernetes.io/service-name']}\n"
+                f"{end['addresses'][0]} {end['hostname']}.{found['metadata']['labels'][SERVICE_LABEL]}\n"
                 for found in slices
                 for end in found["endpoints"] or ()
                 if end["conditions"]["ready"] and "hostname" in end

@@ -67,7 +67,9 @@ class ControlPlane(contextlib.ExitStack):
     def _start(self, program: str, **options: object) -> None:
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         with (self.directory / f"{program}.log").open("wb") as log:
-            daemon = subprocess.Popen([str(PROGRAMS / program), *arguments], env=self.env, stdout=log, stderr=log)
+            daemon = subprocess.Popen(
+                [str(PROGRAMS / program), *arguments], env=self.env, stdout=log, stderr=log
+            )
         self._daemons[program] = self.enter_context(daemon)
         self.callback(daemon.kill)
 
@@ -96,15 +98,22 @@ class ControlPlane(contextlib.ExitStack):
             token_auth_file=self.directory / "tokens",
             authorization_mode="RBAC",
             service_account_issuer="test",
-            service_account_key_file=self.key,
+            service_account_key_file=self.certificate,
             service_account_signing_key_file=self.key,
             service_cluster_ip_range="10.78.0.0/24",
             kubelet_preferred_address_types="InternalIP",
+            # The cache needs progress reports that this etcd does not give.
+            watch_cache="false",
             # No controller would take its taint off our machine.
             disable_admission_plugins="TaintNodesByCondition",
         )
         wait_until(lambda: self._has("/readyz"))
-        client = {"kubeconfig": self.kubeconfig, "leader_elect": "false", "secure_port": 0, "kube_api_qps": 500}
+        client = {
+            "kubeconfig": self.kubeconfig,
+            "leader_elect": "false",
+            "secure_port": 0,
+            "kube_api_qps": 500,
+        }
         self._start("kube-controller-manager", controllers=CONTROLLERS, **client)
         self._start("kube-scheduler", **client)
         wait_until(lambda: self._has("/api/v1/namespaces/default/serviceaccounts/default"))
@@ -120,7 +129,9 @@ class ControlPlane(contextlib.ExitStack):
     def _open(self, method: str, path: str, body: Object | None = None) -> Iterator[http.client.HTTPResponse]:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
-        with contextlib.closing(http.client.HTTPSConnection(LOOPBACK, self.port, context=self._tls)) as connection:
+        with contextlib.closing(
+            http.client.HTTPSConnection(LOOPBACK, self.port, context=self._tls)
+        ) as connection:
             connection.request(method, path, body and json.dumps(body), headers)
             yield connection.getresponse()
 
@@ -131,11 +142,15 @@ class ControlPlane(contextlib.ExitStack):
         assert response.status < 300 or response.status == http.HTTPStatus.NOT_FOUND, answer
         return answer if response.status < 300 else {}
 
-    def watch(self, path: str) -> Iterator[tuple[str, Object]]:
-        """The kind of each change and its object, until the API server ends."""
-        with contextlib.suppress(OSError, http.client.HTTPException), self._open("GET", f"{path}?watch=1") as lines:
+    def watch(self, path: str) -> Iterator[Object]:
+        """Each object whenever it changes, until the API server ends."""
+        with (
+            contextlib.suppress(OSError, http.client.HTTPException),
+            self._open("GET", f"{path}?watch=1") as lines,
+        ):
             for event in map(json.loads, lines):
-                yield event["type"], event["object"]
+                assert event["type"] != "ERROR", event
+                yield event["object"]
 
     def kubectl(self, *arguments: str, input: str = "") -> str:
         """Runs it, and returns its output. It must succeed without a warning."""

@@ -39,7 +39,7 @@ enum Cli {
     ///
     /// The job runs on this machine's loopback, or on a cluster through ssh, mpirun, srun or kubectl. Output is
     /// labelled by node. The exit status is that of the first node to fail, and no process is left behind.
-    Launch(launch::Options),
+    Launch(Box<launch::Options>),
     /// Run one node for a launcher on another host.
     #[command(hide = true)]
     Agent,

@@ -200,16 +200,36 @@ impl Options {
         let declines_token = self.env.concat().contains(&("KVSCOPE_TOKEN".into(), OsString::new()));
         self.job_setting(&Vec::new(), "KVSCOPE_TOKEN")?;
         if self.p3 && !declines_token {
-            return Err(Error::new("--p3 is for stock MXNet, which cannot use the job's token; add --env KVSCOPE_TOKEN="));
+            return Err(Error::new(
+                "--p3 is for stock MXNet, which cannot use the job's token; add --env KVSCOPE_TOKEN=",
+            ));
         }
         let refusals = [
-            (self.hostfile.is_some(), "--hostfile", "Kubernetes places the pods; give them a nodeSelector with --pod-patch"),
-            (self.sync_dst_dir.is_some(), "--sync-dst-dir", "put the files in the image, or mount them with --pod-patch"),
-            (self.profile.is_some(), "--profile", "traces would end with their pods; run `kvscope profile` in the scheduler's"),
-            (self.restarts > 0 && self.kubernetes.dry_run, "--restarts", "under --dry-run no launcher stays to restart the job"),
+            (
+                self.hostfile.is_some(),
+                "--hostfile",
+                "Kubernetes places the pods; give them a nodeSelector with --pod-patch",
+            ),
+            (
+                self.sync_dst_dir.is_some(),
+                "--sync-dst-dir",
+                "put the files in the image, or mount them with --pod-patch",
+            ),
+            (
+                self.profile.is_some(),
+                "--profile",
+                "traces would end with their pods; run `kvscope profile` in the scheduler's",
+            ),
+            (
+                self.restarts > 0 && self.kubernetes.dry_run,
+                "--restarts",
+                "under --dry-run no launcher stays to restart the job",
+            ),
         ];
         match refusals.into_iter().find(|&(is_given, ..)| is_given) {
-            Some((_, flag, why)) => Err(Error::new(format!("{flag} does not work with --launcher kubernetes: {why}"))),
+            Some((_, flag, why)) => {
+                Err(Error::new(format!("{flag} does not work with --launcher kubernetes: {why}")))
+            }
             None => Ok(Some(&self.kubernetes)),
         }
     }

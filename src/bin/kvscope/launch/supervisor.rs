@@ -27,7 +27,8 @@ const MOMENT: Duration = Duration::from_millis(500);
 /// How often to look at what gives no signal when it changes.
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 /// What to say when the scheduler has outlived the workers.
-pub const UNENDED_JOB: &str = "the workers have exited without ending their job; did they create a distributed store?";
+pub const UNENDED_JOB: &str =
+    "the workers have exited without ending their job; did they create a distributed store?";
 
 /// The running job. Dropping it stops every process.
 pub struct Supervisor<'a> {

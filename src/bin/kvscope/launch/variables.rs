@@ -76,7 +76,8 @@ pub fn forwarded_to_images() -> Variables {
         "KVSCOPE_RECORD_DIR",
         "LD_LIBRARY_PATH",
     ];
-    let is_portable = |(name, value): &(OsString, OsString)| !value.is_empty() && local.iter().all(|local| name != local);
+    let is_portable =
+        |(name, value): &(OsString, OsString)| !value.is_empty() && local.iter().all(|local| name != local);
     forwarded().into_iter().filter(is_portable).collect()
 }
 

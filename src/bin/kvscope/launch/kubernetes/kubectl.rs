@@ -50,7 +50,8 @@ impl Kubectl {
     /// in a pod has no context.
     pub fn new(context: Option<&str>, namespace: Option<&str>) -> Result<Self> {
         let given = Self { target: Vec::from_iter(context.map(|name| format!("--context={name}"))) };
-        let view = given.start(&["config", "view", "--minify", "--output=json"], Vec::new(), read_all)?.wait();
+        let view =
+            given.start(&["config", "view", "--minify", "--output=json"], Vec::new(), read_all)?.wait();
         let config: Value = view.ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
         let current = &config["contexts"][0];
         let context = context.or(current["name"].as_str());
@@ -62,7 +63,8 @@ impl Kubectl {
 
     /// Applies the strategic merge patch in `file`, without asking any cluster.
     pub fn patch_locally(object: &Value, file: &Path) -> Result<Value> {
-        let options = ["patch", "--local", "--filename=-", "--type=strategic", "--output=json", "--patch-file"];
+        let options =
+            ["patch", "--local", "--filename=-", "--type=strategic", "--output=json", "--patch-file"];
         let arguments = [&options.map(OsStr::new)[..], &[file.as_os_str()]].concat();
         let patched = Self::default().start(&arguments, object.to_string().into(), read_all)?.wait();
         patched
@@ -99,7 +101,11 @@ impl Kubectl {
             let mut command = Command::new("kubectl");
             command.args(&self.target).args(arguments);
             // In a group of its own, it does not get the terminal's Ctrl-C.
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(messages.try_clone()?).process_group(0);
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(messages.try_clone()?)
+                .process_group(0);
             die_with_us(&mut command);
             let mut call = Call { child: command.spawn()?, reader: None, messages, is_reaped: false };
             let pipes = call.child.stdin.take().zip(call.child.stdout.take());
@@ -143,7 +149,9 @@ impl<T> Call<T> {
         Some(match (status, read) {
             (Ok(status), Ok(value)) if status.success() => Ok(value),
             (Ok(status), _) if !status.success() && !lines.is_empty() => Err(Error::new(lines.join(" "))),
-            (Err(cause), _) | (_, Err(cause)) => Err(Error::new(format!("cannot read from kubectl: {cause}"))),
+            (Err(cause), _) | (_, Err(cause)) => {
+                Err(Error::new(format!("cannot read from kubectl: {cause}")))
+            }
             (Ok(status), _) => Err(Error::new(format!("kubectl failed ({status})"))),
         })
     }

@@ -107,7 +107,9 @@ impl PodLog {
         let has_ended = !pod.is_running();
         let (outcome, is_last) = match &mut self.stream {
             Some((call, is_last)) => (call.poll(), *is_last),
-            None if Instant::now() < self.paused_until && (!has_ended || self.last_attempts > 0) => return false,
+            None if Instant::now() < self.paused_until && (!has_ended || self.last_attempts > 0) => {
+                return false;
+            }
             None => (self.open(kubectl, pod).err().map(Err), has_ended),
         };
         let Some(outcome) = outcome else { return false };
@@ -127,7 +129,8 @@ impl PodLog {
     }
 
     fn open(&mut self, kubectl: &Kubectl, pod: &Pod) -> kvscope::Result<()> {
-        let mut arguments = ["logs", &pod.name, "--container", CONTAINER, "--timestamps"].map(str::to_owned).to_vec();
+        let mut arguments =
+            ["logs", &pod.name, "--container", CONTAINER, "--timestamps"].map(str::to_owned).to_vec();
         arguments.extend(pod.is_running().then(|| "--follow".to_owned()));
         let since = self.printer.lock().0.timestamp.clone();
         arguments.extend((!since.is_empty()).then(|| format!("--since-time={since}")));
@@ -154,7 +157,8 @@ impl<'a> Logs<'a> {
     }
 
     pub fn follow(&mut self, pod: &Pod) {
-        let has_run = pod.is_running() || pod.exit().is_some_and(|exit| exit.code.is_some() && !exit.is_hopeless);
+        let has_run =
+            pod.is_running() || pod.exit().is_some_and(|exit| exit.code.is_some() && !exit.is_hopeless);
         if has_run && !self.logs.contains_key(&pod.uid) {
             self.logs.insert(pod.uid.clone(), Some(PodLog::new(pod)));
         }

@@ -121,7 +121,8 @@ impl Manifests<'_> {
             "template": self.pod(node)?,
         });
         if node == NodeName::Scheduler && self.job.resilience.is_some() {
-            let verdict = json!({"containerName": CONTAINER, "operator": "NotIn", "values": Vec::from_iter(KILLED)});
+            let verdict =
+                json!({"containerName": CONTAINER, "operator": "NotIn", "values": Vec::from_iter(KILLED)});
             spec["podFailurePolicy"] = json!({"rules": [{"action": "FailJob", "onExitCodes": verdict}]});
         }
         let metadata = self.metadata(&job_name(self.name, node));

@@ -45,7 +45,8 @@ pub struct KubernetesLauncher<'a> {
 /// Random hexadecimal digits, two for each of `N` bytes.
 fn random_text<const N: usize>() -> Result<String> {
     let mut bytes = [0u8; N];
-    getrandom::fill(&mut bytes).map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
     Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
 }
 

@@ -39,7 +39,13 @@ pub struct Monitor<'a> {
 }
 
 impl<'a> Monitor<'a> {
-    pub fn new(job: &'a JobSpec, name: &'a str, kubectl: &'a Kubectl, selector: &'a str, signals: &'a Signals) -> Self {
+    pub fn new(
+        job: &'a JobSpec,
+        name: &'a str,
+        kubectl: &'a Kubectl,
+        selector: &'a str,
+        signals: &'a Signals,
+    ) -> Self {
         Self {
             job,
             kubectl,
@@ -87,7 +93,9 @@ impl<'a> Monitor<'a> {
         if !self.wait_until(start_timeout, has_started) {
             self.wait_until(Duration::MAX, |job| job.is_aborting() || !job.watch.is_blind());
             if !has_started(self) {
-                self.progress.fail(format!("the job did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"));
+                self.progress.fail(format!(
+                    "the job did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
+                ));
             }
         }
         self.wait_until(Duration::MAX, |job| job.is_aborting() || job.progress.have_workers_left());
@@ -110,12 +118,17 @@ impl<'a> Monitor<'a> {
             return;
         }
         let name = self.interruption.and_then(signal_name).unwrap_or_default();
-        warn(format!("got {name}; the workers get SIGTERM, and have {grace_period:?} to exit, or until Ctrl-C"));
+        warn(format!(
+            "got {name}; the workers get SIGTERM, and have {grace_period:?} to exit, or until Ctrl-C"
+        ));
         let workers = format!("{},{ROLE_LABEL}=worker", self.selector);
-        let deletion = self.kubectl.start(&["delete", "jobs", &workers, "--wait=false"], Vec::new(), |mut output| {
-            std::io::copy(&mut output, &mut std::io::sink())
-        });
-        if deletion.is_ok() && !self.wait_until(grace_period + REPORT_TIME, |job| job.is_hurried || have_left(job)) {
+        let deletion =
+            self.kubectl.start(&["delete", "jobs", &workers, "--wait=false"], Vec::new(), |mut output| {
+                std::io::copy(&mut output, &mut std::io::sink())
+            });
+        if deletion.is_ok()
+            && !self.wait_until(grace_period + REPORT_TIME, |job| job.is_hurried || have_left(job))
+        {
             warn("the grace period is over");
         }
     }
@@ -136,7 +149,10 @@ impl<'a> Monitor<'a> {
             match self.signals.next(left.min(POLL_PERIOD)) {
                 Some(SIGCHLD) | None => {}
                 Some(signal) if WARNINGS.contains(&signal) => {
-                    warn(format!("ignored {}, which Kubernetes cannot send to a pod", signal_name(signal).unwrap_or_default()));
+                    warn(format!(
+                        "ignored {}, which Kubernetes cannot send to a pod",
+                        signal_name(signal).unwrap_or_default()
+                    ));
                 }
                 Some(signal) if self.interruption.is_none() => self.interruption = Some(signal),
                 Some(signal) => self.is_hurried |= signal == SIGINT,

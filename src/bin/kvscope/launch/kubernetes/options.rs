@@ -83,7 +83,8 @@ fn parse_name(text: &str) -> Result<String, String> {
 
 fn parse_resources(text: &str) -> Result<Resources, &'static str> {
     let parse = |entry: &str| {
-        let (name, quantity) = entry.split_once('=').map(|(name, quantity)| (name.trim(), quantity.trim()))?;
+        let (name, quantity) =
+            entry.split_once('=').map(|(name, quantity)| (name.trim(), quantity.trim()))?;
         (!name.is_empty() && !quantity.is_empty()).then(|| (name.to_owned(), quantity.to_owned()))
     };
     text.split(',').map(parse).collect::<Option<_>>().ok_or("expected a list such as cpu=4,memory=16Gi")

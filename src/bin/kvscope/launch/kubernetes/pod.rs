@@ -111,7 +111,8 @@ fn has_reason(object: &Value, reasons: &[&str]) -> bool {
 
 fn read_state(status: &Value) -> PodState {
     let condition = |kind: &str, holds: &str| {
-        items(&status["conditions"]).find(|condition| condition["type"] == kind && condition["status"] == holds)
+        items(&status["conditions"])
+            .find(|condition| condition["type"] == kind && condition["status"] == holds)
     };
     let own = items(&status["containerStatuses"]).find(|container| container["name"] == CONTAINER);
     let state = own.map_or(&Value::Null, |container| &container["state"]);

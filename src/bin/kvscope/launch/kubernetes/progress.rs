@@ -120,7 +120,8 @@ impl<'a> Progress<'a> {
             };
             let loss = format!("{}{} ({})", pod.node, pod.on_host(), exit.description);
             warn(format!("lost {loss}; {action}"));
-            self.losses.push(format!("{loss} after {:.1} s, {outcome}", self.started.elapsed().as_secs_f64()));
+            self.losses
+                .push(format!("{loss} after {:.1} s, {outcome}", self.started.elapsed().as_secs_f64()));
             if pod.node.is_worker() {
                 self.last_lost_worker = Some(pod.clone());
             }
@@ -135,7 +136,9 @@ impl<'a> Progress<'a> {
             NodeName::Scheduler => exit.is_killed(),
             _ => exit.code != Some(0),
         };
-        pod.exit().is_some_and(has_failed) && pod.predecessors < replacements(self.job, pod.node) && !self.is_approved()
+        pod.exit().is_some_and(has_failed)
+            && pod.predecessors < replacements(self.job, pod.node)
+            && !self.is_approved()
     }
 
     /// Takes the list of the job's Jobs. A deleted one replaces no pod, so we would wait for ever.
@@ -156,7 +159,8 @@ impl<'a> Progress<'a> {
     pub fn note_events(&mut self, list: &Value) {
         let mut events: Vec<&Value> = items(&list["items"]).collect();
         events.sort_by_key(|event| event["lastTimestamp"].as_str());
-        let warning = |event: &Value| Some((event["involvedObject"]["uid"].as_str()?.to_owned(), explanation(event)?));
+        let warning =
+            |event: &Value| Some((event["involvedObject"]["uid"].as_str()?.to_owned(), explanation(event)?));
         self.warnings = events.into_iter().filter_map(warning).collect();
     }
 
@@ -172,7 +176,9 @@ impl<'a> Progress<'a> {
     /// What keeps a node from starting, as far as Kubernetes has said.
     fn obstacle(&self, node: NodeName) -> Option<&String> {
         match self.pod_of(node) {
-            Some(Pod { state: PodState::Waiting(obstacle), uid, .. }) => obstacle.as_ref().or(self.warnings.get(uid)),
+            Some(Pod { state: PodState::Waiting(obstacle), uid, .. }) => {
+                obstacle.as_ref().or(self.warnings.get(uid))
+            }
             _ => self.warnings.get(self.jobs.get(node.role())?).filter(|_| self.is_awaited(node)),
         }
     }
@@ -217,11 +223,14 @@ impl<'a> Progress<'a> {
 
     /// What to say of the job's failure, and the status to exit with. It is asked once the job is over.
     pub fn failure(&self) -> Option<(String, u8)> {
-        let finished = self.job.workers().filter(|&node| self.pod_of(node).is_some_and(|pod| pod.code() == Some(0)));
+        let finished =
+            self.job.workers().filter(|&node| self.pod_of(node).is_some_and(|pod| pod.code() == Some(0)));
         let minimum = self.job.resilience.and_then(|limits| limits.min_workers).unwrap_or(self.job.workers);
         let is_short = finished.count() < if self.is_approved() { 1 } else { minimum.into() };
         let blamed = self.failures.iter().min_by_key(|pod| blame_order(pod.node, pod.code()));
-        let Some(pod) = blamed.or(self.last_lost_worker.as_ref().filter(|_| is_short && self.error.is_none())) else {
+        let Some(pod) =
+            blamed.or(self.last_lost_worker.as_ref().filter(|_| is_short && self.error.is_none()))
+        else {
             return self.error.clone().map(|error| (error, 1));
         };
         let message = format!("{} failed{} ({})", pod.node, pod.on_host(), pod.exit()?.description);

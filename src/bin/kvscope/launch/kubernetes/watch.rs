@@ -73,10 +73,14 @@ impl<'a> PodWatch<'a> {
     fn advance(&mut self) -> Result<()> {
         match &mut self.phase {
             WatchPhase::PausedUntil(time) if *time > Instant::now() => {}
-            WatchPhase::PausedUntil(_) => self.phase = WatchPhase::Listing(get(self.kubectl, "pods", self.selector)?),
+            WatchPhase::PausedUntil(_) => {
+                self.phase = WatchPhase::Listing(get(self.kubectl, "pods", self.selector)?)
+            }
             WatchPhase::Listing(call) => {
                 if let Some(list) = call.poll().transpose()? {
-                    self.sender.send(PodChange::Listed(items(&list["items"]).filter_map(Pod::read).collect())).ok();
+                    self.sender
+                        .send(PodChange::Listed(items(&list["items"]).filter_map(Pod::read).collect()))
+                        .ok();
                     self.phase = WatchPhase::Watching(self.watch()?);
                 }
             }
