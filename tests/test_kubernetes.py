@@ -1,5 +1,6 @@
 """`kvscope launch --launcher kubernetes` against a real control plane, with a stand-in for the kubelet."""
 
+import contextlib
 import json
 import os
 import re
@@ -34,15 +35,16 @@ while not counts[1]:
 store.close()
 """
 SAVER = """
-import signal, sys, threading, numpy, kvscope
-stopped = threading.Event()
-signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+import signal, time, numpy, kvscope
+stopped = []
+signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
 store = kvscope.kv.create("dist_sync")
 store.init(0, numpy.ones(2))
 print("training", flush=True)
-stopped.wait()
-store.barrier()
-store.save(f"saved{store.rank}") if store.rank == 0 else None
+while not stopped:
+    time.sleep(0.02)
+if store.rank == 0:
+    store.save("saved")
 store.barrier()
 """
 
@@ -73,8 +75,12 @@ class Launch:
             assert len(re.findall(pattern, self.output)) >= times, self.output[-5000:]
 
     def children(self):
-        pid = self.process.pid
-        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        """The command line of each, by its id."""
+        pid, found = self.process.pid, {}
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found[int(child)] = Path(f"/proc/{child}/cmdline").read_text()
+        return found
 
     def finish(self, status):
         """Waits for this status, checks that nothing of the job is left, and returns the output."""
@@ -113,9 +119,10 @@ def lose_a_server_and_the_scheduler(kubelet):
     job = counting_job(kubelet, "copies", "--replicas=2", "--replace=1", "--env=KVSCOPE_LOG=info")
     kubelet.running("copies-server-0").signal(signal.SIGKILL)
     kubelet.running("copies-scheduler-0").signal(signal.SIGKILL)
-    job.await_output("lost", 2)
+    job.await_output("kvscope: lost", 2)
     for child in job.children():
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
     server, scheduler = (kubelet.running(f"copies-{role}-0", 1) for role in ("server", "scheduler"))
     assert server.variables["KVSCOPE_REPLACEMENT"] == "1"
 
@@ -154,10 +161,13 @@ def recoveries(kubelet):
 @pytest.mark.usefixtures("recoveries")
 def test_the_demo_trains_in_pods_whose_names_resolve_late(kubelet):
     resources = ["--gpus=1", "--worker-resources=cpu=2,memory=1Gi", "--server-resources=memory=2Gi"]
-    output = Launch(kubelet, "digits", "-n2", *resources, "./train").finish(0)
+    kubelet.unpublished.add("digits")
+    job = Launch(kubelet, "digits", "-n2", *resources, "./train")
+    job.await_output('cannot resolve the host "digits-scheduler-0.digits"', 4)
+    kubelet.unpublished.clear()
+    output = job.finish(0)
     assert float(re.findall(r"\[worker0\] held-out accuracy: ([\d.]+)%", output)[0]) >= 95
     assert re.findall(r"\[worker0\] epoch +(\d+)", output) == [str(epoch) for epoch in range(1, 21)]
-    assert 'cannot resolve the host "digits-scheduler-0.digits"' in output
     pods = {
         pod.stored["spec"]["hostname"]: pod for pod in kubelet.pods.values() if pod.name.startswith("digits")
     }
@@ -193,63 +203,61 @@ def test_text_stays_text_and_workers_get_pytorchs_variables(kubelet):
     assert "(own)" not in json.dumps(server.stored)
 
 
+def test_a_failure_gives_its_status_and_may_be_restarted(kubelet):
+    script = "import os, kvscope; store = kvscope.kv.create('dist_sync'); store.barrier()\n"
+    script += "os._exit(7 + int(os.environ['KVSCOPE_RESTART'])) if store.rank else store.barrier()"
+    output = Launch(kubelet, "status", "-n2", "-s1", "--restarts=1", sys.executable, "-c", script).finish(8)
+    assert "worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)" in output
+    assert output.count("[scheduler] kvscope: the job lost worker1") == 2
+
+
 @pytest.fixture(scope="module")
-def failures(kubelet, tmp_path_factory):
-    """Jobs that fail, each in its own way, side by side."""
+def stuck(kubelet, tmp_path_factory):
+    """Jobs that cannot start, each for a reason of its own, side by side."""
     patch = tmp_path_factory.mktemp("patch") / "patch.yaml"
     patch.write_text("spec:\n  serviceAccountName: nobody\n")
-    fail = "import os, kvscope; store = kvscope.kv.create('dist_sync'); store.barrier()\n"
-    fail += "os._exit(7) if store.rank else store.barrier()"
-    hasty = "--env=KVSCOPE_CONNECT_TIMEOUT=1"
-    return {
-        job.name: job
-        for job in (
-            Launch(kubelet, "status", "-n2", "-s1", "--restarts=1", sys.executable, "-c", fail),
-            Launch(kubelet, "pull", "-n1", hasty, "./train", image="absent"),
-            Launch(kubelet, "invalid", "-n1", "./train", image="Not An Image"),
-            Launch(kubelet, "gpus", "-n2", "-s1", "--gpus=9", hasty, "./train"),
-            Launch(kubelet, "program", "-n1", "--min-workers=1", "--replace=5", hasty, "./absent"),
-            Launch(kubelet, "account", "-n1", f"--worker-patch={patch}", "./train"),
-            Launch(kubelet, "quantity", "-n1", "--worker-resources=cpu=many", "./train"),
-        )
-    }
+    jobs = (
+        Launch(kubelet, "quantity", "-n1", "--worker-resources=cpu=many", "./train"),
+        Launch(kubelet, "invalid", "-n1", "./train", image="Not An Image"),
+        Launch(kubelet, "late", "-n1", "--env=KVSCOPE_CONNECT_TIMEOUT=0.5", "./train", image="absent"),
+        Launch(kubelet, "program", "-n1", "--min-workers=1", "--replace=5", "./absent"),
+        Launch(kubelet, "pull", "-n1", "./train", image="absent"),
+        Launch(kubelet, "gpus", "-n2", "-s1", "--gpus=9", "./train"),
+        Launch(kubelet, "account", "-n1", f"--worker-patch={patch}", "./train"),
+    )
+    return {job.name: job for job in jobs}
+
+
+def test_what_holds_pods_up_is_said_at_once_and_again_at_the_end(kubelet, stuck):
+    pull, gpus, account = (stuck[name] for name in ("pull", "gpus", "account"))
+    pull.await_output("scheduler cannot start yet: ErrImagePull: no image absent")
+    pull.process.terminate()
+    gpus.await_output("worker0 cannot start yet: Unschedulable: .* Insufficient nvidia.com/gpu")
+    account.await_output('worker0 cannot start yet: FailedCreate: .*serviceaccount "nobody" not found')
+    kubelet.running("gpus-scheduler-0").signal(signal.SIGKILL)
+    kubelet.plane.kubectl("delete", "job", "account-worker", "--wait=false")
+    pull.finish(128 + signal.SIGTERM)
+    assert re.search(r"worker0 (and 1 more )?never started: Unschedulable", gpus.finish(137))
+    assert "kvscope: the Job account-worker has been deleted" in account.finish(1)
 
 
 @pytest.mark.parametrize(
     ("name", "status", "said"),
     [
-        ("pull", 1, "scheduler and 2 more never started: ErrImagePull: no image absent"),
-        ("invalid", 1, "failed on machine1 (InvalidImageName: no image Not An Image)"),
-        (
-            "gpus",
-            1,
-            "worker0 and 1 more never started: Unschedulable: 0/1 nodes are available: 1 Insufficient nvidia",
-        ),
-        ("program", 128, "worker0 failed on machine1 (exit status: 128, StartError: ./absent: executable"),
         ("quantity", 1, "kvscope: cannot create the job: "),
-        (
-            "status",
-            7,
-            "kvscope: worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)",
-        ),
+        ("invalid", 1, "failed on machine1 (InvalidImageName: no image Not An Image)"),
+        ("late", 1, "did not start within 500ms (KVSCOPE_CONNECT_TIMEOUT)"),
+        ("program", 128, "worker0 failed on machine1 (exit status: 128, StartError: ./absent: executable"),
     ],
 )
-def test_a_failure_is_explained_and_cleaned_up(failures, name, status, said):
-    assert said in failures[name].finish(status)
-
-
-def test_pods_that_are_never_made_are_explained_and_a_deleted_job_ends_the_wait(kubelet, failures):
-    job = failures["account"]
-    job.await_output('worker0 cannot start yet: FailedCreate: .*serviceaccount "nobody" not found')
-    kubelet.plane.kubectl("delete", "job", "account-worker", "--wait=false")
-    job.await_output("the Job account-worker has been deleted")
-    job.finish(1)
+def test_a_job_that_cannot_start_is_explained_and_cleaned_up(stuck, name, status, said):
+    assert said in stuck[name].finish(status)
 
 
 def test_ctrl_c_lets_the_workers_save_and_a_namesake_does_no_harm(kubelet):
     job = Launch(kubelet, "saver", "-n2", "-s1", "--grace-period=600", sys.executable, "-c", SAVER)
     job.await_output("training", 2)
-    commands = [Path(f"/proc/{child}/cmdline").read_text() for child in job.children()]
+    commands = job.children().values()
     assert any("logs" in command for command in commands)
     assert kubelet.running("saver-worker-0").variables["KVSCOPE_TOKEN"] not in "".join(commands)
     namesake = Launch(kubelet, "saver", "-n1", "./train")
@@ -258,7 +266,7 @@ def test_ctrl_c_lets_the_workers_save_and_a_namesake_does_no_harm(kubelet):
     assert len(kubelet.plane.objects("saver")) == 9
     os.killpg(job.process.pid, signal.SIGINT)
     job.finish(128 + signal.SIGINT)
-    assert (kubelet.directory / "saved0").exists()
+    assert (kubelet.directory / "saved").exists()
 
 
 def test_the_page_works_as_written(kubelet):

@@ -29,7 +29,7 @@ from .kubernetes import ControlPlane, Object
 MACHINE = "machine1"
 IMAGE = "registry.example.com/train:1"
 CAPACITY = {"cpu": "64", "memory": "512Gi", "nvidia.com/gpu": "8", "pods": "100"}
-NAME_DELAY_SECONDS = 0.5
+NAME_DELAY_SECONDS = 0.2
 SERVICE_LABEL = "kubernetes.io/service-name"
 
 
@@ -75,6 +75,8 @@ class Kubelet(Hosts):
         super().__init__([])
         self.plane, self.directory = plane, directory
         self.pods: dict[str, Pod] = {}
+        # The Services whose names are held back.
+        self.unpublished: set[str] = set()
         self._names = plane.directory / "hosts"
         self._with_names = with_names(self._names)
         self._lock = threading.Lock()
@@ -224,8 +226,9 @@ class Kubelet(Hosts):
         while not self._is_closed:
             slices = self.plane.request("GET", "/apis/discovery.k8s.io/v1/endpointslices")["items"]
             text = "".join(
-                f"{end['addresses'][0]} {end['hostname']}.{found['metadata']['labels'][SERVICE_LABEL]}\n"
+                f"{end['addresses'][0]} {end['hostname']}.{service}\n"
                 for found in slices
+                if (service := found["metadata"]["labels"][SERVICE_LABEL]) not in self.unpublished
                 for end in found["endpoints"] or ()
                 if end["conditions"]["ready"] and "hostname" in end
             )

@@ -22,21 +22,10 @@ use crate::signals::{STOPS, Signals};
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 /// How long a call may take. With its own `--request-timeout`, kubectl would not find a pod's credentials.
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// The same after a request to stop. A second Ctrl-C should not leave the job running.
+const HURRIED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How much of kubectl's messages is kept.
 const MAX_MESSAGES: u64 = 16 << 10;
-
-/// Why a step did not end well.
-pub enum Halt {
-    Failed(Error),
-    /// By this signal.
-    Interrupted(i32),
-}
-
-impl From<Error> for Halt {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
 
 /// kubectl for one cluster and namespace.
 #[derive(Default)]
@@ -72,21 +61,26 @@ impl Kubectl {
             .map_err(|cause| Error::new(format!("cannot apply the patch {}: {cause}", file.display())))
     }
 
-    /// Runs it to its end, unless a signal asks us to stop. Its warnings are printed.
-    pub fn run(&self, what: &str, arguments: &[&str], input: String, signals: &Signals) -> Result<(), Halt> {
+    /// Runs it to its end, and prints its warnings. A request to stop stays queued, and shortens the wait.
+    pub fn run(&self, what: &str, arguments: &[&str], input: String, signals: &Signals) -> Result<()> {
         let mut call = self.start(arguments, input.into(), read_all)?;
-        let started = Instant::now();
-        while started.elapsed() < TIMEOUT {
-            if let Some(outcome) = call.poll() {
-                outcome.map_err(|cause| Error::new(format!("cannot {what}: {cause}")))?;
-                call.messages().lines().for_each(|line| print_error(&format!("[kubectl] {line}")));
-                return Ok(());
+        let mut deadline = Instant::now() + TIMEOUT;
+        let mut stop = None;
+        let outcome = loop {
+            match call.poll() {
+                Some(outcome) => break outcome,
+                None if Instant::now() > deadline => break Err(Error::new("gave up waiting for kubectl")),
+                None => {}
             }
             if let Some(signal) = signals.next(POLL_PERIOD).filter(|signal| STOPS.contains(signal)) {
-                return Err(Halt::Interrupted(signal));
+                stop.get_or_insert(signal);
+                deadline = deadline.min(Instant::now() + HURRIED_TIMEOUT);
             }
-        }
-        Err(Error::new(format!("cannot {what}: kubectl has not finished in {TIMEOUT:?}")).into())
+        };
+        stop.map(|signal| signals.sender().send(signal));
+        outcome.map_err(|cause| Error::new(format!("cannot {what}: {cause}")))?;
+        call.messages().lines().for_each(|line| print_error(&format!("[kubectl] {line}")));
+        Ok(())
     }
 
     /// Starts it. A thread gives it the `input`, and then has `read` take its output.

@@ -125,7 +125,8 @@ impl Manifests<'_> {
                 json!({"containerName": CONTAINER, "operator": "NotIn", "values": Vec::from_iter(KILLED)});
             spec["podFailurePolicy"] = json!({"rules": [{"action": "FailJob", "onExitCodes": verdict}]});
         }
-        let metadata = self.metadata(&job_name(self.name, node));
+        let mut metadata = self.metadata(&job_name(self.name, node));
+        metadata["labels"][ROLE_LABEL] = node.role().into();
         Ok(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}))
     }
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use kvscope::{Error, Result};
 
-use self::kubectl::{Halt, Kubectl};
+use self::kubectl::Kubectl;
 use self::manifests::{Manifests, RUN_LABEL, list};
 use self::monitor::Monitor;
 pub use self::options::KubernetesOptions;
@@ -26,11 +26,12 @@ use super::supervisor::{GRACE, JobOutcome};
 use super::variables::value_of;
 use crate::console::{print, warn};
 use crate::preemption::parse_grace_period;
-use crate::signals::Signals;
+use crate::signals::{STOPS, Signals};
 use crate::text::shell_line;
 
 const CONNECT_TIMEOUT_VARIABLE: &str = "KVSCOPE_CONNECT_TIMEOUT";
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(300);
+const ALL_KINDS: &str = "jobs,pods,services,secrets";
 /// A pod on a lost machine would be waited for for ever.
 const DELETE_TIMEOUT: &str = "--timeout=30s";
 
@@ -74,14 +75,6 @@ impl<'a> KubernetesLauncher<'a> {
 
     /// Runs the job once, and leaves nothing of it.
     pub fn run(&self, job: &JobSpec, signals: &Signals) -> Result<JobOutcome> {
-        match self.try_run(job, signals) {
-            Ok(outcome) => Ok(outcome),
-            Err(Halt::Interrupted(signal)) => Ok(JobOutcome::Interrupted(signal)),
-            Err(Halt::Failed(error)) => Err(error),
-        }
-    }
-
-    fn try_run(&self, job: &JobSpec, signals: &Signals) -> Result<JobOutcome, Halt> {
         let start_timeout = start_timeout(job)?;
         let run = random_text::<8>()?;
         let manifests = self.manifests(job, Some(&run));
@@ -90,27 +83,29 @@ impl<'a> KubernetesLauncher<'a> {
         let current = Kubectl::new(self.options.context.as_deref(), self.options.namespace.as_deref())?;
         let kubectl = self.kubectl.get_or_init(|| current);
         let selector = format!("--selector={RUN_LABEL}={run}");
-        let check = ["get", "pods,jobs,services,secrets", &selector, "--output=name"];
+        let check = ["get", ALL_KINDS, &selector, "--output=name"];
         kubectl.run("use the cluster", &check, String::new(), signals)?;
+        if let Some(signal) = std::iter::from_fn(|| signals.next(Duration::ZERO)).find(|signal| STOPS.contains(signal)) {
+            return Ok(JobOutcome::Interrupted(signal));
+        }
 
         let create = |batch| kubectl.run("create the job", &["create", "--filename=-"], batch, signals);
         let outcome = batches.into_iter().try_for_each(create).map(|()| {
             warn(format!("created the job {}", self.name));
             Monitor::new(job, &self.name, kubectl, &selector, signals).wait(start_timeout)
         });
-        let Err(halt) = delete(kubectl, &selector, signals) else { return outcome };
-        if let Halt::Failed(cause) = &halt {
+        if let Err(cause) = delete(kubectl, &selector, signals) {
+            let mut words = vec!["delete", ALL_KINDS, &selector];
+            words.extend(kubectl.target.iter().map(String::as_str));
             warn(cause);
+            warn(format!("some of the job may be left; to delete it: kubectl {}", shell_line(&words).display()));
         }
-        let mut words = vec!["delete", "jobs,pods,services,secrets", &selector];
-        words.extend(kubectl.target.iter().map(String::as_str));
-        warn(format!("some of the job may be left; to delete it: kubectl {}", shell_line(&words).display()));
-        if let Halt::Interrupted(signal) = halt { Err(Halt::Interrupted(signal)) } else { outcome }
+        outcome
     }
 }
 
 /// Deletes a job's objects, and waits until its pods have gone.
-fn delete(kubectl: &Kubectl, selector: &str, signals: &Signals) -> Result<(), Halt> {
+fn delete(kubectl: &Kubectl, selector: &str, signals: &Signals) -> Result<()> {
     let objects = ["delete", "jobs,services,secrets", selector, "--wait=false"];
     kubectl.run("delete the job", &objects, String::new(), signals)?;
     // The scheduler and the servers would take their whole grace period.

@@ -122,13 +122,10 @@ impl<'a> Monitor<'a> {
             "got {name}; the workers get SIGTERM, and have {grace_period:?} to exit, or until Ctrl-C"
         ));
         let workers = format!("{},{ROLE_LABEL}=worker", self.selector);
-        let deletion =
-            self.kubectl.start(&["delete", "jobs", &workers, "--wait=false"], Vec::new(), |mut output| {
-                std::io::copy(&mut output, &mut std::io::sink())
-            });
-        if deletion.is_ok()
-            && !self.wait_until(grace_period + REPORT_TIME, |job| job.is_hurried || have_left(job))
-        {
+        let deletion = ["delete", "jobs", &workers, "--wait=false"];
+        if let Err(cause) = self.kubectl.run("stop the workers", &deletion, String::new(), self.signals) {
+            warn(cause);
+        } else if !self.wait_until(grace_period + REPORT_TIME, |job| job.is_hurried || have_left(job)) {
             warn("the grace period is over");
         }
     }

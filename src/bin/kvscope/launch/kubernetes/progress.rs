@@ -239,10 +239,14 @@ impl<'a> Progress<'a> {
 
     /// A line for each obstacle that has kept nodes from ever starting.
     pub fn unstarted(&self) -> Vec<String> {
+        // After any other status than 1, the nodes may only not have had the time.
+        let may_be_timeout = self.failures.iter().all(|pod| pod.code() == Some(1));
+        let unknown = may_be_timeout.then_some("Kubernetes has given no reason");
         let mut nodes = BTreeMap::<&str, Vec<NodeName>>::new();
         for node in self.nodes().filter(|&node| self.pod_of(node).is_none_or(|pod| pod.is_waiting())) {
-            let obstacle = self.obstacle(node).map_or("Kubernetes has given no reason", String::as_str);
-            nodes.entry(obstacle).or_default().push(node);
+            if let Some(obstacle) = self.obstacle(node).map(String::as_str).or(unknown) {
+                nodes.entry(obstacle).or_default().push(node);
+            }
         }
         let describe = |(obstacle, nodes): (&str, Vec<NodeName>)| match nodes.len() - 1 {
             0 => format!("{} never started: {obstacle}", nodes[0]),
