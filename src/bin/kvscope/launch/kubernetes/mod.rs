@@ -85,7 +85,9 @@ impl<'a> KubernetesLauncher<'a> {
         let selector = format!("--selector={RUN_LABEL}={run}");
         let check = ["get", ALL_KINDS, &selector, "--output=name"];
         kubectl.run("use the cluster", &check, String::new(), signals)?;
-        if let Some(signal) = std::iter::from_fn(|| signals.next(Duration::ZERO)).find(|signal| STOPS.contains(signal)) {
+        if let Some(signal) =
+            std::iter::from_fn(|| signals.next(Duration::ZERO)).find(|signal| STOPS.contains(signal))
+        {
             return Ok(JobOutcome::Interrupted(signal));
         }
 
@@ -98,7 +100,10 @@ impl<'a> KubernetesLauncher<'a> {
             let mut words = vec!["delete", ALL_KINDS, &selector];
             words.extend(kubectl.target.iter().map(String::as_str));
             warn(cause);
-            warn(format!("some of the job may be left; to delete it: kubectl {}", shell_line(&words).display()));
+            warn(format!(
+                "some of the job may be left; to delete it: kubectl {}",
+                shell_line(&words).display()
+            ));
         }
         outcome
     }
