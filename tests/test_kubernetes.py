@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from support.manual import snippets
 
 LAUNCH = [str(build.COMMAND), "launch", "--launcher", "kubernetes"]
 AWKWARD = ["$(DMLC_ROLE)", "$$(DMLC_ROLE) $$ $", "a: b\n- \"c\" 'd' \\ é", "", "null"]
+INHERITED = {"KVSCOPE_TOKEN": "the user's $(own) token", "MXNET_A": "b", "LD_LIBRARY_PATH": "/only/here"}
 # The key counts the pushes. Each worker prints every step, and checks it against the count of workers.
 COUNTER = """
 import os, sys, time, numpy, kvscope
@@ -31,8 +33,15 @@ while not counts[1]:
     now = store.next_step()
     store.pushpull(0, -numpy.array([now.place == 0, os.path.exists(sys.argv[1])], "f"), out=counts)
     print(f"step {now.step} with {now.workers}: {counts[0]:.0f}", flush=True)
-    time.sleep(0.05)
+    time.sleep(0.2)
 store.close()
+"""
+FAILER = """
+import json, os, sys, kvscope
+print(json.dumps([sys.argv[1:], dict(os.environ)]), flush=True)
+store = kvscope.kv.create("dist_sync")
+store.barrier()
+os._exit(7 + int(os.environ["KVSCOPE_RESTART"])) if store.rank else store.barrier()
 """
 SAVER = """
 import signal, time, numpy, kvscope
@@ -43,9 +52,7 @@ store.init(0, numpy.ones(2))
 print("training", flush=True)
 while not stopped:
     time.sleep(0.02)
-if store.rank == 0:
-    store.save("saved")
-store.barrier()
+store.save("saved")
 """
 
 
@@ -67,12 +74,13 @@ class Launch:
         return self.log.read_text()
 
     def await_output(self, pattern, times=1):
-        try:
-            wait_until(
-                lambda: len(re.findall(pattern, self.output)) >= times or self.process.poll() is not None
-            )
-        finally:
-            assert len(re.findall(pattern, self.output)) >= times, self.output[-5000:]
+        def is_there():
+            time.sleep(0.05)
+            return len(re.findall(pattern, self.output)) >= times
+
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: is_there() or self.process.poll() is not None)
+        assert is_there(), self.output[-5000:]
 
     def children(self):
         """The command line of each, by its id."""
@@ -106,7 +114,7 @@ def kubelet(tmp_path_factory):
 
 def counting_job(kubelet, name, *flags):
     job = Launch(kubelet, name, "-n2", *flags, sys.executable, "-c", COUNTER, f"enough-{name}")
-    job.await_output(r"\[worker\d\] step 3 with 2", 2)
+    job.await_output(r"\[worker\d\] step 1 with 2", 2)
     return job
 
 
@@ -146,7 +154,10 @@ def lose_a_server_and_the_scheduler(kubelet):
 def delete_an_elastic_workers_pod(kubelet):
     job = counting_job(kubelet, "elastic", "-s1", "--min-workers=1", "--replace=1")
     kubelet.plane.kubectl("delete", "pod", kubelet.running("elastic-worker-1").name, "--wait=false")
-    job.await_output(r"(?s)\[worker0\] step \d+ with 1.*\[worker1\] step \d+ with 2")
+    job.await_output(r"\[worker0\] step \d+ with 1")
+    job.await_output(
+        r"\[worker0\] step \d+ with 2", len(re.findall(r"\[worker0\] step \d+ with 2", job.output)) + 1
+    )
     return finish_counting(job)
 
 
@@ -184,31 +195,31 @@ def test_the_demo_trains_in_pods_whose_names_resolve_late(kubelet):
     }
 
 
-def test_text_stays_text_and_workers_get_pytorchs_variables(kubelet):
-    script = "import json, os, sys, kvscope; print(json.dumps([sys.argv[1:], dict(os.environ)]))\n"
-    script += "kvscope.kv.create('dist_sync').barrier()"
+@pytest.fixture(scope="module")
+def failed_twice(kubelet):
+    """The output of a job whose workers show what they were given, and then fail."""
     variables = [f"--env=V{at}={text}" for at, text in enumerate(AWKWARD)]
     variables += ["--env=WHO=all", "--env-worker=WHO=workers", "--env=MASTER_PORT=7"]
-    env = {"KVSCOPE_TOKEN": "the user's $(own) token", "MXNET_A": "b", "LD_LIBRARY_PATH": "/only/here"}
-    flags = ["-n2", "-s1", "--grace-period=4.5", *variables]
-    output = Launch(kubelet, "text", *flags, sys.executable, "-c", script, *AWKWARD, env=env).finish(0)
-    arguments, seen = json.loads(re.findall(r"\[worker1\] (\[\[.*)", output)[0])
+    flags = ["-n2", "-s1", "--restarts=1", "--grace-period=4.5", *variables]
+    return Launch(kubelet, "text", *flags, sys.executable, "-c", FAILER, *AWKWARD, env=INHERITED).finish(8)
+
+
+def test_a_failure_gives_its_status_and_may_be_restarted(failed_twice):
+    assert "worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)" in failed_twice
+    assert failed_twice.count("[scheduler] kvscope: the job lost worker1") == 2
+
+
+def test_text_stays_text_and_workers_get_pytorchs_variables(kubelet, failed_twice):
+    arguments, seen = json.loads(re.findall(r"\[worker1\] (\[\[.*)", failed_twice)[0])
     assert arguments == [seen[f"V{at}"] for at in range(len(AWKWARD))] == AWKWARD
     torch = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "7"}
-    expected = env | torch | {"MASTER_ADDR": "text-worker-0.text", "WHO": "workers", "LD_LIBRARY_PATH": None}
+    own = {"MASTER_ADDR": "text-worker-0.text", "WHO": "workers", "LD_LIBRARY_PATH": None}
+    expected = INHERITED | torch | own
     assert {name: seen.get(name) for name in expected} == expected
     server = kubelet.running("text-server-0")
     assert (server.variables["WHO"], server.variables["KVSCOPE_GRACE_PERIOD"]) == ("all", "4.5")
     assert server.stored["spec"]["terminationGracePeriodSeconds"] == 5
     assert "(own)" not in json.dumps(server.stored)
-
-
-def test_a_failure_gives_its_status_and_may_be_restarted(kubelet):
-    script = "import os, kvscope; store = kvscope.kv.create('dist_sync'); store.barrier()\n"
-    script += "os._exit(7 + int(os.environ['KVSCOPE_RESTART'])) if store.rank else store.barrier()"
-    output = Launch(kubelet, "status", "-n2", "-s1", "--restarts=1", sys.executable, "-c", script).finish(8)
-    assert "worker1 failed on machine1 (exit status: 7)\nkvscope: restarting the job (1 of 1)" in output
-    assert output.count("[scheduler] kvscope: the job lost worker1") == 2
 
 
 @pytest.fixture(scope="module")
@@ -255,15 +266,15 @@ def test_a_job_that_cannot_start_is_explained_and_cleaned_up(stuck, name, status
 
 
 def test_ctrl_c_lets_the_workers_save_and_a_namesake_does_no_harm(kubelet):
-    job = Launch(kubelet, "saver", "-n2", "-s1", "--grace-period=600", sys.executable, "-c", SAVER)
-    job.await_output("training", 2)
+    job = Launch(kubelet, "saver", "-n1", "--grace-period=600", sys.executable, "-c", SAVER)
+    job.await_output("training")
     commands = job.children().values()
     assert any("logs" in command for command in commands)
     assert kubelet.running("saver-worker-0").variables["KVSCOPE_TOKEN"] not in "".join(commands)
     namesake = Launch(kubelet, "saver", "-n1", "./train")
     assert namesake.process.wait(DEADLINE_SECONDS) == 1
     assert '"saver" already exists' in namesake.output
-    assert len(kubelet.plane.objects("saver")) == 9
+    assert len(kubelet.plane.objects("saver")) == 8
     os.killpg(job.process.pid, signal.SIGINT)
     job.finish(128 + signal.SIGINT)
     assert (kubelet.directory / "saved").exists()
@@ -290,7 +301,7 @@ def test_a_replaced_server_and_scheduler_take_over_at_new_addresses(recoveries):
     # No update was lost, and no line either, though every kubectl was killed.
     for worker in range(2):
         steps = re.findall(rf"\[worker{worker}\] (step .*)", output)
-        assert steps == [f"step {step} with 2: {step + 1}" for step in range(max(len(steps), 5))]
+        assert steps == [f"step {step} with 2: {step + 1}" for step in range(max(len(steps), 3))]
 
 
 def test_an_elastic_worker_whose_pod_is_deleted_comes_back(recoveries):

@@ -29,7 +29,8 @@ from .kubernetes import ControlPlane, Object
 MACHINE = "machine1"
 IMAGE = "registry.example.com/train:1"
 CAPACITY = {"cpu": "64", "memory": "512Gi", "nvidia.com/gpu": "8", "pods": "100"}
-NAME_DELAY_SECONDS = 0.2
+NAME_DELAY_SECONDS = 0.3
+POLL_SECONDS = 0.1
 SERVICE_LABEL = "kubernetes.io/service-name"
 
 
@@ -153,7 +154,7 @@ class Kubelet(Hosts):
             reason = "ErrImagePull" if image.islower() else "InvalidImageName"
             self._report(pod, "Pending", {"waiting": {"reason": reason, "message": f"no image {image}"}})
         while pod.deadline is None and not self._is_closed:
-            time.sleep(0.02)
+            time.sleep(POLL_SECONDS)
         self.plane.request("DELETE", f"{pod.namespace}/pods/{pod.name}?gracePeriodSeconds=0")
 
     def _read_variables(self, pod: Pod) -> None:
@@ -219,7 +220,7 @@ class Kubelet(Hosts):
 
     def _kill_when_due(self, pod: Pod) -> None:
         while not pod.has_ended and time.monotonic() < (pod.deadline or float("inf")):
-            time.sleep(0.02)
+            time.sleep(POLL_SECONDS)
         pod.signal(signal.SIGKILL)
 
     def _publish_names(self) -> None:
@@ -250,7 +251,7 @@ class Kubelet(Hosts):
                 since = query.get("sinceTime", "").removesuffix("Z")
                 for at in itertools.count():
                     while at == len(pod.log) and "follow" in query and not pod.has_ended:
-                        time.sleep(0.02)
+                        time.sleep(POLL_SECONDS)
                     if at == len(pod.log):
                         return
                     written, line = pod.log[at]

@@ -10,6 +10,7 @@ import os
 import secrets
 import ssl
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ class ControlPlane(contextlib.ExitStack):
         }
         path = f"{PROGRAMS}:{build.RELEASE}:{os.environ['PATH']}"
         self.env = inherited | {"HOME": str(directory), "KUBECONFIG": str(self.kubeconfig), "PATH": path}
+        # Go's programs otherwise spend much of their short lives collecting garbage.
+        self.env["GOGC"] = "400"
         with contextlib.ExitStack() as undo:
             undo.push(self)
             self.port, *etcd_ports = self.enter_context(reserved_ports(3))
@@ -121,6 +124,8 @@ class ControlPlane(contextlib.ExitStack):
     def _has(self, path: str) -> bool:
         for program, daemon in self._daemons.items():
             assert daemon.poll() is None, (self.directory / f"{program}.log").read_text()[-3000:]
+        # Each request costs a TLS handshake.
+        time.sleep(0.1)
         with contextlib.suppress(OSError), self._open("GET", path) as response:
             return response.status == http.HTTPStatus.OK
         return False
@@ -132,7 +137,7 @@ class ControlPlane(contextlib.ExitStack):
         with contextlib.closing(
             http.client.HTTPSConnection(LOOPBACK, self.port, context=self._tls)
         ) as connection:
-            connection.request(method, path, body and json.dumps(body), headers)
+            connection.request(method, path, json.dumps(body) if body else None, headers)
             yield connection.getresponse()
 
     def request(self, method: str, path: str, body: Object | None = None) -> Object:

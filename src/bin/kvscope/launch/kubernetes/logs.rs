@@ -13,7 +13,8 @@ use super::manifests::CONTAINER;
 use super::pod::Pod;
 use crate::console::{LabelledOutput, OutputStream, warn};
 
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// The pause before another stream doubles with each failure in a row, from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 /// How often to ask for the rest of an ended pod's log.
 const LAST_ATTEMPTS: u32 = 2;
 const MAX_TIMESTAMP: u64 = 64;
@@ -87,7 +88,8 @@ struct PodLog {
     stream: Option<(Call<()>, bool)>,
     paused_until: Instant,
     last_attempts: u32,
-    has_complained: bool,
+    /// The pause after the last stream, if that one failed.
+    failure_pause: Option<Duration>,
 }
 
 impl PodLog {
@@ -98,7 +100,7 @@ impl PodLog {
             stream: None,
             paused_until: Instant::now(),
             last_attempts: 0,
-            has_complained: false,
+            failure_pause: None,
         }
     }
 
@@ -114,13 +116,14 @@ impl PodLog {
         };
         let Some(outcome) = outcome else { return false };
         self.stream = None;
-        self.paused_until = Instant::now() + RETRY_PAUSE;
         self.last_attempts += u32::from(is_last);
         // A deleted pod's log goes with it.
-        if let (Err(cause), false) = (&outcome, pod.is_deleted || self.has_complained) {
-            self.has_complained = true;
-            warn(format!("cannot read the log of {}: {cause}", pod.node));
+        if let (Err(cause), None, false) = (&outcome, self.failure_pause, pod.is_deleted) {
+            warn(format!("cannot read the log of {}: {cause}; trying again", pod.node));
         }
+        let pause = self.failure_pause.map_or(PAUSES[0], |pause| PAUSES[1].min(2 * pause));
+        self.failure_pause = outcome.is_err().then_some(pause);
+        self.paused_until = Instant::now() + self.failure_pause.unwrap_or(PAUSES[0]);
         let is_over = is_last && (outcome.is_ok() || pod.is_deleted || self.last_attempts == LAST_ATTEMPTS);
         if is_over {
             self.printer.lock().1.write(&[]);

@@ -73,7 +73,8 @@ impl<'a> Monitor<'a> {
         }
         let earlier = self.interruption;
         self.wait_until(DRAIN_TIMEOUT, |job| {
-            let is_complete = |pod: &Pod| pod.is_running() || !job.logs.is_open(pod);
+            // A pod that has no exit code still runs, or has gone with its machine.
+            let is_complete = |pod: &Pod| pod.code().is_none() || !job.logs.is_open(pod);
             job.is_hurried || job.interruption != earlier || job.progress.pods().all(is_complete)
         });
         list_losses(&self.progress.losses, self.interruption.is_none() && failure.is_none());

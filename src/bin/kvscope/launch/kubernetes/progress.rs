@@ -157,7 +157,9 @@ impl<'a> Progress<'a> {
 
     /// Takes the list of the namespace's warnings.
     pub fn note_events(&mut self, list: &Value) {
-        let mut events: Vec<&Value> = items(&list["items"]).collect();
+        // A pod says itself whether it is still unschedulable.
+        let is_news = |event: &&Value| event["reason"] != "FailedScheduling";
+        let mut events: Vec<&Value> = items(&list["items"]).filter(is_news).collect();
         events.sort_by_key(|event| event["lastTimestamp"].as_str());
         let warning =
             |event: &Value| Some((event["involvedObject"]["uid"].as_str()?.to_owned(), explanation(event)?));
