@@ -6,5 +6,5 @@ fn main() {
     // Threads and exit handlers may outlive the last `dlclose`, so the code must stay mapped.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // MXNet's own library may be in the process, with the same names. Ours must call their own.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
 }

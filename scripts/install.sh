@@ -204,11 +204,11 @@ install_kubernetes() {
 # Installs kvscope into a fresh environment, and trains with it there. It needs `python`.
 # Usage: check_with_pip VENV SOURCE [PATH]
 check_with_pip() {
-  local user=(env --chdir="$1" --unset=KVSCOPE_LIBRARY PATH="${3:-$PATH}") scripts
+  local as_user=(env --chdir="$1" --unset=KVSCOPE_LIBRARY PATH="${3:-$PATH}") scripts
   scripts=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
   "$python" -m venv --clear "$1"
-  "${user[@]}" "$1/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir "$2"
-  "${user[@]}" "$1/bin/python" -I "$scripts/../tests/support/installed.py"
+  "${as_user[@]}" "$1/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir "$2"
+  "${as_user[@]}" "$1/bin/python" -I "$scripts/../tests/support/installed.py"
   echo "pip install $2 works."
 }
 
