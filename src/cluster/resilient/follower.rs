@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::base::settings::{Role, Settings};
-use crate::base::{Error, Result, bail};
+use crate::base::{Error, ErrorKind, Result, bail};
 use crate::protocol::recovery::{BrokenLink, Join, MemberStatus, Past, Pause, Recovery, StoreStatus};
 use crate::protocol::view::{JobShape, NodeState, View};
 use crate::protocol::{Action, Address, Features, NodeId, Outbox, StoreId};
@@ -38,6 +38,8 @@ pub struct Follower {
     wants_step: bool,
     /// How many admissions there had been at its last step.
     seen_admissions: u32,
+    /// How many links to a scheduler it has had.
+    pub greetings: u64,
 }
 
 impl Follower {
@@ -59,6 +61,7 @@ impl Follower {
             allowed_steps: 0,
             wants_step: false,
             seen_admissions: 0,
+            greetings: 0,
         })
     }
 
@@ -76,6 +79,7 @@ impl Follower {
 
     /// Introduces this node on a new link to the scheduler.
     pub fn greet(&mut self, out: &mut Outbox) {
+        self.greetings += 1;
         let past = self.joined.as_ref().map(|(id, view)| Past { id: *id, job: view.job, epoch: view.epoch });
         out.send(NodeId::SCHEDULER, Recovery::Join(Join { past, ..self.join.clone() }));
         self.report(out);
@@ -158,7 +162,8 @@ impl Follower {
         };
         let is_known = self.status.broken_links.iter().any(|link| (link.peer, link.lane) == (peer, lane));
         if view.node(peer).is_some() && view.fed_on(lane).is_some() && !is_known {
-            self.status.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string() });
+            let was_silent = cause.kind() == ErrorKind::TryAgain;
+            self.status.broken_links.push(BrokenLink { peer, lane, cause: cause.to_string(), was_silent });
             self.report(out);
         }
     }

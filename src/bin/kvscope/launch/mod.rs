@@ -8,9 +8,11 @@
 mod address;
 mod agent;
 mod condition;
+mod exit;
 mod hostfile;
 mod job;
 mod kubernetes;
+mod login;
 mod node;
 mod options;
 mod ports;
