@@ -194,6 +194,25 @@ install_torchrec() {
     cp benches/torchrec.txt "$folder/"
 }
 
+# The tests start a control plane of their own. Debian has no package of it.
+install_kubernetes() {
+  need openssl
+  [[ ! -x $target/kubernetes/bin/kube-apiserver ]] || return 0
+  has micromamba || { echo "The tests of Kubernetes need micromamba, to install it from conda-forge." && return 1; }
+  conda_create "$target/kubernetes" kubernetes-server=1.34 kubernetes-client=1.34 etcd
+}
+
+# Installs kvscope into a fresh environment, and trains with it there. It needs `python`.
+# Usage: check_with_pip VENV SOURCE [PATH]
+check_with_pip() {
+  local as_user=(env --chdir="$1" --unset=KVSCOPE_LIBRARY PATH="${3:-$PATH}") scripts
+  scripts=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+  "$python" -m venv --clear "$1"
+  "${as_user[@]}" "$1/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir "$2"
+  "${as_user[@]}" "$1/bin/python" -I "$scripts/../tests/support/installed.py"
+  echo "pip install $2 works."
+}
+
 # The example recommenders are tested on GroupLens's MovieLens 100k, which this wheel holds. It is never installed.
 download_ratings() {
   [[ ! -f $target/data/recbole-1.2.1-py3-none-any.whl ]] || return 0

@@ -13,6 +13,7 @@ LONGEST = [
     "tutorials",
     "verdicts",
     "launch_clusters",
+    "kubernetes",
     "torch_backend",
     "python_torch",
     "record",

@@ -18,15 +18,17 @@ from support.cluster import DEADLINE_SECONDS, wait_until
 from support.datacenter import Datacenter, child_of
 from support.manual import COMMAND, TUTORIALS, check_session, snippets, strict_script
 
-# The tutorials and the Python package's pages have tests of their own.
+# The tutorials, and the pages on the Python package and on Kubernetes, have tests of their own.
+TESTED_ELSEWHERE = {*TUTORIALS, *build.ROOT.glob("docs/pyt*.md"), build.ROOT / "docs/kubernetes.md"}
 PAGES = [
     build.ROOT / "README.md",
-    *sorted(set(build.ROOT.glob("docs/*.md")) - {*TUTORIALS, *build.ROOT.glob("docs/pyt*.md")}),
+    *sorted(set(build.ROOT.glob("docs/*.md")) - TESTED_ELSEWHERE),
 ]
 
 # These are the test suite or parts of it, which cannot run inside itself, or its slow part.
 SUITE = re.compile(
-    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging)|cargo test|(\S+/)?pytest|ctest --test-dir target/cmake$)"
+    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging|wheel)|cargo test|(\S+/)?pytest"
+    r"|ctest --test-dir target/cmake$)"
 )
 # What is added to a long command to make it short.
 TINY = {

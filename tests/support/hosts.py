@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 ENTER = ["nsenter", "--user", "--net", "--preserve-credentials"]
@@ -19,20 +20,34 @@ while channel.recv(1):
 """
 
 
+def with_names(hosts: Path) -> list[str]:
+    """A wrapper for commands that are to know only the names in this file. It starts empty."""
+    order = hosts.with_name("nsswitch.conf")
+    hosts.write_text("")
+    order.write_text("hosts: files\n")
+    binds = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", binds, "sh", str(hosts), str(order)]
+
+
 class Hosts(contextlib.ExitStack):
     """A host for each of these nodes. Its first interface, `spare`, is down, and `cable` is in use."""
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
-        self.addresses = {name: f"10.77.0.{at}" for at, name in enumerate(names, 1)}
+        self.addresses = dict[str, str]()
         self._holders = {"switch": self._hold(["unshare", "--map-root-user", "--net"])}
         self.ip("switch", "link add hub up type bridge")
-        for name, address in self.addresses.items():
-            self._holders[name] = self._hold([*self._enter("switch"), "unshare", "--net"])
-            self.ip(name, "link add spare type bridge")
-            peer = f"peer name cable netns {self._holders[name]}"
-            self.ip("switch", f"link add {name} up master hub type veth {peer}")
-            self.ip(name, "link set lo up", f"address add {address}/24 dev cable", "link set cable up")
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        """Plugs in one more host, at the next address."""
+        address = self.addresses[name] = f"10.77.0.{len(self.addresses) + 1}"
+        self._holders[name] = self._hold([*self._enter("switch"), "unshare", "--net"])
+        self.ip(name, "link add spare type bridge")
+        peer = f"peer name cable netns {self._holders[name]}"
+        self.ip("switch", f"link add {name} up master hub type veth {peer}")
+        self.ip(name, "link set lo up", f"address add {address}/24 dev cable", "link set cable up")
 
     def _hold(self, wrapper: list[str]) -> int:
         command = [*wrapper, "sh", "-c", "echo ready && exec cat"]
@@ -57,6 +72,10 @@ class Hosts(contextlib.ExitStack):
     def cut_off(self, name: str) -> None:
         """Has the switch drop a host's packets. The host still sees a carrier."""
         self.ip("switch", f"link set {name} nomaster")
+
+    def swallow(self, name: str) -> None:
+        """Has a host answer for its address, but never accept or refuse a connection."""
+        self.ip(name, "rule add ipproto tcp blackhole")
 
     def separate(self, *names: str) -> None:
         """Has the switch drop only the packets between these hosts."""
