@@ -152,7 +152,8 @@ def lose_a_server_and_the_scheduler(kubelet):
 
 
 def delete_an_elastic_workers_pod(kubelet):
-    job = counting_job(kubelet, "elastic", "-s1", "--min-workers=1", "--replace=1")
+    job = counting_job(kubelet, "elastic", "-s1", "--min-workers=1", "--replace=1", "--tls")
+    assert kubelet.running("elastic-server-0").variables["KVSCOPE_TLS"] == "1"
     kubelet.plane.kubectl("delete", "pod", kubelet.running("elastic-worker-1").name, "--wait=false")
     job.await_output(r"\[worker0\] step \d+ with 1")
     job.await_output(

@@ -14,7 +14,7 @@ use super::hostfile::HostFile;
 use super::job::{JobSpec, Resilience};
 use super::kubernetes::KubernetesOptions;
 use super::remote::RemoteLauncher;
-use super::tls::{TLS_VARIABLE, TlsOptions};
+use super::tls::{TLS_VARIABLE, TOKEN_VARIABLE, TlsOptions};
 use super::variables::{self, Variables};
 use crate::preemption::{DEFAULT_GRACE_PERIOD, GRACE_VARIABLE, parse_grace_period};
 
@@ -203,8 +203,8 @@ impl Options {
             let misplaced = |flag| Err(Error::new(format!("{flag} works only with --launcher kubernetes")));
             return self.kubernetes.first_given().map_or(Ok(None), misplaced);
         }
-        let declines_token = self.env.concat().contains(&("KVSCOPE_TOKEN".into(), OsString::new()));
-        self.job_setting(&Vec::new(), "KVSCOPE_TOKEN")?;
+        let declines_token = self.env.concat().contains(&(TOKEN_VARIABLE.into(), OsString::new()));
+        self.job_setting(&Vec::new(), TOKEN_VARIABLE)?;
         if self.p3 && !declines_token {
             return Err(Error::new(
                 "--p3 is for stock MXNet, which cannot use the job's token; add --env KVSCOPE_TOKEN=",

@@ -13,7 +13,7 @@ use super::variables::{self, Variables};
 use crate::console::warn;
 
 pub const TLS_VARIABLE: &str = "KVSCOPE_TLS";
-const TOKEN_VARIABLE: &str = "KVSCOPE_TOKEN";
+pub const TOKEN_VARIABLE: &str = "KVSCOPE_TOKEN";
 
 /// The arguments of `kvscope launch` that are about TLS.
 #[derive(Args)]

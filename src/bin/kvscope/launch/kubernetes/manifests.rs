@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::kubectl::Kubectl;
 use super::options::{KubernetesOptions, Resources};
 use crate::launch::job::{JobSpec, NodeName, REPLACEMENT_VARIABLE};
+use crate::launch::tls::TOKEN_VARIABLE;
 
 pub const CONTAINER: &str = "node";
 pub const JOB_LABEL: &str = "kvscope/job";
@@ -31,7 +32,6 @@ const TORCH_PORT: u16 = 29500;
 /// Kubernetes doubles its pause before each, so the members would hardly wait for more.
 const SCHEDULER_RESTARTS: u32 = 10;
 const GPU_RESOURCE: &str = "nvidia.com/gpu";
-const TOKEN_VARIABLE: &str = "KVSCOPE_TOKEN";
 
 /// How many of this node's failed pods Kubernetes replaces.
 pub fn replacements(job: &JobSpec, node: NodeName) -> u32 {

@@ -23,6 +23,7 @@ use self::monitor::Monitor;
 pub use self::options::KubernetesOptions;
 use super::job::{JobSpec, NodeName};
 use super::supervisor::{GRACE, JobOutcome};
+use super::tls::random_secret;
 use super::variables::value_of;
 use crate::console::{print, warn};
 use crate::preemption::parse_grace_period;
@@ -43,12 +44,11 @@ pub struct KubernetesLauncher<'a> {
     kubectl: OnceCell<Kubectl>,
 }
 
-/// Random hexadecimal digits, two for each of `N` bytes.
-fn random_text<const N: usize>() -> Result<String> {
-    let mut bytes = [0u8; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
-    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+/// Up to 64 random hexadecimal digits.
+fn random_text(length: usize) -> Result<String> {
+    let secret =
+        random_secret().map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
+    Ok(secret[..length].to_owned())
 }
 
 impl<'a> KubernetesLauncher<'a> {
@@ -58,8 +58,8 @@ impl<'a> KubernetesLauncher<'a> {
         }
         Ok(Self {
             options,
-            name: options.name.clone().unwrap_or(format!("kvscope-{}", random_text::<4>()?)),
-            spare_token: random_text::<32>()?,
+            name: options.name.clone().unwrap_or(format!("kvscope-{}", random_text(8)?)),
+            spare_token: random_text(64)?,
             kubectl: OnceCell::new(),
         })
     }
@@ -76,7 +76,7 @@ impl<'a> KubernetesLauncher<'a> {
     /// Runs the job once, and leaves nothing of it.
     pub fn run(&self, job: &JobSpec, signals: &Signals) -> Result<JobOutcome> {
         let start_timeout = start_timeout(job)?;
-        let run = random_text::<8>()?;
+        let run = random_text(16)?;
         let manifests = self.manifests(job, Some(&run));
         // The Jobs wait for the others, so that no pod starts with another job's Secret.
         let batches = [list(&manifests.service_and_secret()?), list(&manifests.jobs()?)];
