@@ -4,7 +4,7 @@ use std::io::Read;
 
 use serde::de::IgnoredAny;
 
-use super::merge;
+use super::trace::merge;
 use crate::trace::binary::{BLOCK_HEADER_BYTES, CaptureFormat, HEADER_BYTES, JsonStream};
 
 /// The input is up to four captures, one after another. Each that opens must read as valid JSON, and together

@@ -5,6 +5,7 @@ mod http;
 mod links;
 mod recovery;
 mod tables;
+mod trace;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -13,13 +14,12 @@ pub use self::http::http;
 pub use self::links::links;
 pub use self::recovery::recovery;
 pub use self::tables::tables;
+pub use self::trace::trace;
 use crate::base::Pool;
 use crate::optimizer::{Optimizer, Spec, State, Target};
 use crate::profiler::Config;
 use crate::protocol::{Command, ProfilerCommand};
 use crate::tensor::{DType, Layout, Shape, View};
-use crate::timeline::{Input, Recording};
-use crate::trace::binary::CaptureFormat;
 
 /// A pickle that loads must update weights, and must load again from a checkpoint.
 pub fn pickle(bytes: &[u8]) {
@@ -52,28 +52,4 @@ pub fn profiler_config(bytes: &[u8]) {
     if let Ok(path) = crate::profiler::confine(&directory, &name, "rank0_") {
         assert!(path.starts_with(&directory) && path.iter().all(|part| part != ".."));
     }
-}
-
-/// Files that load, here separated by NUL bytes, must merge into a timeline that loads.
-pub fn trace(bytes: &[u8]) {
-    merge(bytes.splitn(4, |&byte| byte == 0), CaptureFormat::Json);
-}
-
-/// Returns whether the files merged.
-fn merge<'a>(files: impl Iterator<Item = &'a [u8]>, format: CaptureFormat) -> bool {
-    let scratch = tempfile::tempdir().unwrap();
-    let save = |(at, text): (usize, &[u8])| {
-        let path = scratch.path().join(format!("{at}.{}", format.extension()));
-        std::fs::write(&path, text).unwrap();
-        Input::from(&path)
-    };
-    let inputs: Vec<Input> = files.enumerate().map(save).collect();
-    let Ok(mut recording) = Recording::load(&inputs, &|_| {}) else { return false };
-    recording.report().ok();
-    let merged = scratch.path().join("timeline.json");
-    let is_written = recording.write(&merged, &|_| {}).is_ok();
-    if is_written {
-        Recording::load(&[Input::from(&merged)], &|_| {}).unwrap();
-    }
-    is_written
 }
