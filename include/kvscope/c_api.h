@@ -1064,7 +1064,7 @@ int MXNDArrayGetDataNDArray(NDArrayHandle handle, NDArrayHandle *out);
 
 /**
  * Stores in `*out_json` the job's recent step time, its split, the current findings and the whole run's history, as
- * the `performance` of `kvscope status --json`. The text stays valid until this thread next gets some statistics.
+ * the `performance` of `kvscope status --json`. The text stays valid until this thread's next call that returns text.
  *
  * It asks every worker and server, and no other worker needs to call it. It fails for a store that is not distributed,
  * and if no node keeps a summary.

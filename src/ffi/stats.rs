@@ -8,7 +8,7 @@ use super::pointer::{self, returned_text};
 use crate::base::Error;
 
 /// Stores in `*out_json` the job's recent step time, its split, the current findings and the whole run's history, as
-/// the `performance` of `kvscope status --json`. The text stays valid until this thread next gets some statistics.
+/// the `performance` of `kvscope status --json`. The text stays valid until this thread's next call that returns text.
 ///
 /// It asks every worker and server, and no other worker needs to call it. It fails for a store that is not distributed,
 /// and if no node keeps a summary.

@@ -25,8 +25,9 @@ use crate::trace::{Name, Operation};
 /// The most keys that a server holds for one store.
 pub const MAX_KEYS: usize = 1 << 22;
 
-/// Outside captures, only this many keys of a store get a name in records. Names are never freed.
+/// Outside captures, only this many keys of so many stores get a name in records. Names are never freed.
 const SUMMARIZED_NAMES: usize = 4096;
+const SUMMARIZED_STORES: StoreId = 16;
 
 /// A key, and what is needed of it while a compute thread has it.
 struct Slot {
@@ -118,7 +119,9 @@ impl Store {
 
     /// The key's name for the record of a request that began at `start`.
     fn trace_name(&mut self, slot: usize, start: Ticks) -> Name {
-        let is_wanted = || slot < SUMMARIZED_NAMES || self.policy.probe.is_captured(start);
+        let is_wanted = || {
+            (slot < SUMMARIZED_NAMES && self.id < SUMMARIZED_STORES) || self.policy.probe.is_captured(start)
+        };
         if self.slots[slot].trace_name == Name::UNKNOWN && is_wanted() {
             self.slots[slot].trace_name = self.policy.probe.name(&self.label(slot));
         }

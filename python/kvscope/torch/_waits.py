@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +33,13 @@ def count_waits() -> None:
     patch(torch._C.Future, "wait", counted)
     # DistributedDataParallel waits in this for its buffers.
     patch(dist, "_broadcast_coalesced", counted)
-    patch(torch.autograd, "backward", _count_final_callbacks)
+    patch_backward(_count_final_callbacks)
+
+
+def patch_backward(wrap: Callable[[Function], Function]) -> None:
+    """Wraps what `backward` calls. A program may have imported that itself, and TorchScript knows it."""
+    inner = "_engine_run_backward"
+    patch(torch.autograd, inner if hasattr(torch.autograd, inner) else "backward", wrap)
 
 
 def counted(wait: Function) -> Function:

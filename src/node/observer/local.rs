@@ -37,8 +37,9 @@ fn job_of(process: &Path) -> Option<(String, Environment)> {
     if value("KVSCOPE_TLS").and_then(parse_bool) == Some(true) {
         env.set("KVSCOPE_TLS", "1");
         env.set("KVSCOPE_TOKEN", value("KVSCOPE_TOKEN").unwrap_or_default());
+        let directory = std::fs::read_link(process.join("cwd")).unwrap_or_default();
         for name in TLS_FILES {
-            let path = value(name).map(|path| process.join("cwd").join(path)).unwrap_or_default();
+            let path = value(name).map(|path| directory.join(path)).unwrap_or_default();
             env.set(name, &path.to_string_lossy());
         }
     }

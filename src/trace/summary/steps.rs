@@ -18,6 +18,9 @@ use crate::base::clock::monotonic_ns;
 /// However many workers there are, each keeps this many steps.
 const LEAST_STEPS: usize = 32;
 
+/// After so many steps' worth of pushes with no mark, a program is taken to have stopped marking.
+const UNMARKED_STEPS: u64 = 32;
+
 static IS_ON: AtomicBool = AtomicBool::new(false);
 /// How many pushes the program has asked for. It changes with every call, so it takes no lock.
 static ISSUED: AtomicU64 = AtomicU64::new(0);
@@ -53,6 +56,9 @@ struct StepLog {
     /// How many steps the program has marked, and how many its pushes have shown.
     marks: u64,
     inferred: u64,
+    /// How many its pushes have shown since the last mark, and the most between two marks.
+    unmarked: u64,
+    most_unmarked: u64,
     /// How many pushes had been asked for when the last step ended.
     issued: u64,
     open: VecDeque<OpenStep>,
@@ -73,6 +79,8 @@ impl StepLog {
             last_answered: Totals::ZERO,
             marks: 0,
             inferred: 0,
+            unmarked: 0,
+            most_unmarked: 0,
             issued: 0,
             open: VecDeque::new(),
             boundary: None,
@@ -95,6 +103,8 @@ impl StepLog {
     /// One mark shows no step, so the marks take over from the second on.
     fn mark(&mut self, now: Totals, number: u64, issued: u64) {
         self.marks += 1;
+        let unmarked = std::mem::take(&mut self.unmarked);
+        self.most_unmarked = if self.marks < 2 { 0 } else { self.most_unmarked.max(unmarked) };
         if self.marks == 2 {
             self.open.clear();
             self.boundary = None;
@@ -102,11 +112,17 @@ impl StepLog {
             self.history = History::new();
         }
         if self.marks >= 2 {
+            self.inferred = number;
             self.end_step(now, number, issued);
         }
     }
 
+    /// A program may mark only the steps that it profiles. Once it has plainly stopped, its pushes count again.
     fn infer(&mut self, now: Totals, issued: u64) {
+        self.unmarked += 1;
+        if self.marks >= 2 && self.unmarked > UNMARKED_STEPS * self.most_unmarked.max(1) {
+            self.marks = 0;
+        }
         if self.marks < 2 {
             self.inferred += 1;
             self.end_step(now, self.inferred, issued);
@@ -272,6 +288,20 @@ mod tests {
         let expected = [6, 7, 8, 9].map(|number| (number, 900 - 100 * number, 100, 40, Some(30)));
         assert_eq!(Vec::from_iter(summary.steps.iter().map(figures)), expected);
         assert_eq!((summary.history[0].first_step, summary.history[0].steps), (2, 8));
+    }
+
+    #[test]
+    fn steps_are_inferred_again_once_the_marks_have_stopped() {
+        let mut log = StepLog::new(Account::new(), 4);
+        for step in 1..100 {
+            follow(&mut log, 100 * step, step, step);
+            let now = log.account.advance(100 * step);
+            log.infer(now, step);
+            if step < 5 {
+                log.mark(now, step, step);
+            }
+        }
+        assert_eq!(log.summarize(9900).steps.last().map(|step| (step.age, step.length)), Some((0, 100)));
     }
 
     #[test]

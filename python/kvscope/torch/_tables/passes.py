@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._watch.patching import Function, is_compiling, patch, uncompiled
+from .._waits import patch_backward
 
 # Autograd hands what is stashed under this key to its device threads and to nested passes.
 _KEY = "kvscope.backward_pass"
@@ -113,9 +114,7 @@ def _wrap_scale(scale: Function) -> Function:
 
 @functools.cache
 def watch_passes() -> None:
-    # `backward` calls this, under whatever name a program has imported it.
-    inner = "_engine_run_backward"
-    patch(torch.autograd, inner if hasattr(torch.autograd, inner) else "backward", _wrap_backward)
+    patch_backward(_wrap_backward)
     patch(torch.amp.GradScaler, "scale", _wrap_scale)
 
 

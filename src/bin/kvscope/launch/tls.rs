@@ -84,7 +84,15 @@ fn read_or_make(path: &Path) -> io::Result<String> {
 pub fn secret_variables(job_variables: &Variables) -> Variables {
     let token = variables::value_of(job_variables, TOKEN_VARIABLE);
     let has_token = |value: &OsStr| {
-        token.as_ref().is_some_and(|token| value.to_string_lossy().contains(&*token.to_string_lossy()))
+        // A short one may be part of a path by chance.
+        token.as_ref().is_some_and(|token| match token.len() {
+            ..16 => value == token,
+            _ => value.to_string_lossy().contains(&*token.to_string_lossy()),
+        })
     };
-    std::env::vars_os().filter(|(name, value)| name == TOKEN_VARIABLE || has_token(value)).collect()
+    std::env::vars_os()
+        .filter(|(name, value)| {
+            name == TOKEN_VARIABLE || name == variables::DASHBOARD_TOKEN || has_token(value)
+        })
+        .collect()
 }

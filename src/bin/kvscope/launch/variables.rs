@@ -90,11 +90,14 @@ pub fn forwarded_to_images() -> Variables {
     forwarded().into_iter().filter(is_portable).collect()
 }
 
+/// A secret that no node needs.
+pub const DASHBOARD_TOKEN: &str = "KVSCOPE_DASHBOARD_TOKEN";
+
 /// This process's variables that follow a job to other hosts without being asked for.
 pub fn forwarded() -> Variables {
     let follows = |name: &str| {
         let is_setting = ["KVSCOPE_", "DMLC_", "PS_", "MXNET_"].iter().any(|start| name.starts_with(start));
-        (is_setting && !OWNED.contains(&name) && name != "DMLC_USE_KUBERNETES")
+        (is_setting && !OWNED.contains(&name) && !["DMLC_USE_KUBERNETES", DASHBOARD_TOKEN].contains(&name))
             || ["LD_LIBRARY_PATH", "OMP_NUM_THREADS", "KMP_AFFINITY"].contains(&name)
     };
     std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(follows)).collect()

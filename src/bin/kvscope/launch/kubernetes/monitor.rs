@@ -89,17 +89,20 @@ impl<'a> Monitor<'a> {
     }
 
     fn wait_for_verdict(&mut self, start_timeout: Duration) {
-        // A scheduler that runs keeps this time itself, and knows whether the job can begin without some pods.
-        let has_started = |job: &Self| job.is_aborting() || job.progress.has_scheduler_started();
-        if !self.wait_until(start_timeout, has_started) {
-            self.wait_until(Duration::MAX, |job| job.is_aborting() || !job.watch.is_blind());
-            if !has_started(self) {
-                self.progress.fail(format!(
-                    "the job did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
-                ));
+        // A scheduler that runs keeps this time itself, and knows whether the job can go on without some pods.
+        let is_decided = |job: &Self| job.is_aborting() || job.progress.have_workers_left();
+        let has_scheduler = |job: &Self| is_decided(job) || !job.progress.awaits_scheduler();
+        while !is_decided(self) {
+            if !self.wait_until(start_timeout, has_scheduler) {
+                self.wait_until(Duration::MAX, |job| job.is_aborting() || !job.watch.is_blind());
+                if !has_scheduler(self) {
+                    self.progress.fail(format!(
+                        "the job did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
+                    ));
+                }
             }
+            self.wait_until(Duration::MAX, |job| is_decided(job) || job.progress.awaits_scheduler());
         }
-        self.wait_until(Duration::MAX, |job| job.is_aborting() || job.progress.have_workers_left());
         let has_ended = |job: &Self| !job.progress.pods().any(Pod::is_running);
         self.wait_until(SHUTDOWN_TIMEOUT, |job| {
             // A server that was replaced as the job finished has nothing to join.
@@ -108,6 +111,11 @@ impl<'a> Monitor<'a> {
         });
         if self.progress.has_failed() {
             self.wait_until(REPORT_TIME, |job| job.interruption.is_some() || has_ended(job));
+            // A worker that was evicted with the one that failed may still be saving.
+            let is_saving = |pod: &Pod| pod.node.is_worker() && pod.is_running() && pod.is_deleted;
+            self.wait_until(self.job.grace_period, |job| {
+                job.interruption.is_some() || !job.progress.pods().any(is_saving)
+            });
         }
     }
 

@@ -196,8 +196,9 @@ impl<'a> Progress<'a> {
         }
     }
 
-    pub fn has_scheduler_started(&self) -> bool {
-        self.pod_of(NodeName::Scheduler).is_some_and(|pod| pod.predecessors > 0 || !pod.is_waiting())
+    /// Whether the scheduler's first pod, or its replacement, has yet to start.
+    pub fn awaits_scheduler(&self) -> bool {
+        self.pod_of(NodeName::Scheduler).is_none_or(Pod::is_waiting)
     }
 
     pub fn fail(&mut self, error: String) {
