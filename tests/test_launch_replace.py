@@ -190,6 +190,14 @@ def test_frozen_nodes_are_ended_with_the_job(launch):
     ]
 
 
+def test_a_scheduler_that_stays_frozen_fails_the_job(launch):
+    job = launch("-n2 -s2 --replicas 2 --min-workers 1 --replace 3", KVSCOPE_HEARTBEAT_TIMEOUT="1")
+    job.train()
+    job.kill("scheduler", number=signal.SIGSTOP)
+    job.process.wait(DEADLINE_SECONDS)
+    assert "the scheduler is frozen, and the other nodes have given up on it" in job.finish(1)[1]
+
+
 def test_a_drained_server_is_not_replaced(launch):
     job = launch("-n2 -s3 --replicas 2 --replace 1")
     job.train()

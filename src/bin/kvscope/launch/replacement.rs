@@ -111,6 +111,10 @@ impl ReplacementPolicy {
         }
         while let Some(due) = self.suspects.iter().position(|&(_, time)| time <= Instant::now()) {
             let (at, _) = self.suspects.remove(due);
+            if self.has_given_up_on_scheduler(nodes, at) {
+                warn("the scheduler is frozen, and the other nodes have given up on it");
+                return Some(at);
+            }
             if let Err(error) = self.replace(nodes, at) {
                 if nodes[at].name == NodeName::Scheduler {
                     return Some(at);
@@ -123,6 +127,15 @@ impl ReplacementPolicy {
         }
         let has_no_workers = self.suspects.is_empty() && workers(nodes).all(|worker| worker.exit.is_some());
         self.last_lost_worker.filter(|_| has_no_workers && finished_workers(nodes) == 0)
+    }
+
+    /// A frozen scheduler gives no verdict, and lets no replacement in.
+    fn has_given_up_on_scheduler(&self, nodes: &mut [SupervisedNode], at: usize) -> bool {
+        if nodes[at].code() != Some(1) || workers(nodes).all(SupervisedNode::has_succeeded) {
+            return false;
+        }
+        nodes[0].inspect(self.scheduler.port());
+        scheduler(nodes).condition.is_frozen
     }
 
     fn census(&self) -> Option<Census> {
