@@ -25,7 +25,7 @@ def demo(checkout, absent):
     env.pop("CARGO_TARGET_DIR", None)
     return subprocess.run(
         [checkout / "scripts/demo"],
-        env=env | {"PATH": str(programs), "CC": "cc"},
+        env=env | {"PATH": str(programs)},
         capture_output=True,
         text=True,
         timeout=DEADLINE_SECONDS,
