@@ -27,7 +27,7 @@ PAGES = [
 
 # These are the test suite or parts of it, which cannot run inside itself, or its slow part.
 SUITE = re.compile(
-    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging|wheel)|cargo test|(\S+/)?pytest"
+    r"(\w+=\S+ )*(\.ci/run|scripts/(test|packaging|wheel|churn)|cargo test|(\S+/)?pytest"
     r"|ctest --test-dir target/cmake$)"
 )
 # What is added to a long command to make it short.
@@ -36,7 +36,6 @@ TINY = {
     r"scripts/bench([^#\n]*)": r'scripts/bench latency\1 --quick -r 1 --only tcp --json "$READER/bench.json" '
     r'--plot "$READER/bench.svg" ',
     r"target/bench.json": '"$READER/bench.json"',
-    r"scripts/churn[^#\n]*": r"\g<0> --help ",
     r"scripts/chaos[^#\n]*": r"\g<0> --runs 1 --only faults ",
     # On a busy machine a healthy job may be blamed, so only the verdict's presence counts.
     r"scripts/evaluate[^#\n]*": r'grep "blame a node" <(\g<0> --suite store --only healthy --seed 1 '

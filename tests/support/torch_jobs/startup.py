@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..build import COMMAND
+from ..cluster import wait_until
 from .common import children, rank, refusal, total, wait_for_file
 
 # CLONE_NEWUSER and CLONE_NEWNET.
@@ -53,6 +54,7 @@ def observed_in_own_network() -> list[str]:
     user = os.geteuid()
     # Its thread would forbid a new user namespace.
     faulthandler.cancel_dump_traceback_later()
+    wait_until(lambda: len(os.listdir("/proc/self/task")) == 1)
     assert ctypes.CDLL(None).unshare(_NEW_USER_AND_NETWORK) == 0
     Path("/proc/self/uid_map").write_text(f"0 {user} 1")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
