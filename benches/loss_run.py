@@ -259,6 +259,9 @@ class Run(contextlib.ExitStack):
                 continue
             if node.status != -signal.SIGKILL and not any(reason in node.output for reason in REASONS):
                 raise JobEndedError
+            # A cut that is barely too long breaks only some links, and may cost either end of one.
+            if "cut off a host one way" in self._episode and "its link with" in node.output:
+                self._at_risk.add(name)
             assert name in self._at_risk, f"{name} was lost, though no fault touched it"
             self._add(name.rstrip("0123456789"), self._host_of[name])
 

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from ..build import COMMAND
-from ..cluster import wait_until
 from .common import children, rank, refusal, total, wait_for_file
 
 # CLONE_NEWUSER and CLONE_NEWNET.
@@ -54,7 +53,8 @@ def observed_in_own_network() -> list[str]:
     user = os.geteuid()
     # Its thread would forbid a new user namespace.
     faulthandler.cancel_dump_traceback_later()
-    wait_until(lambda: len(os.listdir("/proc/self/task")) == 1)
+    while len(os.listdir("/proc/self/task")) > 1:
+        time.sleep(0.01)
     assert ctypes.CDLL(None).unshare(_NEW_USER_AND_NETWORK) == 0
     Path("/proc/self/uid_map").write_text(f"0 {user} 1")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
