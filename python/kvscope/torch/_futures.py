@@ -22,6 +22,7 @@ from ._waits import counted
 
 # How long callbacks may hold up the end of the program.
 _EXIT_SECONDS = 5
+_wait_for_event = counted(threading.Event.wait)
 
 
 class _Depth(threading.local):
@@ -96,7 +97,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         if self.completer:
             # A callback that PyTorch itself runs, as after `collect_all`, is on that very thread.
             self.completer.run_until(self.done)
-        return self._ended.is_set() or self.done() or bool(blocking(counted(self._ended.wait))(seconds))
+        return self._ended.is_set() or self.done() or bool(blocking(_wait_for_event)(self._ended, seconds))
 
     def wait(self) -> Any:
         self.wait_for_end()
