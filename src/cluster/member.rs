@@ -517,8 +517,9 @@ impl Member {
             return self.failure = Some(failure);
         }
         for (&node, peer) in &self.peers {
+            // A lost kvscope node is told too, because it may be cut off only from the node that reported it.
             // A stock scheduler would abort even for a node that its job has no place for.
-            if Some(node) != failure.lost && (peer.extended || self.membership.is_some()) {
+            if peer.extended || (Some(node) != failure.lost && self.membership.is_some()) {
                 out.send(node, Control::Abort(failure.clone()));
             }
         }
