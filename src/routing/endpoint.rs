@@ -50,8 +50,8 @@ pub struct Endpoint {
     /// Whether it also takes those that are not dense so, or lent.
     pub has_any_chunks: bool,
     pub shared: Option<SharedMemory>,
-    /// Whether the peer may be given up in the middle of a write, and so must write only to memory that we can spare.
-    pub stages_sinks: bool,
+    /// Whether the peer may be given up in the middle of a write, and so is lent memory only to read.
+    pub keeps_sinks: bool,
     pending: FxHashMap<i32, Pending>,
     pub piecewise: PiecewiseSender,
     borrower: Borrower,
@@ -130,7 +130,8 @@ impl Endpoint {
         let loan = match &self.shared {
             Some(SharedMemory::Own(arena)) if self.takes_in_ranges(request) => {
                 let is_filling = request.pieces.as_ref().is_some_and(|pieces| pieces.filled.is_some());
-                Loan::new(arena, &mut request.values.bytes, &sink, is_filling, self.stages_sinks)
+                let sink = if self.keeps_sinks { &Sink::Inline } else { &sink };
+                Loan::new(arena, &mut request.values.bytes, sink, is_filling)
             }
             _ => None,
         };

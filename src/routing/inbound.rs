@@ -130,7 +130,7 @@ impl<M: Machine> Receiver for Inbound<'_, M> {
             endpoint.is_extended = peer.extended;
             endpoint.has_any_chunks = hello.has_any_chunks;
             endpoint.shared = shared;
-            endpoint.stages_sinks = self.peers.table.has_lanes;
+            endpoint.keeps_sinks = self.peers.table.has_lanes;
         }
         Ok(peer.node.is_some())
     }

@@ -80,14 +80,7 @@ pub struct Loan {
 impl Loan {
     /// Takes `source`, and lends it and `sink`. Small values are not worth it, and the arena may be full.
     /// A source that `is_filling` cannot be copied yet, and so must lie in the arena.
-    /// If it `stages_sink`, the server writes only a copy.
-    pub fn new(
-        arena: &Arena,
-        source: &mut Source,
-        sink: &Sink,
-        is_filling: bool,
-        stages_sink: bool,
-    ) -> Option<Self> {
+    pub fn new(arena: &Arena, source: &mut Source, sink: &Sink, is_filling: bool) -> Option<Self> {
         let sink: &[u8] = if let Sink::Memory(memory) = sink { memory } else { &[] };
         let [len, sink_len] = [[source.len(), sink.len()], [sink.len(), source.len()]]
             .map(|[own, other]| if own > 0 { own } else { other });
@@ -96,7 +89,6 @@ impl Loan {
         }
         let [source_at, sink_at] =
             [&**source, sink].map(|bytes| if bytes.is_empty() { Some(0) } else { arena.offset_of(bytes) });
-        let sink_at = sink_at.filter(|_| !stages_sink || sink.is_empty());
         // One staging buffer stands for both, and so can have only one length.
         if source_at.is_none() && (is_filling || len != sink_len) {
             return None;
