@@ -1,11 +1,13 @@
 //! Decides when a link may carry messages: at the peer's hello or, with a token, at its proof.
 //!
 //! Each end puts a fresh nonce in its hello. The dialler proves first, so that a stranger who dials
-//! learns nothing that would let it guess the token at leisure.
+//! learns nothing that would let it guess the token at leisure. Under TLS a proof also covers the session, so
+//! that someone on the path who has a certificate cannot pass it on.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::stream::ChannelBinding;
 use crate::base::settings::Token;
 use crate::base::{Error, Result, bail, ensure, error};
 use crate::protocol::NodeId;
@@ -16,6 +18,7 @@ pub struct Handshake {
     pub side: SocketType,
     pub own: Hello,
     peer: Option<Hello>,
+    binding: Option<ChannelBinding>,
     is_over: bool,
 }
 
@@ -30,7 +33,7 @@ impl Handshake {
         nonce.iter_mut().try_for_each(|nonce| getrandom::fill(nonce)).map_err(Error::new)?;
         let lane = identity.filter(|id| id.lane() != 0).map(|id| [id.incarnation(), id.lane()]);
         let own = Hello { lane, ..Hello::new(identity.map(NodeId::number), extended, nonce) };
-        Ok(Self { token, side, own, peer: None, is_over: false })
+        Ok(Self { token, side, own, peer: None, binding: None, is_over: false })
     }
 
     pub fn is_over(&self) -> bool {
@@ -42,8 +45,14 @@ impl Handshake {
     }
 
     /// Takes the peer's hello, and returns it if that ends the handshake.
-    pub fn hello(&mut self, hello: Hello, encoder: &mut Encoder) -> Result<Option<Hello>> {
+    pub fn hello(
+        &mut self,
+        hello: Hello,
+        binding: Option<ChannelBinding>,
+        encoder: &mut Encoder,
+    ) -> Result<Option<Hello>> {
         self.peer = Some(hello);
+        self.binding = binding;
         match (self.needs_proof(), hello.nonce.is_some()) {
             (false, false) => self.is_over = true,
             (false, true) => bail!("it asks for a token, and KVSCOPE_TOKEN is not set here"),
@@ -99,6 +108,7 @@ impl Handshake {
             .chain_update(if prover == SocketType::Dealer { b"kvscope dealer" } else { b"kvscope router" })
             .chain_update(dialler.nonce.unwrap_or_default())
             .chain_update(listener.nonce.unwrap_or_default())
-            .chain_update(dialler.identity.unwrap_or(0).to_be_bytes()))
+            .chain_update(dialler.identity.unwrap_or(0).to_be_bytes())
+            .chain_update(self.binding.as_slice().as_flattened()))
     }
 }

@@ -180,7 +180,9 @@ impl<S: Stream> Link<S> {
                     bail!("it sent a message without proving KVSCOPE_TOKEN")
                 }
                 Incoming::Receipt(count) => self.encoder.take_receipt(count).map(|()| None)?,
-                Incoming::Hello(hello) => self.handshake.hello(hello, &mut self.encoder)?,
+                Incoming::Hello(hello) => {
+                    self.handshake.hello(hello, self.stream.channel_binding(), &mut self.encoder)?
+                }
                 Incoming::Proof(proof) => Some(self.handshake.check(&proof, &mut self.encoder)?),
             };
             if let Some(hello) = admitted {

@@ -17,7 +17,7 @@ use super::lookup::NameLookup;
 use super::pipe::Pipe;
 use super::poller::Poller;
 use super::splice::{PipePool, Splicer};
-use super::stream::{Network, Stream};
+use super::stream::{ChannelBinding, Network, Stream};
 use super::tls::TlsSession;
 use super::transport::{Listener, Transport, is_same_user, least_round_trip, resolve};
 use crate::base::clock::monotonic_ns;
@@ -110,6 +110,10 @@ impl Stream for Connection {
 
     fn is_rejected(&self) -> bool {
         self.pipe.tls().is_some_and(TlsSession::has_failed)
+    }
+
+    fn channel_binding(&self) -> Option<ChannelBinding> {
+        self.pipe.tls()?.channel_binding()
     }
 
     fn refresh(&mut self) {

@@ -7,6 +7,9 @@ use crate::base::{Error, Result};
 use crate::protocol::{Address, LinkId};
 use crate::shm::SharedMemory;
 
+/// A value that is the same at both ends of an encrypted stream, unless someone between them has decrypted it.
+pub type ChannelBinding = [u8; 32];
+
 /// A non-blocking byte stream in each direction. Dropping it closes both.
 pub trait Stream {
     fn read(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize>;
@@ -52,6 +55,11 @@ pub trait Stream {
     /// Whether the stream has ended because one end does not accept what the other sent.
     fn is_rejected(&self) -> bool {
         false
+    }
+
+    /// An encrypted stream has one, once anything has been read from it.
+    fn channel_binding(&self) -> Option<ChannelBinding> {
+        None
     }
 
     /// Takes in whatever an event would have announced.

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use byteorder::{BigEndian, ByteOrder};
 use hmac::{Hmac, KeyInit, Mac};
 use rcgen::{CertificateParams, DnType, KeyPair, PKCS_ED25519};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -115,9 +116,9 @@ pub(super) fn derive_certificate(secret: &[u8]) -> Result<CertifiedKey> {
     let key = [ED25519_PREFIX, &seed].concat().into();
     let pair = KeyPair::from_pkcs8_der_and_sign_algo(&key, &PKCS_ED25519).map_err(Error::new)?;
     // With the key in the name, another secret's certificate shows as an unknown issuer and not as a forgery.
-    let fingerprint: String = pair.public_key_raw()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    let fingerprint = BigEndian::read_u64(pair.public_key_raw());
     let mut parameters = CertificateParams::default();
-    parameters.distinguished_name.push(DnType::CommonName, format!("kvscope {fingerprint}"));
+    parameters.distinguished_name.push(DnType::CommonName, format!("kvscope {fingerprint:016x}"));
     let certificate = parameters.self_signed(&pair).map_err(Error::new)?;
     CertifiedKey::from_der(vec![certificate.into()], key.into(), &provider()).map_err(Error::new)
 }

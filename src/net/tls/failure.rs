@@ -16,7 +16,7 @@ pub(super) enum Credentials {
 impl Credentials {
     fn refusing(self) -> &'static str {
         match self {
-            Self::Token => "its KVSCOPE_TOKEN is not this job's, or it uses KVSCOPE_TLS_CERT",
+            Self::Token => "its KVSCOPE_TOKEN differs from the one set here, or it uses KVSCOPE_TLS_CERT",
             Self::Files => "its certificate is not valid under KVSCOPE_TLS_CA",
             Self::Launcher => "its certificate is not the launcher's",
         }

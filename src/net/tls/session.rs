@@ -11,6 +11,7 @@ use socket2::Socket;
 
 use super::failure::{Credentials, explain};
 use crate::base::{Error, Result};
+use crate::net::stream::ChannelBinding;
 use crate::net::transport::send;
 use crate::wire::Opening;
 
@@ -75,6 +76,11 @@ impl TlsSession {
 
     pub fn is_handshaking(&self) -> bool {
         self.connection.is_handshaking()
+    }
+
+    /// What only the two ends of this session know, once it is open (RFC 9266).
+    pub fn channel_binding(&self) -> Option<ChannelBinding> {
+        self.connection.export_keying_material([0; _], b"EXPORTER-Channel-Binding", Some(b"")).ok()
     }
 
     /// Whether TLS itself has ended the session, and not the socket.

@@ -79,7 +79,7 @@ fn what_counts_as_written_can_be_read_through_a_full_socket_and_new_keys() {
 #[test]
 fn both_ends_name_a_wrong_token() {
     let [dialler, listener] = pair(["a", "b"]).map(|mut end| end.write(b"secret").unwrap_err().to_string());
-    assert!(dialler.starts_with("its KVSCOPE_TOKEN is not this job's"), "{dialler}");
+    assert!(dialler.starts_with("its KVSCOPE_TOKEN differs from the one set here"), "{dialler}");
     assert!(listener.starts_with("it does not accept the KVSCOPE_TOKEN"), "{listener}");
 }
 
