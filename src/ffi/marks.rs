@@ -60,6 +60,16 @@ pub extern "C" fn KVScopeMarkBlocked(is_blocked: c_int) -> c_int {
     })
 }
 
+/// Says that the program's own optimizer has updated its weights. If the program marks no steps, its summary then ends a
+/// step only at such an update, however often a key has been pushed in between. It adds nothing to a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn KVScopeMarkUpdate() -> c_int {
+    with_runtime(|| {
+        steps::mark_update();
+        Ok(())
+    })
+}
+
 /// Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only
 /// for `KVScopeRecordSpan`.
 #[unsafe(no_mangle)]

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .gpu_clock import Moment
-from .patching import Function, is_compiling, leave_uncompiled, patch, uncompiled
+from .patching import Function, is_compiling, leave_uncompiled, patch, patch_waits, uncompiled
 from .watcher import BLOCKED, COLLECTIVE, LAUNCH, Watcher
 
 # The operators of the `c10d` library, by their names in a trace.
@@ -58,10 +58,8 @@ def watch(watcher: Watcher) -> None:
             _intercept(c10d, operator, collectives.timed(kind, group_at, _redispatch(operator)))
     wait_tensor = torch.ops._c10d_functional.wait_tensor.default
     _intercept(functional, wait_tensor, collectives.blocking(_redispatch(wait_tensor)))
-    patch(dist.Work, "wait", collectives.blocking)
-    patch(torch._C.Future, "wait", collectives.blocking)
-    # DistributedDataParallel waits inside these for its buffers, and once for the order of its buckets.
-    patch(dist, "_broadcast_coalesced", collectives.blocking)
+    patch_waits(collectives.blocking)
+    # DistributedDataParallel waits once in this, for the order of its buckets.
     patch(dist.Reducer, "_rebuild_buckets", collectives.blocking_if_it_launches)
 
 

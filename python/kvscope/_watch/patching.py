@@ -45,4 +45,18 @@ def patch(owner: object, name: str, wrap: Callable[[Function], Function]) -> Non
         setattr(owner, name, functools.wraps(original)(uncompiled(wrap(original))))
 
 
+def patch_backward(wrap: Callable[[Function], Function]) -> None:
+    """Wraps what `backward` calls. A program may have imported that itself, and TorchScript knows it."""
+    inner = "_engine_run_backward"
+    patch(torch.autograd, inner if hasattr(torch.autograd, inner) else "backward", wrap)
+
+
+def patch_waits(wrap: Callable[[Function], Function]) -> None:
+    """Wraps the functions in which a rank waits for a collective."""
+    patch(torch.distributed.Work, "wait", wrap)
+    patch(torch._C.Future, "wait", wrap)
+    # DistributedDataParallel waits in this for its buffers.
+    patch(torch.distributed, "_broadcast_coalesced", wrap)
+
+
 leave_uncompiled(Watcher)

@@ -1,4 +1,4 @@
-"""Tells the worker's summary when the training thread waits for other ranks inside PyTorch.
+"""Tells the worker's summary when the training thread waits for other ranks inside PyTorch, and of updates.
 
 The library does not see those waits, and would take them for the worker's own time. `_recording` does the
 same for captures, in more detail and only while one runs.
@@ -9,17 +9,17 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._library import PATH
-from .._watch.patching import Function, is_compiling, patch, uncompiled
+from .._watch.patching import Function, is_compiling, patch_backward, patch_waits, uncompiled
 
-# The call never waits, so it keeps the interpreter's lock.
-_mark_blocked = ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL).KVScopeMarkBlocked
+# These calls never wait, so they keep the interpreter's lock.
+_library = ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL)
+_mark_blocked = _library.KVScopeMarkBlocked
 # Only this thread's time is the step's. Others wait in callbacks, while it computes.
 _training_thread = threading.main_thread().ident
 
@@ -29,17 +29,15 @@ def count_waits() -> None:
     """Wraps the functions of PyTorch in which a rank waits, unless the worker keeps no summary."""
     if os.environ.get("KVSCOPE_SUMMARY", "").lower() in ("0", "false"):
         return
-    patch(dist.Work, "wait", counted)
-    patch(torch._C.Future, "wait", counted)
-    # DistributedDataParallel waits in this for its buffers.
-    patch(dist, "_broadcast_coalesced", counted)
+    patch_waits(counted)
     patch_backward(_count_final_callbacks)
+    register_optimizer_step_post_hook(_mark_update)
 
 
-def patch_backward(wrap: Callable[[Function], Function]) -> None:
-    """Wraps what `backward` calls. A program may have imported that itself, and TorchScript knows it."""
-    inner = "_engine_run_backward"
-    patch(torch.autograd, inner if hasattr(torch.autograd, inner) else "backward", wrap)
+@uncompiled
+def _mark_update(*_: object) -> None:
+    if not is_compiling():
+        _library.KVScopeMarkUpdate()
 
 
 def counted(wait: Function) -> Function:
@@ -68,9 +66,7 @@ def _count_final_callbacks(backward: Function) -> Function:
             return backward(tensors, *arguments, **options)
         _training_thread = threading.get_ident()
         marks: list[int] = []
-        block = uncompiled(lambda: marks.append(_mark_blocked(1)))
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        hook = first.register_prehook(uncompiled(lambda _: queue(block)))
+        hook = first.register_prehook(functools.partial(_queue_block, marks))
         try:
             return backward(tensors, *arguments, **options)
         finally:
@@ -79,6 +75,16 @@ def _count_final_callbacks(backward: Function) -> Function:
             hook.remove()
 
     return counted_backward
+
+
+@uncompiled
+def _queue_block(marks: list[int], _gradients: object) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_block, marks))
+
+
+@uncompiled
+def _block(marks: list[int]) -> None:
+    marks.append(_mark_blocked(1))
 
 
 @uncompiled

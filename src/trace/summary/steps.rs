@@ -1,4 +1,5 @@
-//! A worker's latest steps. The program's marks say where a step ends or, if it makes none, the worker's pushes do.
+//! A worker's latest steps. The program's marks say where a step ends. If it makes none, the worker's pushes do, and its
+//! optimizer's updates join the steps that those have split.
 //!
 //! A step is measured from the moment at which the pushes of the step before had all been answered, to the same moment of
 //! its own. In a synchronous job every worker has those moments in common, so their own times between them can be compared.
@@ -46,6 +47,38 @@ struct OpenStep {
     ended: Option<Totals>,
 }
 
+/// One kind of a program's marks. One mark shows no step, so they count from the second on. A program may also mark only
+/// the steps that it profiles, so they cease to count once it has plainly stopped.
+struct Marks {
+    count: u64,
+    /// How many steps the pushes have shown since the last mark, and the most between two marks.
+    unmarked: u64,
+    most_unmarked: u64,
+}
+
+impl Marks {
+    const NONE: Self = Self { count: 0, unmarked: 0, most_unmarked: 0 };
+
+    fn are_followed(&self) -> bool {
+        self.count >= 2
+    }
+
+    /// Returns whether they count from this one on.
+    fn add(&mut self) -> bool {
+        self.count += 1;
+        let unmarked = std::mem::take(&mut self.unmarked);
+        self.most_unmarked = if self.are_followed() { self.most_unmarked.max(unmarked) } else { 0 };
+        self.count == 2
+    }
+
+    fn add_unmarked_step(&mut self) {
+        self.unmarked += 1;
+        if self.are_followed() && self.unmarked > UNMARKED_STEPS * self.most_unmarked.max(1) {
+            self.count = 0;
+        }
+    }
+}
+
 struct StepLog {
     account: Account,
     capacity: usize,
@@ -53,12 +86,12 @@ struct StepLog {
     /// When a push last left, and when one was last answered.
     last_sent: Totals,
     last_answered: Totals,
-    /// How many steps the program has marked, and how many its pushes have shown.
-    marks: u64,
-    inferred: u64,
-    /// How many its pushes have shown since the last mark, and the most between two marks.
-    unmarked: u64,
-    most_unmarked: u64,
+    step_marks: Marks,
+    update_marks: Marks,
+    /// How many updates there have been, until they first end a step.
+    early_updates: Option<u64>,
+    /// The number of the last step.
+    number: u64,
     /// How many pushes had been asked for when the last step ended.
     issued: u64,
     open: VecDeque<OpenStep>,
@@ -77,10 +110,10 @@ impl StepLog {
             progress: Progress { sent: 0, answered: 0, has_rounds: false },
             last_sent: Totals::ZERO,
             last_answered: Totals::ZERO,
-            marks: 0,
-            inferred: 0,
-            unmarked: 0,
-            most_unmarked: 0,
+            step_marks: Marks::NONE,
+            update_marks: Marks::NONE,
+            early_updates: Some(0),
+            number: 0,
             issued: 0,
             open: VecDeque::new(),
             boundary: None,
@@ -100,36 +133,50 @@ impl StepLog {
         self.close_steps();
     }
 
-    /// One mark shows no step, so the marks take over from the second on.
     fn mark(&mut self, now: Totals, number: u64, issued: u64) {
-        self.marks += 1;
-        let unmarked = std::mem::take(&mut self.unmarked);
-        self.most_unmarked = if self.marks < 2 { 0 } else { self.most_unmarked.max(unmarked) };
-        if self.marks == 2 {
-            self.open.clear();
-            self.boundary = None;
-            self.recent.clear();
-            self.history = History::new();
+        if self.step_marks.add() {
+            self.forget_steps();
         }
-        if self.marks >= 2 {
-            self.inferred = number;
+        if self.step_marks.are_followed() {
             self.end_step(now, number, issued);
         }
     }
 
-    /// A program may mark only the steps that it profiles. Once it has plainly stopped, its pushes count again.
-    fn infer(&mut self, now: Totals, issued: u64) {
-        self.unmarked += 1;
-        if self.marks >= 2 && self.unmarked > UNMARKED_STEPS * self.most_unmarked.max(1) {
-            self.marks = 0;
+    /// Only an update after a step of the pushes counts, because a program may have several optimizers.
+    fn update(&mut self, now: Totals, issued: u64) {
+        self.early_updates.iter_mut().for_each(|count| *count += 1);
+        if self.update_marks.unmarked == 0 {
+            return;
         }
-        if self.marks < 2 {
-            self.inferred += 1;
-            self.end_step(now, self.inferred, issued);
+        self.update_marks.add();
+        if self.update_marks.are_followed() && !self.step_marks.are_followed() {
+            let mut number = self.number + 1;
+            if let Some(updates) = self.early_updates.take() {
+                number = number.min(updates);
+                self.forget_steps();
+            }
+            self.end_step(now, number, issued);
         }
     }
 
+    fn infer(&mut self, now: Totals, issued: u64) {
+        self.step_marks.add_unmarked_step();
+        self.update_marks.add_unmarked_step();
+        if !self.step_marks.are_followed() && !self.update_marks.are_followed() {
+            self.end_step(now, self.number + 1, issued);
+        }
+    }
+
+    /// The steps so far were cut in another way than those to come.
+    fn forget_steps(&mut self) {
+        self.open.clear();
+        self.boundary = None;
+        self.recent.clear();
+        self.history = History::new();
+    }
+
     fn end_step(&mut self, now: Totals, number: u64, issued: u64) {
+        self.number = number;
         let has_pushes = std::mem::replace(&mut self.issued, issued) != issued;
         // A program may run any number of steps ahead of its answers. Those that find no room join the next.
         if self.open.len() < self.capacity {
@@ -232,6 +279,11 @@ pub fn mark_step(number: u64) {
     with_log(|log, now| log.mark(now, number, ISSUED.load(Relaxed)));
 }
 
+/// Notes that the program's optimizer has updated its weights.
+pub fn mark_update() {
+    with_log(|log, now| log.update(now, ISSUED.load(Relaxed)));
+}
+
 /// Notes that the worker's pushes show a step to have ended after so many of them.
 pub fn infer_step(issued: u64) {
     with_log(|log, now| log.infer(now, issued));
@@ -302,6 +354,36 @@ mod tests {
             }
         }
         assert_eq!(log.summarize(9900).steps.last().map(|step| (step.age, step.length)), Some((0, 100)));
+    }
+
+    /// The last step's number and length, after 100 runs of a loop. `p` is a push that shows a step, `u` an update and `m` a
+    /// mark. Each takes 1 ns.
+    fn last_step_of(body: &str) -> (u64, u64) {
+        let mut log = StepLog::new(Account::new(), 4);
+        let (mut issued, mut marks) = (0, 0..);
+        for (at, event) in (1..).zip(body.repeat(100).chars()) {
+            let now = log.account.advance(at);
+            match event {
+                'p' => {
+                    if issued > 0 {
+                        log.infer(now, issued);
+                    }
+                    issued += 1;
+                    follow(&mut log, at, issued, issued);
+                }
+                'u' => log.update(now, issued),
+                _ => log.mark(now, marks.next().unwrap(), issued),
+            }
+        }
+        log.recent.back().map(|(_, step)| (step.number, step.length)).unwrap()
+    }
+
+    #[test]
+    fn updates_join_steps_and_never_split_one_or_overrule_a_mark() {
+        for body in ["pu", "ppppu", "puuuu"] {
+            assert_eq!(last_step_of(body), (100, body.len() as u64), "{body}");
+        }
+        assert_eq!(last_step_of("pupum"), (99, 5));
     }
 
     #[test]

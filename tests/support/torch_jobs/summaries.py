@@ -1,10 +1,11 @@
-"""DistributedDataParallel with one slow rank and no capture. Sleeps stand for work."""
+"""PyTorch jobs with one slow rank and no capture. Sleeps stand for work."""
 
 import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import kvscope
@@ -39,3 +40,39 @@ def slow_rank(way: str, steps: int, work: float, delay: float) -> Any:
     store.close()
     dist.destroy_process_group()
     return found
+
+
+def sharded(steps: int, work: float, delay: float) -> Any:
+    """FSDP2 sums every layer's gradients through the same keys."""
+    dist.init_process_group("kvscope")
+    store = kvscope.kv.create("dist_sync")
+    model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(12)])
+    for module in [*model, model]:
+        fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for _ in range(steps):
+        time.sleep(work + delay * (dist.get_rank() == 1))
+        model(torch.ones(8, 64)).sum().backward()
+        dist.all_reduce(torch.ones(1 << 16))
+        dist.all_reduce(torch.ones(1 << 16))
+        optimizer.step()
+    found = store.stats()
+    dist.barrier()
+    store.close()
+    dist.destroy_process_group()
+    return found
+
+
+def _double(weight: torch.Tensor) -> None:
+    torch.autograd.backward([(2 * weight).sum()])
+
+
+def scripted_backward() -> float:
+    """TorchScript knows `backward` as a built-in, by its identity."""
+    dist.init_process_group("kvscope")
+    weight = torch.ones(1, requires_grad=True)
+    dist.all_reduce(torch.ones(1))
+    torch.jit.script(_double)(weight)
+    dist.destroy_process_group()
+    assert weight.grad is not None
+    return weight.grad.item()

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..._watch.patching import Function, is_compiling, patch, uncompiled
-from .._waits import patch_backward
+from ..._watch.patching import Function, is_compiling, patch, patch_backward, uncompiled
 
 # Autograd hands what is stashed under this key to its device threads and to nested passes.
 _KEY = "kvscope.backward_pass"
