@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 from support import api, tables
 from support.cluster import LOOPBACK, OURS, STOCK, wait_until
 from support.command import blamed, kvscope
-from support.faults import await_files
+from support.faults import await_files, start_training
 from support.package import SETTINGS, mx
 from support.recovery import await_whole, resilient
 
@@ -309,3 +310,24 @@ def test_a_pytorch_rank_that_waits_inside_pytorch_is_not_taken_for_slow(forks, t
     found = forks.run("summaries:slow_rank", tmp_path, way, STEPS, WORK, DELAY)[0]
     assert_names_worker1(found)
     assert found["step_ms"] >= 1000 * (WORK + DELAY) * 0.95
+
+
+def test_a_step_of_fsdp2_lasts_until_its_update(forks, tmp_path):
+    found = forks.run("summaries:sharded", tmp_path, STEPS, WORK, DELAY)[0]
+    assert found["steps"] == STEPS
+    assert found["step_ms"] >= 1000 * (WORK + DELAY) * 0.95
+    assert slow_workers(found) == ["worker1"]
+
+
+def test_torchscript_can_still_call_backward(forks, tmp_path):
+    assert forks.run("summaries:scripted_backward", tmp_path) == [2, 2]
+
+
+def test_status_says_that_a_frozen_server_has_stalled_the_job(cluster):
+    """The others are asked for their steps only once the server has been given up."""
+    job = start_training(cluster, {}, workers=1, servers=1)
+    await_performance(job, lambda found: found["recent_steps"])
+    job["server0"].process.send_signal(signal.SIGSTOP)
+    text = " ".join(status(job).split())
+    assert "server0 does not answer" in text
+    assert "no step has ended for" in text.lower()

@@ -49,7 +49,7 @@ impl Performance {
         findings::judge(&mut report, &run, &replay, store.as_ref());
         let mut notes = note_on_sources(job, &window, store.as_ref(), is_servers_view);
         let idle_ms = milliseconds(window.idle_ns);
-        if idle_ms >= STILL_MS.max(STILL_STEPS * report.step_ms) {
+        if is_still(idle_ms, report.step_ms) {
             notes.insert(
                 0,
                 format!(
@@ -73,6 +73,15 @@ impl Performance {
             ..report.into()
         }
     }
+
+    /// Whether the job has made steps, and none for a long while.
+    pub fn stands_still(&self) -> bool {
+        self.steps > 0 && is_still(self.idle_ms, self.step_ms)
+    }
+}
+
+fn is_still(idle_ms: f64, step_ms: f64) -> bool {
+    idle_ms >= STILL_MS.max(STILL_STEPS * step_ms)
 }
 
 fn is_async(summary: &Summary) -> bool {

@@ -16,10 +16,6 @@ use crate::analysis::{Performance, Verdict, counted, human_ms, human_seconds};
 use crate::base::{Error, Result};
 
 pub const SCRIPT: &str = include_str!("../templates/dashboard.js");
-/// A job seems to stand still once it has been idle for this long, and for this many steps.
-const STILL_MS: f64 = 10e3;
-const STILL_STEPS: f64 = 5.0;
-
 #[derive(Template)]
 #[template(path = "dashboard.html", config = "src/dashboard/templates/askama.toml")]
 struct WholePage<'a> {
@@ -135,9 +131,7 @@ fn notices(snapshot: &Snapshot) -> Vec<String> {
     let stale = snapshot
         .is_stale()
         .then(|| format!("These figures are {age} old, because the next are slow to come."));
-    let is_still =
-        |job: &&Performance| job.steps > 0 && job.idle_ms > STILL_MS.max(STILL_STEPS * job.step_ms);
-    let still = status.performance.as_ref().filter(is_still);
+    let still = status.performance.as_ref().filter(|job| job.stands_still());
     let still =
         still.map(|job| format!("The job has made no step for {}.", human_seconds(job.idle_ms / 1e3)));
     // A healthy job passes through barriers all the time.

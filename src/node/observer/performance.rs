@@ -52,11 +52,11 @@ pub fn performance(
     survives_losses: bool,
 ) -> Result<Performance> {
     let patience = if survives_losses { SHORT_PATIENCE } else { PATIENCE };
-    let answers = at_once(nodes, |(node, address)| {
-        let client = NodeClient::open(address, transport, patience);
-        client
-            .and_then(|client| client.ok_or_else(|| error!("it is a stock node"))?.summary())
-            .context(|| node)
+    let clients = at_once(nodes, |(_, address)| {
+        NodeClient::open(address, transport, patience)?.ok_or_else(|| error!("it is a stock node"))
+    });
+    let answers = at_once(nodes.iter().zip(clients), |((node, _), client)| {
+        client.and_then(|mut client| client.summary()).context(|| node)
     });
     let problem = answers.iter().find_map(|answer| answer.as_ref().err()).map(ToString::to_string);
     explain(nodes.iter().zip(answers).map(|((node, _), answer)| (node.as_str(), answer.ok())))

@@ -13,7 +13,6 @@ use crate::base::{Result, error};
 use crate::protocol::{Registration, Status};
 use crate::table::TableStats;
 use crate::trace::flight::OpenRound;
-use crate::trace::summary::Summary;
 
 /// A whole job at one moment.
 #[derive(Default, Serialize)]
@@ -66,8 +65,6 @@ pub struct Activity {
     pub open_rounds: Vec<OpenRound>,
     #[serde(skip)]
     tables: Vec<TableStats>,
-    #[serde(skip)]
-    summary: Option<Summary>,
 }
 
 impl Observer {
@@ -78,32 +75,29 @@ impl Observer {
         let Status { unregistered, barrier_waits_for, view, .. } = scheduler;
         let transport = &self.transport;
         let patience = self.patience();
-        let mut nodes = at_once(nodes, |Registration { node, address, stock }| {
-            let asked = (!stock).then(|| {
-                measure(
-                    NodeClient::open(&address, transport, patience)?
-                        .ok_or_else(|| error!("it is a stock node"))?,
-                    interval,
-                )
-            });
+        let asked = at_once(nodes, |Registration { node, address, stock }| {
+            let ask = || -> Result<_> {
+                let client = NodeClient::open(&address, transport, patience)?;
+                let mut client = client.ok_or_else(|| error!("it is a stock node"))?;
+                Ok((measure(&mut client, interval)?, client))
+            };
+            let asked = (!stock).then(ask);
             let error = asked.as_ref().and_then(|asked| asked.as_ref().err()).map(ToString::to_string);
-            NodeStatus {
-                state: view.as_ref().and_then(|view| state_of(view, &node)),
-                node,
-                address: address.to_string(),
-                stock,
-                error,
-                activity: asked.and_then(Result::ok),
-            }
+            let (activity, client) = asked.and_then(Result::ok).unzip();
+            let state = view.as_ref().and_then(|view| state_of(view, &node));
+            (NodeStatus { node, address: address.to_string(), stock, state, error, activity }, client)
         });
+        let (nodes, clients): (Vec<_>, Vec<_>) = asked.into_iter().unzip();
         let mut tables = summarize_tables(&nodes);
         // A server that owns more shards than another is meant to have more rows.
         if view.as_ref().is_some_and(has_uneven_owners) {
             tables.iter_mut().for_each(|table| table.hot_server = None);
         }
-        let summaries = nodes.iter_mut().map(|NodeStatus { node, activity, .. }| {
-            (node.as_str(), activity.as_mut().and_then(|activity| activity.summary.take()))
-        });
+        // A worker keeps few steps, so nobody is asked for them until the slowest node is ready too.
+        let summaries = nodes
+            .iter()
+            .map(|node| node.node.as_str())
+            .zip(at_once(clients, |client| client?.summary().ok()));
         let performance = performance::explain(summaries).filter(|performance| performance.steps > 0);
         Ok(JobStatus { tables, nodes, unregistered, barrier_waits_for, resilience, performance })
     }
@@ -119,7 +113,7 @@ fn summarize_tables(nodes: &[NodeStatus]) -> Vec<TableSummary> {
     TableSummary::of_all(&parts)
 }
 
-fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
+fn measure(client: &mut NodeClient, interval: Duration) -> Result<Activity> {
     let (before, started) = (client.status()?.traffic, Instant::now());
     std::thread::sleep(interval);
     let Status { traffic, keys, bytes, open_rounds, unfinished, tables, .. } = client.status()?;
@@ -135,6 +129,5 @@ fn measure(mut client: NodeClient, interval: Duration) -> Result<Activity> {
         bytes_out_per_second: rate(traffic.bytes_out, before.bytes_out),
         open_rounds,
         tables,
-        summary: client.summary().ok(),
     })
 }
