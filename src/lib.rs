@@ -49,7 +49,7 @@ pub mod internal {
     pub use crate::dashboard::{ALERT_RULES, Dashboard, Source};
     pub use crate::net::{BlockingTls, TlsAcceptor};
     pub use crate::node::observer::{
-        Census, EventStatus, Gathered, JobStatus, NodeStatus, Observer, ResilienceStatus, local_schedulers,
+        Census, EventStatus, Gathered, JobLocation, JobStatus, NodeStatus, Observer, ResilienceStatus,
     };
     pub use crate::timeline::{Input, RECORDING_PREFIX, Recording, is_pftrace};
     pub use crate::trace::binary::CaptureFormat;

@@ -17,6 +17,7 @@ import pytest
 from support import build, packets, wire
 from support.cluster import DEADLINE_SECONDS, LOOPBACK, STOCK, environment, reserved_ports, wait_until
 from support.command import kvscope
+from support.dashboard import Dashboard
 from support.datacenter import Datacenter
 from support.faults import (
     HOLD,
@@ -115,7 +116,7 @@ def test_a_frozen_server_is_noticed(cluster):
         (
             {},
             {"KVSCOPE_TOKEN": TOKEN.upper()},
-            "KVSCOPE_TOKEN is not this job's",
+            "KVSCOPE_TOKEN differs from the one set here",
             "does not accept the KVSCOPE_TOKEN",
         ),
         (
@@ -149,15 +150,20 @@ def test_stock_nodes_are_refused_by_name(cluster):
     expect_failure(with_scheduler, ["server0"], "a stock MXNet node cannot use TLS")
 
 
-def relay(listener, port, alter):
-    """Carries one connection to `port`. Once `alter` is set, it flips a bit in what comes back."""
-    with listener.accept()[0] as near, wire.Link(port) as far, contextlib.suppress(ConnectionError):
+def carry(near, far, alter):
+    """Passes bytes both ways. Once `alter` is set, it flips a bit in what comes from `far`."""
+    with contextlib.suppress(OSError):
         while True:
             for end in select.select([near, far], [], [])[0]:
                 if not (piece := bytearray(end.recv(1 << 16))):
                     return
                 piece[-1] ^= end is far and alter.is_set()
                 (near if end is far else far).sendall(piece)
+
+
+def relay(listener, port, alter):
+    with listener.accept()[0] as near, wire.Link(port) as far:
+        carry(near, far, alter)
 
 
 def test_an_altered_byte_ends_the_job(cluster):
@@ -195,6 +201,15 @@ def issue(tmp_path_factory):
     make("ca")
     make("other")
     return issue
+
+
+def openssl(protocol, files, has_certificate=True):
+    context = ssl.SSLContext(protocol)
+    context.check_hostname = False
+    context.load_verify_locations(files["KVSCOPE_TLS_CA"])
+    if has_certificate:
+        context.load_cert_chain(files["KVSCOPE_TLS_CERT"], files["KVSCOPE_TLS_KEY"])
+    return context
 
 
 @pytest.fixture(scope="module")
@@ -235,16 +250,36 @@ def test_an_observer_without_the_right_certificate_is_refused(certified, issue):
         assert cause in done.stderr
 
 
+def test_someone_on_the_path_who_has_a_certificate_cannot_relay_the_proof(cluster, issue):
+    env = issue("member") | {"KVSCOPE_TOKEN": "short"}
+    job = start_training(cluster, env, **SMALL)
+    assert observe(job, "status", "--interval=1ms", env=env).returncode == 0
+    files = issue("intruder")
+
+    def intercept(listener):
+        with (
+            openssl(ssl.PROTOCOL_TLS_SERVER, files).wrap_socket(listener.accept()[0], True) as near,
+            openssl(ssl.PROTOCOL_TLS_CLIENT, files).wrap_socket(wire.Link(job["scheduler"].port)) as far,
+        ):
+            carry(near, far, threading.Event())
+
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        threading.Thread(target=intercept, args=(listener,), daemon=True).start()
+        address = f"--scheduler={LOOPBACK}:{listener.getsockname()[1]}"
+        done = subprocess.run(
+            [build.COMMAND, "status", address], env=environment() | env, capture_output=True
+        )
+    assert (done.returncode, b"does not accept the KVSCOPE_TOKEN" in done.stderr) == (1, True), done.stderr
+    finish_training(job)
+
+
 @pytest.mark.parametrize("name", ["scheduler", "server0", "worker0"])
 def test_openssl_is_greeted_only_with_version_1_3_and_a_certificate(certified, issue, name):
     files = issue("openssl")
 
     def greeting(version, has_certificate):
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.maximum_version = False, version
-        context.load_verify_locations(files["KVSCOPE_TLS_CA"])
-        if has_certificate:
-            context.load_cert_chain(files["KVSCOPE_TLS_CERT"], files["KVSCOPE_TLS_KEY"])
+        context = openssl(ssl.PROTOCOL_TLS_CLIENT, files, has_certificate)
+        context.maximum_version = version
         with context.wrap_socket(wire.Link(certified[name].port)) as link:
             return link.recv(len(wire.GREETING))
 
@@ -314,6 +349,35 @@ def test_status_gets_a_token_that_the_launcher_has_made_and_no_log_does(tmp_path
             status=7,
         )
         assert again.stdout == f"[worker0] {token}\n"
+
+
+def test_the_dashboard_finds_each_jobs_token_and_never_has_its_clients_send_it(tmp_path):
+    @contextlib.contextmanager
+    def running(name):
+        (folder := tmp_path / name).mkdir()
+        command = [build.COMMAND, "launch", "-n1", "--tls", f"--port={port}", sys.executable, "-c", WAITER]
+        with subprocess.Popen(command, cwd=folder, env=environment()) as launcher:
+            try:
+                wait_until(lambda: (folder / "ready").exists() or launcher.poll() is not None)
+                yield
+            finally:
+                (folder / "enough").touch()
+
+    def await_text(text):
+        wait_until(lambda: text in dashboard.ask("/").body)
+
+    with reserved_ports(1) as (port,), contextlib.ExitStack() as stack:
+        env = {"DMLC_PS_ROOT_PORT": str(port)}
+        with running("first"):
+            # The address belongs to no host, so the dashboard could not listen there in any case.
+            public = [build.COMMAND, "dashboard", "--listen=192.0.2.1:0"]
+            refusal = subprocess.run(public, env=environment() | env, capture_output=True).stderr
+            assert b"in the clear" in refusal
+            dashboard = stack.enter_context(Dashboard("--interval=50ms", env=env))
+            await_text(b"The job is running")
+        await_text(b"The job has ended")
+        with running("second"):
+            await_text(b"The job is running")
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,9 @@ impl Dashboard {
         let mut addresses = listen.to_socket_addrs().context(failure)?;
         let address = addresses.next().ok_or_else(|| error!("{}: it has no address", failure()))?;
         let is_loopback = address.ip().to_canonical().is_loopback();
-        let env = if let Source::Scheduler(_, env) = &source { env } else { &Environment::default() };
-        let token = token(env, is_loopback).context(failure)?;
+        let env =
+            if let Source::Scheduler(job) = &source { job.environment() } else { Environment::default() };
+        let token = token(&env, is_loopback).context(failure)?;
         host_names.extend(listen.rsplit_once(':').map(|(host, _)| host.to_owned()));
         host_names.extend(Some(host_name()).filter(|name| !is_loopback && !name.is_empty()));
         let server = Server::bind(address, Guard { is_loopback, host_names, token }).context(failure)?;

@@ -11,9 +11,8 @@ use tempfile::TempDir;
 use super::http::{Response, TimelineRequest};
 use super::recorded::{self, RecordedJob};
 use super::snapshot::Observation;
-use crate::base::settings::Environment;
 use crate::base::{Context, Error, Result, ensure};
-use crate::node::observer::{Observer, scheduler_address};
+use crate::node::observer::{JobLocation, Observer, scheduler_address};
 use crate::timeline::{Input, Recording};
 
 /// How many intervals a node may take to answer, before the rest are shown without it.
@@ -24,22 +23,22 @@ const PAUSE_PER_WORK: u32 = 3;
 /// The job that a dashboard follows.
 #[derive(Clone)]
 pub enum Source {
-    /// Its scheduler, as `HOST:PORT`, and the settings that hold its token.
-    Scheduler(String, Environment),
+    /// One that has a scheduler.
+    Scheduler(JobLocation),
     /// The output folder of `kvscope record`.
     Recording(PathBuf),
 }
 
 /// What is kept from one observation to the next.
 pub enum Follower {
-    Scheduler { address: String, env: Environment, observer: Option<Box<Observer>> },
+    Scheduler { job: JobLocation, observer: Option<Box<Observer>> },
     Recording { job: RecordedJob, pause: Duration },
 }
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Scheduler(address, _) => f.write_str(address),
+            Self::Scheduler(job) => f.write_str(&job.scheduler),
             Self::Recording(folder) => folder.display().fmt(f),
         }
     }
@@ -49,7 +48,7 @@ impl Source {
     /// Refuses one at which no job could ever appear.
     pub(super) fn check(&self) -> Result<()> {
         match self {
-            Self::Scheduler(address, _) => drop(scheduler_address(address)?),
+            Self::Scheduler(job) => drop(scheduler_address(&job.scheduler)?),
             Self::Recording(folder) => {
                 ensure!(!folder.is_file(), "{self} is a file; give the folder of a recording")
             }
@@ -59,7 +58,7 @@ impl Source {
 
     pub(super) fn follower(&self) -> Follower {
         match self.clone() {
-            Self::Scheduler(address, env) => Follower::Scheduler { address, env, observer: None },
+            Self::Scheduler(job) => Follower::Scheduler { job, observer: None },
             Self::Recording(folder) => {
                 Follower::Recording { job: RecordedJob::new(folder), pause: Duration::ZERO }
             }
@@ -72,8 +71,8 @@ impl Source {
             TempDir::with_prefix("kvscope-dashboard-").context(|| "cannot make a temporary folder")?;
         let path = scratch.path().join(request.file_name);
         let (inputs, gathered) = match self {
-            Self::Scheduler(address, env) => {
-                let gathered = Observer::connect(address, env)?.capture(request.duration, stop, &path)?;
+            Self::Scheduler(job) => {
+                let gathered = job.connect()?.capture(request.duration, stop, &path)?;
                 (gathered.files.iter().map(Input::from).collect(), Some(gathered))
             }
             Self::Recording(folder) => (recorded::last_moments(folder, request.duration)?, None),
@@ -96,9 +95,9 @@ impl Follower {
     /// Takes about `interval`. When a job has gone, the next in the same place is followed.
     pub fn observe(&mut self, interval: Duration) -> Observation {
         match self {
-            Self::Scheduler { address, env, observer } => {
+            Self::Scheduler { job, observer } => {
                 let patience = interval.saturating_mul(PATIENCE_INTERVALS);
-                let connect = || Ok(Box::new(Observer::connect(address, env)?.with_patience(patience)));
+                let connect = || Ok(Box::new(job.connect()?.with_patience(patience)));
                 let connected = observer.take().map_or_else(connect, Ok);
                 let status = connected.and_then(|mut connected| {
                     let status = connected.status(interval)?;

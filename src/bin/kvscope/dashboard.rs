@@ -38,7 +38,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     let source = match options.recording {
         Some(folder) => Source::Recording(folder),
-        None => options.target.find().map(|(address, env)| Source::Scheduler(address, env))?,
+        None => Source::Scheduler(options.target.find()?),
     };
     let stop = stop_flag()?;
     let dashboard = Dashboard::bind(source, &options.listen, options.allow_host)?;

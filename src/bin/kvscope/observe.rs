@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use kvscope::internal::{
-    Environment, Input, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes, local_schedulers,
+    Environment, Input, JobLocation, JobStatus, NodeStatus, Observer, Table, TableKind, human_bytes,
 };
 use kvscope::{Error, Result};
 
@@ -65,31 +65,25 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 
 impl JobAddress {
     pub fn connect(&self) -> Result<Observer> {
-        let (scheduler, env) = self.find()?;
-        Observer::connect(&scheduler, &env)
+        self.find()?.connect()
     }
 
-    /// The scheduler's address, and the settings that hold its token.
-    pub fn find(&self) -> Result<(String, Environment)> {
-        let inherited = || {
-            Some(format!(
-                "{}:{}",
-                std::env::var("DMLC_PS_ROOT_URI").ok()?,
-                std::env::var("DMLC_PS_ROOT_PORT").ok()?
-            ))
-        };
+    pub fn find(&self) -> Result<JobLocation> {
+        let env = Environment::default();
+        let inherited =
+            || Some(format!("{}:{}", env.text("DMLC_PS_ROOT_URI")?, env.text("DMLC_PS_ROOT_PORT")?));
         let given = self.scheduler.clone().or_else(inherited);
-        given.map_or_else(only_local_job, |scheduler| Ok((scheduler, Environment::default())))
+        given.map_or_else(only_local_job, |scheduler| Ok(JobLocation::at(scheduler)))
     }
 }
 
-fn only_local_job() -> Result<(String, Environment)> {
-    let mut found = local_schedulers();
-    if let Some(port) = std::env::var("DMLC_PS_ROOT_PORT").ok().filter(|port| !port.is_empty()) {
-        found.retain(|scheduler, _| scheduler.ends_with(&format!(":{port}")));
+fn only_local_job() -> Result<JobLocation> {
+    let mut found = JobLocation::all_local();
+    if let Some(port) = Environment::default().text("DMLC_PS_ROOT_PORT") {
+        found.retain(|job| job.scheduler.ends_with(&format!(":{port}")));
     }
-    let problem = match &Vec::from_iter(found.keys().map(String::as_str))[..] {
-        &[scheduler] => return Ok((scheduler.to_owned(), found[scheduler].clone())),
+    let problem = match &Vec::from_iter(found.iter().map(|job| job.scheduler.as_str()))[..] {
+        [_] => return Ok(found.remove(0)),
         [] => "you have no scheduler or server on this host".to_owned(),
         several => format!("you have several jobs on this host ({})", several.join(", ")),
     };

@@ -1,6 +1,6 @@
-//! Finds the jobs that have a scheduler or a server on this host, for a `job` that nobody has named.
+//! Where a `job` is. One that nobody has named is found by its scheduler or a server on this host.
 //!
-//! It reads the environments of this user's processes. So nothing is left behind by a job that is killed, and
+//! That search reads the environments of this user's processes. So nothing is left behind by a job that is killed, and
 //! another user cannot pose as one.
 
 use std::collections::BTreeMap;
@@ -8,11 +8,43 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::job::Observer;
+use crate::base::Result;
 use crate::base::settings::{Environment, TLS_FILES, parse_bool};
 
-/// Each job's scheduler, as `HOST:PORT`, and what to reach it with: the job's own keys if it uses TLS, since
-/// the launcher may have made them. Only nodes in this network namespace count.
-pub fn local_schedulers() -> BTreeMap<String, Environment> {
+/// Where a job's scheduler is, and how to reach it.
+#[derive(Clone)]
+pub struct JobLocation {
+    /// `HOST:PORT`
+    pub scheduler: String,
+    is_local: bool,
+}
+
+impl JobLocation {
+    /// A job that is reached with this process's token and TLS settings.
+    pub fn at(scheduler: String) -> Self {
+        Self { scheduler, is_local: false }
+    }
+
+    /// This user's jobs on this host. One that uses TLS is reached with its own keys, since the launcher may have
+    /// made them.
+    pub fn all_local() -> Vec<Self> {
+        local_jobs().into_keys().map(|scheduler| Self { scheduler, is_local: true }).collect()
+    }
+
+    /// The settings that hold the token of the job that is there now.
+    pub fn environment(&self) -> Environment {
+        self.is_local.then(|| local_jobs().remove(&self.scheduler)).flatten().unwrap_or_default()
+    }
+
+    /// Connects to its scheduler.
+    pub fn connect(&self) -> Result<Observer> {
+        Observer::connect(&self.scheduler, &self.environment())
+    }
+}
+
+/// By their schedulers. Only nodes in this network namespace count.
+fn local_jobs() -> BTreeMap<String, Environment> {
     let user = rustix::process::geteuid().as_raw();
     let network = fs::read_link("/proc/self/ns/net").ok();
     let is_ours = |process: &Path| {

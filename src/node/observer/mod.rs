@@ -13,7 +13,7 @@ mod text;
 mod traces;
 
 pub use self::job::{Census, Observer, scheduler_address};
-pub use self::local::local_schedulers;
+pub use self::local::JobLocation;
 pub use self::performance::performance;
 pub use self::resilience::{EventStatus, ResilienceStatus};
 pub use self::status::{JobStatus, NodeStatus};
