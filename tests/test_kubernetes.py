@@ -338,6 +338,18 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, flags, said):
 
 
 @pytest.mark.quick
+def test_servers_with_replicas_prefer_different_machines_and_tls_is_demanded_of_the_image():
+    command = [*LAUNCH, "-n1", "-s2", "--replicas=2", "--tls", "--image=i", "--name=job", "--dry-run", "true"]
+    jobs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["items"][2:]
+    scheduler, server, _ = (job["spec"]["template"] for job in jobs)
+    [apart] = server["spec"]["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert apart["podAffinityTerm"]["labelSelector"]["matchLabels"] == server["metadata"]["labels"]
+    _, *arguments = scheduler["spec"]["containers"][0]["command"]
+    done = subprocess.run([build.COMMAND, *arguments], env={}, capture_output=True, text=True)
+    assert (done.returncode, "launched with TLS" in done.stderr) == (1, True)
+
+
+@pytest.mark.quick
 def test_a_dry_run_needs_no_kubectl_and_its_flag_needs_kubernetes(tmp_path):
     options = {"env": {"PATH": str(tmp_path)}, "capture_output": True, "text": True}
     done = subprocess.run([*LAUNCH, "-n3", "-s2", "--image=i", "--dry-run", "true"], check=True, **options)

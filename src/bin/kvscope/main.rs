@@ -25,6 +25,7 @@ mod traces;
 use std::process::ExitCode;
 
 use clap::Parser;
+use kvscope::internal::Environment;
 
 /// A parameter server that explains its own speed.
 #[derive(Parser)]
@@ -35,7 +36,11 @@ enum Cli {
     /// It needs DMLC_ROLE (scheduler or server), DMLC_NUM_WORKER, DMLC_NUM_SERVER,
     /// DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and exits when its job ends. With KVSCOPE_GRACE_PERIOD
     /// it serves for that many seconds after SIGTERM, so that the workers can save.
-    Serve,
+    Serve {
+        /// Fail unless KVSCOPE_TLS is on. A release without TLS ignores that variable, but refuses this flag.
+        #[arg(long, hide = true)]
+        require_tls: bool,
+    },
     /// Run a job: a scheduler, the servers, and COMMAND as each worker.
     ///
     /// The job runs on this machine's loopback, or on a cluster through ssh, mpirun, srun or kubectl. Output is
@@ -73,11 +78,11 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     limits::catch_file_size_signal();
     // These have a connection to every node, and no child to inherit the limit.
-    if matches!(cli, Cli::Serve | Cli::Profile(_) | Cli::Status(_) | Cli::Dashboard(_)) {
+    if matches!(cli, Cli::Serve { .. } | Cli::Profile(_) | Cli::Status(_) | Cli::Dashboard(_)) {
         limits::allow_open_files(u64::MAX);
     }
     let outcome = match cli {
-        Cli::Serve => preemption::outlast_signals().and_then(|()| kvscope::serve()),
+        Cli::Serve { require_tls } => serve(require_tls),
         Cli::Launch(options) => return launch::run(&options).unwrap_or_else(fail),
         Cli::Record(options) => return record::run(&options).unwrap_or_else(fail),
         Cli::Agent => launch::run_agent(),
@@ -90,6 +95,14 @@ fn main() -> ExitCode {
         Cli::Diff(options) => return diff::run(&options).unwrap_or_else(fail),
     };
     outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+fn serve(require_tls: bool) -> kvscope::Result<()> {
+    if require_tls && !Environment::default().flag("KVSCOPE_TLS")? {
+        return Err(kvscope::Error::new("the job was launched with TLS, but KVSCOPE_TLS is not set here"));
+    }
+    preemption::outlast_signals()?;
+    kvscope::serve()
 }
 
 fn fail(error: kvscope::Error) -> ExitCode {

@@ -224,7 +224,7 @@ impl Options {
             (
                 self.profile.is_some(),
                 "--profile",
-                "traces would end with their pods; run `kvscope profile` in the scheduler's",
+                "traces would end with their pods; run `kvscope profile` in the scheduler's pod",
             ),
             (
                 self.restarts > 0 && self.kubernetes.dry_run,

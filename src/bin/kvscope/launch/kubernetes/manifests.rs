@@ -158,6 +158,14 @@ impl Manifests<'_> {
                 }],
             },
         });
+        if matches!(node, NodeName::Server(_)) && self.job.resilience.is_some() {
+            // The job takes each pod for a host, and so cannot keep a shard's copies on different machines by itself.
+            let servers =
+                json!({"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"});
+            let apart = json!([{"weight": 100, "podAffinityTerm": servers}]);
+            pod["spec"]["affinity"] =
+                json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}});
+        }
         let worker_patch = self.options.worker_patch.iter().filter(|_| node.is_worker());
         for file in self.options.pod_patch.iter().chain(worker_patch) {
             pod = Kubectl::patch_locally(&pod, file)?;
@@ -171,6 +179,8 @@ impl Manifests<'_> {
         if is_foreign_server && self.job.shields_server_line && !self.job.grace_period.is_zero() {
             words.splice(..0, ["sh", "-c", "trap '' TERM; exec \"$@\"", "sh"].map(Into::into));
         }
+        // The image may have any release, and a scheduler with TLS lets no node in without it.
+        words.extend((node == NodeName::Scheduler && self.job.has_tls).then(|| "--require-tls".into()));
         // Kubernetes would replace `$(NAME)` with a variable's value, and turns `$$` into `$`.
         words.iter().map(|word| Ok(unicode(word, "the command")?.replace('$', "$$"))).collect()
     }

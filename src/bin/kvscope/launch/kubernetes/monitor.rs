@@ -96,8 +96,13 @@ impl<'a> Monitor<'a> {
             if !self.wait_until(start_timeout, has_scheduler) {
                 self.wait_until(Duration::MAX, |job| job.is_aborting() || !job.watch.is_blind());
                 if !has_scheduler(self) {
+                    let late = if self.progress.has_lost_scheduler() {
+                        "the scheduler's replacement"
+                    } else {
+                        "the job"
+                    };
                     self.progress.fail(format!(
-                        "the job did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
+                        "{late} did not start within {start_timeout:?} (KVSCOPE_CONNECT_TIMEOUT)"
                     ));
                 }
             }

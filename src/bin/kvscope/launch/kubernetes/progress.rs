@@ -201,6 +201,10 @@ impl<'a> Progress<'a> {
         self.pod_of(NodeName::Scheduler).is_none_or(Pod::is_waiting)
     }
 
+    pub fn has_lost_scheduler(&self) -> bool {
+        self.pod_of(NodeName::Scheduler).is_some_and(|pod| pod.predecessors > 0)
+    }
+
     pub fn fail(&mut self, error: String) {
         self.error.get_or_insert(error);
     }
