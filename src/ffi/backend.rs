@@ -214,8 +214,9 @@ pub unsafe extern "C" fn KVScopeRegisterBackend(
     api!(KVScopeRegisterBackend, || unsafe { register(text(name, "name")?, backend) })
 }
 
-/// Stores 1 in `*out` if the store has an optional ability, and otherwise 0. The only one so far is
-/// `optimizer`: whether `KVScopeSetOptimizer` works. Without it, update the weights locally.
+/// Stores 1 in `*out` if the store has an optional ability, and otherwise 0. One is `optimizer`:
+/// whether `KVScopeSetOptimizer` works. Without it, update the weights locally. The other is `elastic`:
+/// whether workers may join and leave its job.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn KVScopeIsCapable(
     handle: KVStoreHandle,

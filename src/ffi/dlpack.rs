@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::device::{CPU, Device, GPU, PINNED};
 use super::guard::api;
@@ -43,6 +45,8 @@ struct Exported {
 
 /// Someone else's tensor, which is given back when this is dropped.
 struct Borrowed {
+    /// Until the call that takes it has succeeded, it stays the caller's to delete.
+    is_taken: Arc<AtomicBool>,
     original: Option<NonNull<Tensor>>,
     copy: Tensor,
 }
@@ -54,7 +58,7 @@ unsafe impl Sync for Borrowed {}
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        if let Some(deleter) = self.copy.deleter {
+        if let Some(deleter) = self.copy.deleter.filter(|_| self.is_taken.load(Relaxed)) {
             // SAFETY: the tensor was handed to us, and this is the only call.
             unsafe { deleter(self.original.map_or(&raw mut self.copy, NonNull::as_ptr)) };
         }
@@ -169,9 +173,10 @@ pub unsafe extern "C" fn MXNDArrayFromDLPackEx(
         };
         let (layout, memory) = unsafe { describe(&copy) }?;
         let device = Device(if copy.device_type == GPU { GPU } else { CPU }, copy.device_id);
-        // A tensor that is refused stays the caller's, so this comes before it has an owner.
         let (engine, copier) = (&runtime().engine, device.copier()?);
-        let owner = Borrowed { original: NonNull::new(dlpack.cast()).filter(|_| !transient_handle), copy };
+        let is_taken = Arc::new(AtomicBool::new(false));
+        let original = NonNull::new(dlpack.cast()).filter(|_| !transient_handle);
+        let owner = Borrowed { is_taken: is_taken.clone(), original, copy };
         let array = match copier {
             Some(copier) => {
                 Array::over_gpu(engine, copier, memory.addr().get() as u64, layout, Box::new(owner))
@@ -179,7 +184,9 @@ pub unsafe extern "C" fn MXNDArrayFromDLPackEx(
             // SAFETY: DLPack keeps the memory valid until the deleter is called.
             None => Array::over(engine, unsafe { Memory::borrowed(memory, Box::new(owner)) }, layout)?,
         };
-        out.set(export(array, device)?)
+        let handle = export(array, device)?;
+        is_taken.store(true, Relaxed);
+        out.set(handle)
     })
 }
 

@@ -8,6 +8,7 @@ use crate::base::json::read_json;
 use crate::base::{Result, ensure};
 use crate::cluster::Step;
 use crate::protocol::{Command, NodeId, StoreCommand};
+use crate::tensor::DType;
 
 impl Elastic for Dist {
     fn next_step(&self) -> Result<Step> {
@@ -57,12 +58,7 @@ impl Elastic for Dist {
         );
         let number = |text: &&str| {
             let key = self.locate(text)?;
-            ensure!(
-                key.layout.dtype.is_float(),
-                "cannot average key {text:?}, which is {}",
-                key.layout.dtype
-            );
-            Ok(key.number)
+            check_averaged_type(text, key.layout.dtype).map(|()| key.number)
         };
         let numbers = keys
             .map(|keys| keys.iter().filter(|key| !self.tables.has(key)).map(number).collect())
@@ -71,4 +67,9 @@ impl Elastic for Dist {
         self.job.node.drain(self.id)?;
         self.job.call_all(self.id, &Command::Store(StoreCommand::Average(numbers)))
     }
+}
+
+pub(super) fn check_averaged_type(key: &str, dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float(), "cannot average key {key:?}, which is {dtype}");
+    Ok(())
 }

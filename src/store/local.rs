@@ -7,6 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::{Mutex, RwLock};
 
 use super::checkpoint::{CheckpointClient, Differences};
+use super::elastic::check_averaged_type;
 use super::interface::{
     Callbacks, Checkpoints, Coordination, Elastic, OptimizerCall, Optimizers, Store, Transfers,
 };
@@ -358,6 +359,10 @@ impl Elastic for Local {
     }
 
     fn average(&self, keys: Option<&[&str]>) -> Result<()> {
-        keys.unwrap_or_default().iter().try_for_each(|key| self.contributors(key).map(drop))
+        keys.unwrap_or_default().iter().filter(|key| !self.tables.has(key)).try_for_each(|key| {
+            self.contributors(key)?;
+            let position = self.position(key)? as usize;
+            check_averaged_type(key, self.keys.read().get(position).1.layout.dtype)
+        })
     }
 }
