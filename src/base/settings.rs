@@ -99,7 +99,8 @@ impl Environment {
             ensure!(
                 length >= MIN_TLS_TOKEN,
                 "KVSCOPE_TLS needs a KVSCOPE_TOKEN of at least {MIN_TLS_TOKEN} characters, and it has {length}; \
-                 `openssl rand -hex 32` makes one, or set KVSCOPE_TLS_CERT, KVSCOPE_TLS_KEY and KVSCOPE_TLS_CA"
+                 set the job's token (`openssl rand -hex 32` makes one for a new job), or KVSCOPE_TLS_CERT, \
+                 KVSCOPE_TLS_KEY and KVSCOPE_TLS_CA"
             );
             return Ok(self.token().map(TlsKeys::Token));
         };

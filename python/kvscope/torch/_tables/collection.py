@@ -146,7 +146,8 @@ class EmbeddingBagCollection(TableModule):
 
 
 def _parts(feature: Any) -> Any:
-    return feature if isinstance(feature, tuple | list) else (feature,)
+    has_parts = isinstance(feature, tuple | list) and feature and isinstance(feature[0], torch.Tensor)
+    return feature if has_parts else (feature,)
 
 
 def _jagged_tensors(batch: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
