@@ -255,10 +255,7 @@ impl Access {
     pub(super) fn acquire(array: &Array, write: bool) -> Result<Self> {
         check_not_awaited([(array, write)])?;
         let engine = &array.storage.engine;
-        let claim = {
-            let _issuer = engine.issuer();
-            Claim::take(array, write)
-        };
+        let claim = engine.issuer().claim_one(array, write);
         if !claim.is_ready() {
             let outer = AWAITED.replace(Some((array.storage_id(), write)));
             let waited = engine.wait_until(&|| claim.is_ready());

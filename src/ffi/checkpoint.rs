@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use super::guard::api;
 use super::handles::{KVStoreHandle, store};
-use super::pointer::{self, returned_text, text, texts};
+use super::pointer::{self, optional_texts, returned_text, text};
 use crate::base::{Error, ensure};
 
 const ABILITY: &str = "save or load its values";
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn KVScopeSaveCheckpointEx(
 ) -> c_int {
     api!(KVScopeSaveCheckpointEx, || unsafe {
         ensure!(flags & !KVSCOPE_SAVE_DELTA == 0, "unknown flags {flags}");
-        let names = (!names.is_null()).then(|| texts(num, names, "names")).transpose()?;
+        let names = optional_texts(num, names, "names")?;
         store(handle)?.checkpoints(ABILITY)?.save(text(path, "path")?, names.as_deref(), flags != 0)
     })
 }
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn KVScopeLoadCheckpointEx(
 ) -> c_int {
     api!(KVScopeLoadCheckpointEx, || unsafe {
         ensure!(flags & !KVSCOPE_LOAD_PARTIAL == 0, "unknown flags {flags}");
-        let names = (!names.is_null()).then(|| texts(num, names, "names")).transpose()?;
+        let names = optional_texts(num, names, "names")?;
         let out = (!differences.is_null()).then(|| pointer::out(differences, "differences")).transpose()?;
         let found =
             store(handle)?.checkpoints(ABILITY)?.load(text(path, "path")?, names.as_deref(), flags != 0)?;

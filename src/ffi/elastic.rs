@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use super::guard::api;
 use super::handles::{KVStoreHandle, store};
-use super::pointer::{self, slice_mut, text, texts, versioned};
+use super::pointer::{self, optional_texts, slice_mut, text, versioned};
 
 const ABILITY: &str = "train with other workers";
 
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn KVScopeAverageKeys(
     keys: *const *const c_char,
 ) -> c_int {
     api!(KVScopeAverageKeys, || {
-        let keys = (!keys.is_null()).then(|| unsafe { texts(num, keys, "keys") }).transpose()?;
+        let keys = unsafe { optional_texts(num, keys, "keys") }?;
         store(handle)?.elastic(ABILITY)?.average(keys.as_deref())
     })
 }

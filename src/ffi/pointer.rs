@@ -80,7 +80,6 @@ pub unsafe fn bytes<'a>(pointer: *const c_char, what: &str) -> Result<&'a [u8]> 
 }
 
 pub unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
-    // `FfiStr` would also log the mistake to the program's standard error.
     str::from_utf8(unsafe { bytes(pointer, what) }?)
         .map_err(|_| error!("the argument {what} is not valid UTF-8"))
 }
@@ -91,6 +90,15 @@ pub unsafe fn texts<'a>(len: u32, list: *const *const c_char, what: &str) -> Res
     ensure_memory(64 * list.len())?;
     let each = format!("{what}[i]");
     list.iter().map(|&item| unsafe { text(item, &each) }).collect()
+}
+
+/// A list of texts, or none if it is null.
+pub unsafe fn optional_texts<'a>(
+    len: u32,
+    list: *const *const c_char,
+    what: &str,
+) -> Result<Option<Vec<&'a str>>> {
+    (!list.is_null()).then(|| unsafe { texts(len, list, what) }).transpose()
 }
 
 /// Structs of which there is only one version so far. Each begins with its size, as a `usize`.

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use super::guard::api;
 use super::handles::{KVStoreHandle, store, tables};
 use super::lookup::KVScopeMatrix;
-use super::pointer::{self, settings, slice, slice_mut, text, texts, versioned};
+use super::pointer::{self, optional_texts, settings, slice, slice_mut, text, texts, versioned};
 use crate::base::ensure;
 
 /// What `KVScopeGetTableStats` tells of a table. Each number is for all servers together.
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn KVScopeExportTables(
     names: *const *const c_char,
 ) -> c_int {
     api!(KVScopeExportTables, || unsafe {
-        let names = (!names.is_null()).then(|| texts(num, names, "names")).transpose()?;
+        let names = optional_texts(num, names, "names")?;
         crate::store::export(&*tables(handle)?, text(path, "path")?.as_ref(), names.as_deref())
     })
 }

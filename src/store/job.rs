@@ -178,9 +178,7 @@ impl Job {
             self.has_started_stock_profilers.fetch_or(*command == ProfilerCommand::State(true), Relaxed);
         self.rank == 0 && (started || !matches!(command, ProfilerCommand::Dump(_)))
     }
-}
 
-impl Job {
     /// Every node's name, and where it listens.
     fn addresses(&self) -> Result<Vec<(String, Address)>> {
         self.node.inspect(|worker| {

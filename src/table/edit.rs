@@ -54,7 +54,7 @@ impl TablePart {
     pub fn remove_rows(&mut self, ids: &[u64]) {
         for &id in ids {
             self.candidates.take(id);
-            self.rows.find(id).into_iter().for_each(|slot| self.rows.remove(slot));
+            self.rows.remove_id(id);
         }
     }
 

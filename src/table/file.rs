@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::index::BATCH;
 use super::part::TablePart;
 use super::shards::Shards;
-use super::slab::{HEADER_WORDS, Header, id_of};
+use super::slab::{HEADER_WORDS, Header, header_of, id_of};
 use super::usage::Usage;
 use crate::base::limits::{ensure_file_size, ensure_memory};
 use crate::base::{Context, Error, Result, ensure, error};
@@ -151,8 +151,7 @@ impl TablePart {
             self.write_file(&path, base.is_some()).context(|| format!("cannot write {}", path.display()))?;
         self.rows.mark_saved(number);
         self.candidates.mark_saved();
-        let pickle =
-            |optimizer: &RowOptimizer| String::from_utf8_lossy(&optimizer.spec.to_pickle()).into_owned();
+        let pickle = |optimizer: &RowOptimizer| optimizer.spec.to_pickle_text();
         Ok(SavedTable {
             width: self.layout.width,
             dtype: self.layout.dtype.to_string(),
@@ -192,8 +191,7 @@ impl TablePart {
             Some(changes) => changes.changed.ones().try_for_each(|slot| write_row(slot as u32))?,
             None => (0..slab.len()).try_for_each(write_row)?,
         }
-        let write_count =
-            |(id, sightings): (u64, u32)| out.write_all(bytes_of(&[id as u32, (id >> 32) as u32, sightings]));
+        let write_count = |(id, sightings): (u64, u32)| out.write_all(bytes_of(&header_of(id, sightings)));
         match changed_counts {
             Some(mut changed) => changed.try_for_each(write_count)?,
             None => self.candidates.iter().try_for_each(write_count)?,
@@ -250,7 +248,7 @@ impl TablePart {
         for _ in 0..removed {
             let mut id = 0u64;
             read(bytes_of_mut(&mut id))?;
-            self.rows.find(id).into_iter().for_each(|slot| self.rows.remove(slot));
+            self.rows.remove_id(id);
         }
         let row_words = HEADER_WORDS + self.layout.words();
         let mut batch = vec![0u32; BATCH.min(BUFFER_BYTES / 4 / row_words).max(1) * row_words];

@@ -9,15 +9,14 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut, try_cast_slice};
 use super::index::BATCH;
 use super::part::TablePart;
 use super::rows::Journal;
-use super::slab::{Header, id_of};
+use super::slab::{Header, header_of, id_of};
 use super::stats::TableStats;
 use super::usage::Usage;
 use crate::base::{Buffer, Pool, Result, ensure, error};
-use crate::tensor::kernels::prefetch;
+use crate::tensor::kernels::{PREFETCHED_ROWS, prefetch};
 
 /// A lookup's uses wait for the step that changes the same rows, unless this many have gathered.
 const MOST_UNSENT_USES: usize = 4 << 20;
-const ROWS_AHEAD: usize = 8;
 
 /// The ids that have lost their rows; the headers and the records of rows; and candidates, each as a header.
 pub type RowChanges<Array> = [Array; 4];
@@ -95,11 +94,10 @@ impl TablePart {
         let headers: Vec<Header> = slots.iter().map(|&slot| *slab.header(slot)).collect();
         let mut records = pool.take(4 * words * slots.len())?;
         for (at, record) in records.chunks_exact_mut(4 * words).enumerate() {
-            slots.get(at + ROWS_AHEAD).into_iter().for_each(|&later| prefetch(slab.record(later)));
+            slots.get(at + PREFETCHED_ROWS).into_iter().for_each(|&later| prefetch(slab.record(later)));
             cast_slice_mut(record).copy_from_slice(slab.record(slots[at]));
         }
-        let candidates: Vec<Header> =
-            candidates.map(|(id, sightings)| [id as u32, (id >> 32) as u32, sightings]).collect();
+        let candidates: Vec<Header> = candidates.map(|(id, sightings)| header_of(id, sightings)).collect();
         Ok([
             pool.copy_of(cast_slice(removed))?,
             pool.copy_of(cast_slice(&headers))?,
@@ -122,11 +120,11 @@ impl TablePart {
         self.keep_journal(false);
         self.rows.forget_lookups();
         for &id in numbers::<u64>(removed)? {
-            self.rows.find(id).into_iter().for_each(|slot| self.rows.remove(slot));
+            self.rows.remove_id(id);
         }
         let found = self.rows.find_all(&Vec::from_iter(headers.iter().map(id_of)));
         for (at, (header, record)) in headers.iter().zip(records.chunks_exact(words)).enumerate() {
-            if let Some(&Some(later)) = found.get(at + ROWS_AHEAD) {
+            if let Some(&Some(later)) = found.get(at + PREFETCHED_ROWS) {
                 prefetch(self.rows.slab().record(later));
             } else if at % BATCH == 0 {
                 self.rows.prefetch_ids(headers[at..].iter().map(id_of));

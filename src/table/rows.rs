@@ -208,6 +208,13 @@ impl Rows {
         }
     }
 
+    /// Removes an id's row, if it has one.
+    pub fn remove_id(&mut self, id: u64) {
+        if let Some(slot) = self.find(id) {
+            self.remove(slot);
+        }
+    }
+
     /// Gives every record this many words. It keeps its first `kept`, and the rest are zero.
     pub fn reshape(&mut self, record_words: usize, kept: usize) -> Result<()> {
         if self.slab.slot_bytes() == Slab::new(record_words).slot_bytes() {

@@ -16,6 +16,12 @@ const SMALL_PAGE_BYTES: [usize; 2] = [4 << 10, 1 << 20];
 pub type Header = [u32; HEADER_WORDS];
 pub const HEADER_WORDS: usize = 3;
 
+/// A candidate for admission has this form too, with its sightings in place of the usage.
+#[inline(always)]
+pub fn header_of(id: u64, last_word: u32) -> Header {
+    [id as u32, (id >> 32) as u32, last_word]
+}
+
 #[inline]
 pub fn id_of(header: &Header) -> u64 {
     u64::from(header[0]) | u64::from(header[1]) << 32
@@ -82,7 +88,7 @@ impl Slab {
 
     #[inline(always)]
     pub fn set_header(&mut self, slot: u32, id: u64, Usage(usage): Usage) {
-        *self.header_mut(slot) = [id as u32, (id >> 32) as u32, usage];
+        *self.header_mut(slot) = header_of(id, usage);
     }
 
     #[inline(always)]

@@ -8,8 +8,13 @@ use crate::optimizer::setting::{Domain, SettingValues};
 use crate::optimizer::spec::{LEARNING_RATE, Multipliers, Spec};
 
 impl Spec {
-    /// The pickle of this optimizer before its first update. It is all ASCII.
+    /// The pickle of this optimizer before its first update.
     pub fn to_pickle(&self) -> Vec<u8> {
+        self.to_pickle_text().into_bytes()
+    }
+
+    /// The same as text. It is all ASCII.
+    pub fn to_pickle_text(&self) -> String {
         let mut attributes = vec![
             (LEARNING_RATE.attribute, float(self.learning_rate)),
             ("lr_scheduler", self.schedule.as_ref().map_or(NONE.to_owned(), schedule)),
@@ -25,7 +30,7 @@ impl Spec {
         ];
         attributes.extend(settings(&self.common).chain(settings(&self.specific)));
         attributes.extend(self.rule.initial_attributes.iter().map(|&(name, value)| (name, value.to_owned())));
-        (object(self.rule.module, self.rule.class, attributes) + ".").into_bytes()
+        object(self.rule.module, self.rule.class, attributes) + "."
     }
 }
 

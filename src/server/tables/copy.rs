@@ -114,10 +114,7 @@ impl TableRounds {
         out.log(self.store, StoreChange::TableCommands, vec![remembered.into()]);
         let log = |name: &String| {
             let part = self.set.get(name)?;
-            let pickle = part
-                .optimizer()
-                .ok()
-                .map(|optimizer| String::from_utf8_lossy(&optimizer.spec.to_pickle()).into_owned());
+            let pickle = part.optimizer().ok().map(|optimizer| optimizer.spec.to_pickle_text());
             let (width, settings) = (part.settings().width as u32, part.settings().given.clone());
             out.log(
                 self.store,

@@ -25,9 +25,7 @@ impl Rule {
     }
 
     pub fn save(&self) -> SavedRule {
-        let pickle = self
-            .optimizer()
-            .map(|optimizer| String::from_utf8_lossy(&optimizer.spec().to_pickle()).into_owned());
+        let pickle = self.optimizer().map(|optimizer| optimizer.spec().to_pickle_text());
         SavedRule { optimizer: pickle.zip(self.progress()), multi_precision: self.multi_precision }
     }
 

@@ -33,7 +33,7 @@ pub fn creation() -> Result<Command> {
 /// Clipping makes every update add exactly 1, however many workers it is averaged over.
 pub fn optimizer() -> Result<Command> {
     let spec = Spec::new("sgd", &texts(&[("learning_rate", "1"), ("clip_gradient", "1")]))?;
-    let change = TableOptimizer::Set(Some(String::from_utf8_lossy(&spec.to_pickle()).into_owned()));
+    let change = TableOptimizer::Set(Some(spec.to_pickle_text()));
     frame(&TableCommand::Optimizer { tables: vec![NAME.to_owned()], change, steps: 0, is_dry_run: false })
         .map(Command::Tables)
 }

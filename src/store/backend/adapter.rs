@@ -86,9 +86,8 @@ impl BackendStore {
         sources[1..]
             .iter()
             .try_for_each(|source| sum.add(layout.dtype, View::Dense(&source.read()?.read()), pool))?;
-        let (Elements::Dense(mut bytes), summed) = (sum.elements, recorder::now()) else {
-            bail!("the sum of dense arrays is not dense")
-        };
+        let Elements::Dense(mut bytes) = sum.elements else { bail!("the sum of dense arrays is not dense") };
+        let summed = recorder::now();
 
         let (name, round) = self.call(|Inner { backend, keys }| {
             let value = &mut Tensor { layout, bytes: &mut bytes };
@@ -185,7 +184,9 @@ impl Optimizers for BackendStore {
 
 impl Checkpoints for BackendStore {
     fn save(&self, path: &str, names: Option<&[&str]>, _: bool) -> Result<()> {
-        names.map_or(Ok(()), |_| Err(self.lacks("save only some of its keys")))?;
+        if names.is_some() {
+            return Err(self.lacks("save only some of its keys"));
+        }
         self.call(|inner| inner.backend.save(path))
     }
 

@@ -11,9 +11,15 @@ use tempfile::{Builder, TempPath};
 
 use crate::base::{Error, Result, ensure, temporary_beside};
 
+/// The absolute path, with its links followed if the file exists. A save and a load must agree on it, because the
+/// directory of the tables' rows lies beside it.
+pub fn resolve(path: &Path) -> Result<PathBuf> {
+    path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)
+}
+
 /// The absolute path of the file that a save to `path` replaces. Its directory is made if need be.
 pub fn destination(path: &Path) -> Result<PathBuf> {
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
+    let path = resolve(path)?;
     ensure!(path.metadata().ok().is_none_or(|file| file.is_file()), "it is not a regular file");
     path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::new)?;
     Ok(path)
@@ -36,9 +42,10 @@ impl<'a> AtomicFile<'a> {
             .open(directory_of(path));
         let (file, name) = match nameless {
             Ok(file) if handle_of(&file).exists() => (file, None),
-            _ => temporary_beside(path)
-                .map(|draft| draft.into_parts())
-                .map(|(file, name)| (file, Some(name)))?,
+            _ => {
+                let (file, name) = temporary_beside(path)?.into_parts();
+                (file, Some(name))
+            }
         };
         if let Ok(old) = path.metadata() {
             // Some file systems have no permissions to set.

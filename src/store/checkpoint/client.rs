@@ -32,7 +32,13 @@ impl CheckpointClient<'_> {
         let mut selection = Selection { tables: self.tables.select(None)?, left_out: BTreeSet::new() };
         let Some(names) = names else { return Ok(selection) };
         let mut unknown = BTreeSet::from_iter(names.iter().copied());
-        let mut is_named = |name: &str| unknown.remove(name) || !selection.left_out.insert(name.to_owned());
+        let mut is_named = |name: &str| {
+            let is_listed = unknown.remove(name);
+            if !is_listed {
+                selection.left_out.insert(name.to_owned());
+            }
+            is_listed
+        };
         self.keys.retain(|key| is_named(&key.text));
         selection.tables.retain(|table| is_named(table.name()));
         unknown.first().map_or(Ok(selection), |name| bail!("the store has no key or table {name:?}"))

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::atomic_file::resolve;
 use super::client::{Ask, CheckpointClient, Selection};
 use super::differences::Differences;
 use super::file::{Checkpoint, Tensor};
@@ -25,7 +26,7 @@ impl CheckpointClient<'_> {
         let loaded = self.then_discard(|client| {
             let Selection { tables: mut chosen, left_out } = client.select(names)?;
             client.tables.settle(&chosen)?;
-            let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::new)?;
+            let path = resolve(path)?;
             ensure!(path.metadata().map_err(Error::new)?.is_file(), "it is not a regular file");
             let directory = RowDirectory::for_loading(&path);
             let file = File::open(&path).map_err(Error::new)?;

@@ -108,7 +108,13 @@ impl CheckpointClient<'_> {
         }
         // A file has the oldest version that can hold it, so that older releases can read it.
         let is_plain = own_optimizers.is_empty() && !plans.iter().any(|plan| plan.has_shards);
-        let version = if notes.contains_key(TABLES) { 3 } else { 2 - u32::from(is_plain) };
+        let version = if notes.contains_key(TABLES) {
+            3
+        } else if is_plain {
+            1
+        } else {
+            2
+        };
         if !own_optimizers.is_empty() {
             let listed = |(pickle, keys): (Vec<u8>, _)| OwnOptimizer {
                 optimizer: (!pickle.is_empty()).then(|| String::from_utf8_lossy(&pickle).into_owned()),

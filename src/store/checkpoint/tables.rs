@@ -107,7 +107,7 @@ impl RowDirectory {
         else {
             return Ok(false);
         };
-        let parts = tables.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
+        let parts = tables.describe_parts(name)?;
         let row_bytes = 12 + 4 * u64::from(saved.record_words);
         let held: u64 =
             parts.iter().map(|part| part.stats.rows * row_bytes + 12 * part.stats.candidates).sum();

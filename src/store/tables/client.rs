@@ -120,12 +120,17 @@ impl Tables {
     /// How many workers the table's last round had, in a job that survives losses.
     pub fn contributors(&self, name: &str) -> Result<u32> {
         self.settle([&self.get(name)?])?;
-        let parts = self.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
+        let parts = self.describe_parts(name)?;
         Ok(parts.iter().map(|part| part.contributors).min().unwrap_or(0))
     }
 
+    /// What each server says of its part of a table.
+    pub fn describe_parts(&self, name: &str) -> Result<Vec<TableReply>> {
+        self.ask_all(&TableCommand::Describe { table: name.to_owned() })
+    }
+
     fn describe(&self, name: &str) -> Result<TableStats> {
-        let parts = self.ask_all(&TableCommand::Describe { table: name.to_owned() })?;
+        let parts = self.describe_parts(name)?;
         Ok(parts.iter().fold(TableStats::default(), |all, part| all.merged(&part.stats)))
     }
 }

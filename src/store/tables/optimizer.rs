@@ -24,7 +24,7 @@ impl Tables {
         let change = match call.read(true)? {
             RuleChange::Set(spec) => {
                 RowOptimizer::new((*spec).clone(), 1).context(|| format!("the table {:?}", named[0]))?;
-                TableOptimizer::Set(Some(String::from_utf8_lossy(&spec.to_pickle()).into_owned()))
+                TableOptimizer::Set(Some(spec.to_pickle_text()))
             }
             RuleChange::Update(settings) => TableOptimizer::Update(settings),
             RuleChange::PlainSums | RuleChange::Inherit => TableOptimizer::Set(None),

@@ -50,5 +50,6 @@ pub(super) fn first_failure(outcomes: &[Outcome]) -> Result<()> {
         Failure::Lookup(error) => Some(error.clone()),
         Failure::Step(fault) => fault.report(),
     };
+    // Not `find_map`: the later failures must count as reported too.
     outcomes.iter().filter_map(report).reduce(|first, _| first).map_or(Ok(()), Err)
 }
