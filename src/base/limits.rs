@@ -14,7 +14,7 @@ const HEADROOM: usize = 8 << 20;
 /// The kernel may refuse this much even to a process without limits, if the host does not have it.
 const HUGE: usize = 1 << 30;
 /// How much may be asked for between two looks at the limits.
-const ALLOWANCE: usize = 1 << 20;
+const UNCHECKED_BYTES: usize = 1 << 20;
 
 /// The limit on this process's address space or data, if it has one.
 pub fn memory_limit() -> Option<u64> {
@@ -30,7 +30,7 @@ pub fn ensure_memory(bytes: usize) -> Result<()> {
     if (bytes >= HUGE || memory_limit().is_some()) && !can_map(bytes.saturating_add(HEADROOM)) {
         return Err(out_of_memory(bytes));
     }
-    LEFT.store(ALLOWANCE, Relaxed);
+    LEFT.store(UNCHECKED_BYTES, Relaxed);
     Ok(())
 }
 
@@ -41,7 +41,7 @@ pub fn ensure_lasting_memory(bytes: usize) -> Result<()> {
     if memory_limit().is_some_and(|limit| !can_map(bytes.saturating_add(reserve(limit) as usize))) {
         return Err(out_of_memory(bytes));
     }
-    let allowances = if bytes < ALLOWANCE / 16 { Vec::new() } else { allowances("/".as_ref()) };
+    let allowances = if bytes < UNCHECKED_BYTES / 16 { Vec::new() } else { allowances("/".as_ref()) };
     match allowances.into_iter().find(|each| each.free < reserve(each.total) + bytes as u64) {
         Some(Allowance { owner, total, free }) => {
             Err(error!("out of memory: this {owner} has {free} of its {total} bytes left")

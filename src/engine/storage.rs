@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::deleters::Deferred;
 use super::fault::Fault;
-use super::gpu::{Copier, GpuMemory, Mirror, Staging};
+use super::gpu::{Copier, GpuMemory, Mirror, MirrorBlock};
 use crate::base::{Buffer, Result};
 use crate::cuda::Gpu;
 use crate::shm::Block;
@@ -31,7 +31,7 @@ struct Elements(NonNull<[u8]>);
 enum Owner {
     Heap(Mutex<Buffer>),
     Arena { block: Arc<Block>, _page_lock: Option<Deferred> },
-    Mirror { _staging: Box<Staging> },
+    Mirror { _block: Box<MirrorBlock> },
     Program { _deleter: Deferred },
 }
 
@@ -70,9 +70,9 @@ impl Memory {
     }
 }
 
-impl From<Staging> for Memory {
-    fn from(staging: Staging) -> Self {
-        Self { bytes: Elements(staging.memory()), owner: Owner::Mirror { _staging: Box::new(staging) } }
+impl From<MirrorBlock> for Memory {
+    fn from(block: MirrorBlock) -> Self {
+        Self { bytes: Elements(block.memory()), owner: Owner::Mirror { _block: Box::new(block) } }
     }
 }
 
@@ -175,7 +175,7 @@ impl Storage {
         StorageId(std::ptr::from_ref(self).addr())
     }
 
-    /// The copier whose jobs may be waiting for a turn here.
+    /// The copier whose copies may be waiting for a turn here.
     #[inline]
     pub fn copier(&self) -> Option<&Copier> {
         match self.is_on_gpu.then(|| &*self.body) {

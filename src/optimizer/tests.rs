@@ -41,7 +41,7 @@ fn a_settings_change_keeps_the_state_and_a_new_optimizer_drops_it() {
 }
 
 #[test]
-fn stretches_give_the_bits_of_a_whole_update() {
+fn ranges_give_the_bits_of_a_whole_update() {
     let mut random = fastrand::Rng::with_seed(1);
     for rule in RULES.iter().filter(|rule| rule.is_elementwise) {
         let has_momentum = rule.settings.iter().any(|setting| setting.name == "momentum");
@@ -54,9 +54,9 @@ fn stretches_give_the_bits_of_a_whole_update() {
             let gradient = [(); 101].map(|()| random.f64() - 0.5);
             apply(&whole, &mut expected, View::Dense(cast_slice(&gradient)), &mut states[0]);
             let begun = parted.begin(&target(&mut weights), &mut states[1]);
-            for (at, stretch) in (0..).step_by(8 * 37).zip(gradient.chunks(37)) {
+            for (at, range) in (0..).step_by(8 * 37).zip(gradient.chunks(37)) {
                 parted
-                    .update_range(&begun, target(&mut weights), at, cast_slice(stretch), &mut states[1])
+                    .update_range(&begun, target(&mut weights), at, cast_slice(range), &mut states[1])
                     .unwrap();
             }
             assert_eq!(weights, expected, "{}", rule.class);

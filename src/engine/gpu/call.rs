@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::gate::Gate;
-use super::queue::{Direction, Job};
+use super::queue::{CopyTask, Direction};
 use super::{GpuMemory, Mirror};
 use crate::base::{Context, Result};
 use crate::engine::storage::{Body, Storage};
@@ -76,14 +76,14 @@ fn issue(views: &[View], direction: Direction) {
     let Some(first) = views.first() else { return };
     let (issuer, is_upload) = (first.on_gpu.engine().issuer(), direction == Direction::ToGpu);
     let mut claims = FxHashMap::default();
-    let mut jobs = Vec::new();
+    let mut tasks = Vec::new();
     for View { on_gpu, memory, mirror, gate, .. } in
         views.iter().filter(|view| view.is_copied[direction as usize])
     {
         let claim = claims
             .entry(on_gpu.storage_id())
             .or_insert_with(|| Arc::new(issuer.claim_one(on_gpu, is_upload)));
-        let job = Job {
+        let task = CopyTask {
             direction,
             on_gpu: claim.clone(),
             address: on_gpu.gpu_address().map_or(0, |(_, address)| address),
@@ -91,11 +91,11 @@ fn issue(views: &[View], direction: Direction) {
             gate: gate.clone(),
             copied: Vec::new(),
         };
-        jobs.push((memory, job));
+        tasks.push((memory, task));
     }
-    // The last job of a storage must be the last to hold its claim.
+    // The last task of a storage must be the last to hold its claim.
     drop(claims);
-    jobs.into_iter().for_each(|(memory, job)| memory.copier.issue(job));
+    tasks.into_iter().for_each(|(memory, task)| memory.copier.issue(task));
 }
 
 fn extent(view: &Array) -> (usize, usize) {
@@ -110,7 +110,7 @@ fn take_mirror(array: &Array, memory: &GpuMemory) -> Result<Array> {
         return Ok(Array::whole(storage, layout));
     }
     let elements = match engine.gpus.pinned.stage(layout.bytes(), memory.copier.gpu, &engine.allocator) {
-        Some(staging) => Memory::from(staging),
+        Some(block) => Memory::from(block),
         None => engine.pool().take(layout.bytes())?.into(),
     };
     let mirror = Mirror::new(memory.copier.clone());

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::gate::{Gate, poll_period};
 use super::lane::Lane;
-use super::queue::{Batch, Direction, Job, Queue};
+use super::queue::{Batch, CopyTask, Direction, Queue};
 use crate::base::{Bytes, Context, Error, Result};
 use crate::cuda::{Gpu, Stream};
 use crate::engine::{Engine, StorageId};
@@ -61,8 +61,8 @@ impl Copier {
     }
 
     /// Queues a copy. The caller must still hold the issuer with which it took the claims.
-    pub(super) fn issue(&self, job: Job) {
-        self.change(|queue| queue.add(job));
+    pub(super) fn issue(&self, task: CopyTask) {
+        self.change(|queue| queue.add(task));
     }
 
     /// Fails the copies that still wait for a stream, if `is_cancelled` picks their gate.
@@ -128,9 +128,9 @@ impl Copier {
         let lane = Lane::new(self.gpu, direction, &self.streams[direction as usize], engine);
         loop {
             match self.next_batch(direction) {
-                Batch::Jobs(numbers, jobs) => {
-                    let storage = jobs[0].on_gpu.array().storage_id();
-                    lane.run(jobs);
+                Batch::Tasks(numbers, tasks) => {
+                    let storage = tasks[0].on_gpu.array().storage_id();
+                    lane.run(tasks);
                     self.queue.lock().finish(&numbers);
                     engine.announce_release(storage);
                 }

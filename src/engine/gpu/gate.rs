@@ -42,7 +42,7 @@ pub fn poll_period(waited: Duration) -> Duration {
     (waited / 256).clamp(Duration::from_micros(40), Duration::from_millis(2))
 }
 
-/// For each stream, its gates in order, with the numbers of the jobs behind them.
+/// For each stream, its gates in order, with the numbers of the tasks behind them.
 #[derive(Default)]
 pub struct ClosedGates(FxHashMap<usize, VecDeque<Waiting>>);
 
@@ -53,11 +53,11 @@ impl ClosedGates {
         self.0.is_empty()
     }
 
-    pub fn add(&mut self, gate: &Arc<Gate>, job: usize) {
+    pub fn add(&mut self, gate: &Arc<Gate>, task: usize) {
         let gates = self.0.entry(gate.stream).or_default();
         match gates.back_mut().filter(|(last, _)| Arc::ptr_eq(last, gate)) {
-            Some((_, jobs)) => jobs.push(job),
-            None => gates.push_back((gate.clone(), vec![job])),
+            Some((_, tasks)) => tasks.push(task),
+            None => gates.push_back((gate.clone(), vec![task])),
         }
     }
 
@@ -66,27 +66,27 @@ impl ClosedGates {
         self.0.values().filter_map(|gates| Some(gates.front()?.0.clone())).collect()
     }
 
-    /// Opens one of the [`firsts`](Self::firsts), and returns the jobs behind it.
+    /// Opens one of the [`firsts`](Self::firsts), and returns the tasks behind it.
     pub fn open_first(&mut self, gate: &Arc<Gate>, outcome: Result<()>) -> Vec<usize> {
         gate.outcome.get_or_init(|| outcome);
         let Some(gates) = self.0.get_mut(&gate.stream) else { return Vec::new() };
         let is_first = gates.front().is_some_and(|(first, _)| Arc::ptr_eq(first, gate));
-        let jobs = is_first.then(|| gates.pop_front()).flatten().map(|(_, jobs)| jobs);
+        let tasks = is_first.then(|| gates.pop_front()).flatten().map(|(_, tasks)| tasks);
         if gates.is_empty() {
             self.0.remove(&gate.stream);
         }
-        jobs.unwrap_or_default()
+        tasks.unwrap_or_default()
     }
 
-    /// Opens with an error those that `is_cancelled` picks. Returns the jobs behind them.
+    /// Opens with an error those that `is_cancelled` picks. Returns the tasks behind them.
     pub fn cancel(&mut self, is_cancelled: impl Fn(&Arc<Gate>) -> bool, error: &Error) -> Vec<usize> {
         let mut freed = Vec::new();
         self.0.retain(|_, gates| {
-            for (gate, jobs) in gates.iter_mut().filter(|(gate, _)| is_cancelled(gate)) {
+            for (gate, tasks) in gates.iter_mut().filter(|(gate, _)| is_cancelled(gate)) {
                 gate.outcome.get_or_init(|| Err(error.clone()));
-                freed.append(jobs);
+                freed.append(tasks);
             }
-            gates.retain(|(_, jobs)| !jobs.is_empty());
+            gates.retain(|(_, tasks)| !tasks.is_empty());
             !gates.is_empty()
         });
         freed

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::mirror::PIECE_BYTES;
-use super::queue::{Direction, Job, Piece};
+use super::queue::{CopyTask, Direction, Piece};
 use crate::base::{Error, Result};
 use crate::cuda::{Gpu, Memcpy, Stream};
 use crate::engine::{Access, Engine};
@@ -24,31 +24,31 @@ impl<'a> Lane<'a> {
     }
 
     /// Makes a batch of copies, and lets go of their arrays.
-    pub fn run(&self, batch: Vec<Job>) {
-        let mut jobs = Vec::with_capacity(batch.len());
-        for job in batch {
-            match job.cancellation() {
-                Some(error) => self.conclude(job, Err(error)),
-                None if self.direction == Direction::ToHost && job.bytes() > PIECE_BYTES => {
-                    self.download_in_pieces(job)
+    pub fn run(&self, batch: Vec<CopyTask>) {
+        let mut tasks = Vec::with_capacity(batch.len());
+        for task in batch {
+            match task.cancellation() {
+                Some(error) => self.conclude(task, Err(error)),
+                None if self.direction == Direction::ToHost && task.bytes() > PIECE_BYTES => {
+                    self.download_in_pieces(task)
                 }
-                None => jobs.push(job),
+                None => tasks.push(task),
             }
         }
-        if jobs.is_empty() {
+        if tasks.is_empty() {
             return;
         }
         let outcomes = self.recorded(|| {
             Ok(match self.direction {
-                Direction::ToHost => self.download(&jobs),
-                Direction::ToGpu => self.upload(&mut jobs),
+                Direction::ToHost => self.download(&tasks),
+                Direction::ToGpu => self.upload(&mut tasks),
             })
         });
-        let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); jobs.len()]);
-        jobs.into_iter().zip(outcomes).for_each(|(job, outcome)| self.conclude(job, outcome));
+        let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); tasks.len()]);
+        tasks.into_iter().zip(outcomes).for_each(|(task, outcome)| self.conclude(task, outcome));
     }
 
-    fn conclude(&self, Job { on_gpu, mirror, .. }: Job, outcome: Result<()>) {
+    fn conclude(&self, CopyTask { on_gpu, mirror, .. }: CopyTask, outcome: Result<()>) {
         if self.direction == Direction::ToGpu {
             let fault = mirror.take_fault().or_else(|| outcome.err().map(|error| self.engine.fail(error)));
             on_gpu.conclude(fault.as_ref());
@@ -62,21 +62,21 @@ impl<'a> Lane<'a> {
         self.recorded(|| self.stream.copy_one(Memcpy::ToGpu(&piece.bytes, piece.address)))
     }
 
-    fn download(&self, jobs: &[Job]) -> Vec<Result<()>> {
-        let mut mirrors: Vec<_> = jobs.iter().map(|job| job.mirror.write()).collect();
-        self.stream.copy(jobs.iter().zip(&mut mirrors).map(|(job, to)| Memcpy::ToHost(job.address, to)))
+    fn download(&self, tasks: &[CopyTask]) -> Vec<Result<()>> {
+        let mut mirrors: Vec<_> = tasks.iter().map(|task| task.mirror.write()).collect();
+        self.stream.copy(tasks.iter().zip(&mut mirrors).map(|(task, to)| Memcpy::ToHost(task.address, to)))
     }
 
-    fn upload(&self, jobs: &mut [Job]) -> Vec<Result<()>> {
+    fn upload(&self, tasks: &mut [CopyTask]) -> Vec<Result<()>> {
         let mut parts = Vec::new();
         // Nothing more is copied for an operation that has failed.
-        for (place, job) in jobs.iter_mut().enumerate().filter(|(_, job)| !job.mirror.has_fault()) {
-            for range in job.uncopied() {
-                parts.push((place, job.address.wrapping_add(range.start as u64), job.mirror.bytes(range)));
+        for (place, task) in tasks.iter_mut().enumerate().filter(|(_, task)| !task.mirror.has_fault()) {
+            for range in task.uncopied() {
+                parts.push((place, task.address.wrapping_add(range.start as u64), task.mirror.bytes(range)));
             }
         }
         let copied = self.stream.copy(parts.iter().map(|(_, address, from)| Memcpy::ToGpu(from, *address)));
-        let mut outcomes = vec![Ok(()); jobs.len()];
+        let mut outcomes = vec![Ok(()); tasks.len()];
         for (&(place, ..), copied) in parts.iter().zip(copied).filter(|(_, copied)| copied.is_err()) {
             outcomes[place] = copied;
         }
@@ -85,8 +85,8 @@ impl<'a> Lane<'a> {
 
     /// Gives up the mirror's claim after the first piece. The window onto it then holds off all but an operation that
     /// can follow the copy.
-    fn download_in_pieces(&self, job: Job) {
-        let Job { on_gpu, address, mirror, .. } = job;
+    fn download_in_pieces(&self, task: CopyTask) {
+        let CopyTask { on_gpu, address, mirror, .. } = task;
         let (array, mut window) = (mirror.array().clone(), mirror.write());
         let Some(state) = array.mirror() else { return };
         let mut claim = Some(Access::from(mirror));

@@ -26,7 +26,7 @@ pub use self::call::Mirrors;
 pub use self::copier::Copier;
 pub use self::memory::GpuMemory;
 pub use self::mirror::Mirror;
-pub use self::pinned::{PinnedPool, Staging};
+pub use self::pinned::{MirrorBlock, PinnedPool};
 use super::Engine;
 use crate::base::{Error, Result};
 use crate::cuda::Gpu;

@@ -32,13 +32,13 @@ pub struct PinnedPool {
 /// A block's pages, counted while they are locked.
 pub struct Locked {
     _lock: PageLock,
-    _share: Share,
+    _reservation: Reservation,
 }
 
 /// Some bytes of the limit.
-struct Share(usize, Arc<AtomicUsize>);
+struct Reservation(usize, Arc<AtomicUsize>);
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.1.fetch_sub(self.0, Relaxed);
     }
@@ -69,11 +69,11 @@ impl PinnedPool {
         if self.locked_bytes.fetch_update(Relaxed, Relaxed, add).is_err() {
             return Ok(None);
         }
-        let share = Share(len, self.locked_bytes.clone());
+        let reservation = Reservation(len, self.locked_bytes.clone());
         let lock = PageLock::new(gpu, block.clone());
         let lock =
             lock.map_err(|error| log::info!("{len} bytes are not page-locked, and so copy slowly: {error}"))?;
-        Ok(Some(Locked { _lock: lock, _share: share }))
+        Ok(Some(Locked { _lock: lock, _reservation: reservation }))
     }
 
     /// Room for a mirror of `len` bytes, unless it is too small to be worth a block or the arena is full.
@@ -82,7 +82,7 @@ impl PinnedPool {
         len: usize,
         gpu: &'static Gpu,
         allocator: &Allocator,
-    ) -> Option<Staging> {
+    ) -> Option<MirrorBlock> {
         if len < MIN_SHARED_BYTES {
             return None;
         }
@@ -97,7 +97,7 @@ impl PinnedPool {
             pages.is_refused = locked.is_err();
             pages.locked = locked.unwrap_or(None);
         }
-        Some(Staging { pages: Some(pages), len, home: self.clone() })
+        Some(MirrorBlock { pages: Some(pages), len, home: self.clone() })
     }
 
     /// Frees the blocks that no mirror is using.
@@ -117,20 +117,20 @@ impl PinnedPool {
 }
 
 /// A mirror's memory. It goes back to its pool when dropped.
-pub struct Staging {
+pub struct MirrorBlock {
     pages: Option<Pages>,
     len: usize,
     home: Arc<PinnedPool>,
 }
 
-impl Staging {
+impl MirrorBlock {
     pub fn memory(&self) -> NonNull<[u8]> {
         let pages = self.pages.as_ref().expect("the pages leave only in drop");
         NonNull::slice_from_raw_parts(pages.block.memory().cast(), self.len)
     }
 }
 
-impl Drop for Staging {
+impl Drop for MirrorBlock {
     fn drop(&mut self) {
         let spare = self.pages.take().map(|pages| (self.home.uses.load(Relaxed), pages));
         self.home.spare.lock().entry(size_class(self.len)).or_default().extend(spare);

@@ -19,7 +19,7 @@ pub enum Direction {
 }
 
 /// A copy between an array on a GPU and its mirror.
-pub struct Job {
+pub struct CopyTask {
     pub direction: Direction,
     /// A call's views of one storage share a claim, or they would be copied one by one.
     pub on_gpu: Arc<Claim>,
@@ -32,25 +32,25 @@ pub struct Job {
 
 /// Part of a copy to the GPU, whose operation is still writing the rest.
 pub struct Piece {
-    job: usize,
+    task: usize,
     offset: usize,
     pub address: u64,
     pub bytes: Bytes,
 }
 
 impl Piece {
-    fn job_in<'a>(&self, jobs: &'a BTreeMap<usize, Option<Job>>) -> Option<&'a Job> {
-        jobs.get(&self.job)?.as_ref()
+    fn task_in<'a>(&self, tasks: &'a BTreeMap<usize, Option<CopyTask>>) -> Option<&'a CopyTask> {
+        tasks.get(&self.task)?.as_ref()
     }
 }
 
 /// What a thread does next.
 pub enum Batch {
-    Jobs(Vec<usize>, Vec<Job>),
+    Tasks(Vec<usize>, Vec<CopyTask>),
     Pieces(Vec<Piece>),
 }
 
-impl Job {
+impl CopyTask {
     /// Why it is not to be made.
     pub fn cancellation(&self) -> Option<Error> {
         self.gate.outcome()?.clone().err()
@@ -81,10 +81,10 @@ impl Job {
 #[derive(Default)]
 pub struct Queue {
     /// By their numbers. One that a thread has taken leaves `None` until it has finished.
-    jobs: BTreeMap<usize, Option<Job>>,
+    tasks: BTreeMap<usize, Option<CopyTask>>,
     issued: usize,
     taken: usize,
-    /// A job waits for its gate, then for its turns, and then for a thread.
+    /// A task waits for its gate, then for its turns, and then for a thread.
     pub gates: ClosedGates,
     blocked: Blocked,
     /// Those whose turn has come, for each direction.
@@ -95,13 +95,13 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Jobs must come in the order of their claims.
-    pub fn add(&mut self, job: Job) {
-        if job.direction == Direction::ToGpu && job.bytes() > PIECE_BYTES {
-            self.large_uploads.push((job.mirror.array().storage_id(), self.issued));
+    /// Tasks must come in the order of their claims.
+    pub fn add(&mut self, task: CopyTask) {
+        if task.direction == Direction::ToGpu && task.bytes() > PIECE_BYTES {
+            self.large_uploads.push((task.mirror.array().storage_id(), self.issued));
         }
-        let gate = job.gate.clone();
-        self.jobs.insert(self.issued, Some(job));
+        let gate = task.gate.clone();
+        self.tasks.insert(self.issued, Some(task));
         match gate.outcome() {
             Some(_) => self.place(self.issued),
             None => self.gates.add(&gate, self.issued),
@@ -113,7 +113,7 @@ impl Queue {
         self.gates.open_first(gate, outcome).into_iter().for_each(|number| self.place(number));
     }
 
-    /// Fails the jobs behind the closed gates that `is_cancelled` picks.
+    /// Fails the tasks behind the closed gates that `is_cancelled` picks.
     pub fn cancel(&mut self, is_cancelled: impl Fn(&Arc<Gate>) -> bool, error: &Error) {
         self.gates.cancel(is_cancelled, error).into_iter().for_each(|number| self.place(number));
     }
@@ -121,49 +121,51 @@ impl Queue {
     /// Notes that a turn at this storage has ended.
     pub fn release(&mut self, storage: StorageId) {
         self.blocked.release(storage);
-        while let Some(number) = self.blocked.pop(|number| self.jobs[&number].as_ref()?.awaited_storage()) {
+        while let Some(number) = self.blocked.pop(|number| self.tasks[&number].as_ref()?.awaited_storage()) {
             self.place(number);
         }
     }
 
     fn place(&mut self, number: usize) {
-        let Some(job) = &self.jobs[&number] else { return };
-        match job.awaited_storage() {
+        let Some(task) = &self.tasks[&number] else { return };
+        match task.awaited_storage() {
             Some(storage) => self.blocked.wait_for(storage, number as u64, number),
-            None => self.due[job.direction as usize].push_back(number),
+            None => self.due[task.direction as usize].push_back(number),
         }
     }
 
-    /// Takes a piece that the operation which has its turn at a `mirror` has written, if a job follows that.
+    /// Takes a piece that the operation which has its turn at a `mirror` has written, if a task follows that.
     pub fn add_piece(&mut self, mirror: StorageId, offset: usize, bytes: Bytes) {
         let waiting = self.large_uploads.iter().filter(|(storage, _)| *storage == mirror);
-        let next = waiting.filter_map(|&(_, number)| Some((number, self.jobs[&number].as_ref()?))).next();
-        if let Some((number, job)) = next.filter(|(_, job)| job.mirror.follows_one_write()) {
+        let next = waiting.filter_map(|&(_, number)| Some((number, self.tasks[&number].as_ref()?))).next();
+        if let Some((number, task)) = next.filter(|(_, task)| task.mirror.follows_one_write()) {
             self.pieces.push(Piece {
-                job: number,
+                task: number,
                 offset,
-                address: job.address.wrapping_add(offset as u64),
+                address: task.address.wrapping_add(offset as u64),
                 bytes,
             });
         }
     }
 
-    /// Removes the pieces that may go, and drops those of cancelled jobs.
+    /// Removes the pieces that may go, and drops those of cancelled tasks.
     fn take_pieces(&mut self) -> Vec<Piece> {
-        let due =
-            self.pieces.extract_if(.., |piece| piece.job_in(&self.jobs).is_some_and(Job::may_touch_gpu));
-        due.filter(|piece| piece.job_in(&self.jobs).is_some_and(|job| job.cancellation().is_none())).collect()
+        let due = self
+            .pieces
+            .extract_if(.., |piece| piece.task_in(&self.tasks).is_some_and(CopyTask::may_touch_gpu));
+        due.filter(|piece| piece.task_in(&self.tasks).is_some_and(|task| task.cancellation().is_none()))
+            .collect()
     }
 
     fn has_due_pieces(&self) -> bool {
-        self.pieces.iter().filter_map(|piece| piece.job_in(&self.jobs)).any(Job::may_touch_gpu)
+        self.pieces.iter().filter_map(|piece| piece.task_in(&self.tasks)).any(CopyTask::may_touch_gpu)
     }
 
-    /// Call it before dropping the piece, which holds its job back.
+    /// Call it before dropping the piece, which holds its task back.
     pub fn finish_piece(&mut self, piece: &Piece, is_copied: bool) {
         self.taken -= 1;
-        if let Some(Some(job)) = self.jobs.get_mut(&piece.job).filter(|_| is_copied) {
-            job.copied.push(piece.offset..piece.offset + piece.bytes.len());
+        if let Some(Some(task)) = self.tasks.get_mut(&piece.task).filter(|_| is_copied) {
+            task.copied.push(piece.offset..piece.offset + piece.bytes.len());
         }
     }
 
@@ -171,7 +173,7 @@ impl Queue {
         !self.due[direction as usize].is_empty() || (direction == Direction::ToGpu && self.has_due_pieces())
     }
 
-    /// The next copies to make together. A job that is due may still wait for a link to let go of
+    /// The next copies to make together. A task that is due may still wait for a link to let go of
     /// its mirror.
     pub fn take_batch(&mut self, direction: Direction) -> Option<Batch> {
         if direction == Direction::ToGpu && self.has_due_pieces() {
@@ -180,14 +182,14 @@ impl Queue {
             return Some(Batch::Pieces(pieces));
         }
         let due = &mut self.due[direction as usize];
-        let (mut numbers, mut batch) = (Vec::new(), Vec::<Job>::new());
+        let (mut numbers, mut batch) = (Vec::new(), Vec::<CopyTask>::new());
         let (mut at, mut bytes) = (0, 0);
-        while let Some(slot) = due.get(at).and_then(|number| self.jobs.get_mut(number)) {
-            let Some(job) = slot.as_ref().filter(|job| job.mirror.is_ready()) else {
+        while let Some(slot) = due.get(at).and_then(|number| self.tasks.get_mut(number)) {
+            let Some(task) = slot.as_ref().filter(|task| task.mirror.is_ready()) else {
                 at += 1;
                 continue;
             };
-            bytes += job.bytes();
+            bytes += task.bytes();
             if !batch.is_empty() && bytes > BATCH_BYTES {
                 break;
             }
@@ -195,19 +197,20 @@ impl Queue {
             numbers.extend(due.remove(at));
         }
         self.taken += batch.len();
-        (!batch.is_empty()).then_some(Batch::Jobs(numbers, batch))
+        (!batch.is_empty()).then_some(Batch::Tasks(numbers, batch))
     }
 
     pub fn finish(&mut self, numbers: &[usize]) {
         self.taken -= numbers.len();
         for number in numbers {
-            self.jobs.remove(number);
+            self.tasks.remove(number);
         }
         self.large_uploads.retain(|(_, number)| !numbers.contains(number));
     }
 
     pub fn is_busy(&self) -> bool {
-        let is_ready = |number| self.jobs[number].as_ref().is_some_and(|job: &Job| job.mirror.is_ready());
+        let is_ready =
+            |number| self.tasks[number].as_ref().is_some_and(|task: &CopyTask| task.mirror.is_ready());
         self.taken > 0
             || !self.gates.is_empty()
             || self.has_due_pieces()
@@ -219,6 +222,6 @@ impl Queue {
     }
 
     pub fn has_finished_before(&self, number: usize) -> bool {
-        self.jobs.range(..number).next().is_none()
+        self.tasks.range(..number).next().is_none()
     }
 }

@@ -77,7 +77,7 @@ pub struct Rule {
     /// They replace common attributes of the same name.
     pub initial_attributes: &'static [(&'static str, &'static str)],
     pub sparsity: Sparsity,
-    /// Whether each element's update needs no other element, so that a value can be updated in stretches.
+    /// Whether each element's update needs no other element, so that a value can be updated a range at a time.
     pub is_elementwise: bool,
     pub reads_rate_before_counting: bool,
     pub carry: Option<Carry>,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::client::Tables;
-use super::message::{Division, Part};
+use super::message::{Division, RequestPart};
 use super::state::{Table, first_failure, last_steps};
 use crate::base::limits::ensure_memory;
 use crate::base::{Context, Result, SplitBuffer, bail, ensure, error};
@@ -202,7 +202,7 @@ impl Fetch {
         let round = versions.first().map_or(0, |&(steps, _)| steps);
         let parts: Vec<_> = features
             .iter()
-            .map(|Feature { table, plan, division }| Part { table, ids: Some((&plan.ids, division)) })
+            .map(|Feature { table, plan, division }| RequestPart { table, ids: Some((&plan.ids, division)) })
             .collect();
         let write_uses = |at: usize, places: &[u32], room: &mut [u8]| {
             let (room, uses): (&mut [u32], _) = (cast_slice_mut(room), &features[at].plan.uses);

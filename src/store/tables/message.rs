@@ -28,7 +28,7 @@ impl Division {
 }
 
 /// What a request has for one table. A step without a gradient has no ids.
-pub struct Part<'a> {
+pub struct RequestPart<'a> {
     pub table: &'a Table,
     pub ids: Option<(&'a [u64], &'a Division)>,
 }
@@ -63,10 +63,10 @@ impl Tables {
         &self,
         server: u32,
         (kind, round): (RequestKind, u64),
-        parts: &[Part],
+        parts: &[RequestPart],
         fill: impl Fn(usize, &[u32], &mut [u8]),
     ) -> Result<Prepared> {
-        let segment = |part: &Part| Segment {
+        let segment = |part: &RequestPart| Segment {
             table: part.table.name().to_owned(),
             width: part.table.settings.width as u32,
             ids: part.ids.map(|(_, division)| division.of(server).len() as u32),

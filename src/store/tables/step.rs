@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 
 use super::client::Tables;
-use super::message::Part;
+use super::message::RequestPart;
 use super::state::Table;
 use crate::base::{Result, ensure};
 use crate::protocol::tables::RequestKind;
@@ -59,7 +59,7 @@ impl Tables {
         let parts: Vec<_> = (0..tables.len())
             .map(|at| {
                 let ids = gradients[at].as_ref().map(|gradient| &gradient.ids[..]);
-                Part { table: &tables[at], ids: ids.zip(divisions[at].as_ref()) }
+                RequestPart { table: &tables[at], ids: ids.zip(divisions[at].as_ref()) }
             })
             .collect();
         let write_rows = |at: usize, places: &[u32], room: &mut [u8]| {
