@@ -37,19 +37,25 @@ impl Deadlock {
     pub fn review(&mut self, workers: &[NodeId], out: &mut Outbox) -> Option<Error> {
         let reports: Vec<_> =
             workers.iter().map(|worker| Some((worker, self.reports.get(worker)?))).collect::<Option<_>>()?;
-        if !self.is_asking && !reports.is_empty() {
-            (self.question, self.is_asking) = (self.question + 1, true);
+        if reports.is_empty() {
+            return None;
+        }
+        if !self.is_asking {
+            self.question += 1;
+            self.is_asking = true;
             workers.iter().for_each(|&worker| {
                 out.send(worker, Control::Stuck { question: self.question, waiting_for: None })
             });
         }
-        let is_certain =
-            !reports.is_empty() && reports.iter().all(|(_, (question, _))| *question == self.question);
+        if reports.iter().any(|(_, (question, _))| *question != self.question) {
+            return None;
+        }
         let waits: Vec<_> =
             reports.iter().take(MAX_NAMED).map(|(worker, (_, what))| format!("{worker} {what}")).collect();
         let more = if reports.len() > MAX_NAMED { "; and so on" } else { "" };
-        is_certain.then(|| {
-            error!("the job is deadlocked, with every worker waiting for another: {}{more}", waits.join("; "))
-        })
+        Some(error!(
+            "the job is deadlocked, with every worker waiting for another: {}{more}",
+            waits.join("; ")
+        ))
     }
 }

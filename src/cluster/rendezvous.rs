@@ -1,6 +1,7 @@
 //! The scheduler's list of the nodes that have registered, and the ranks that they get.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use crate::base::settings::{Role, Settings};
 use crate::base::{Result, bail, ensure};
@@ -103,15 +104,15 @@ impl Rendezvous {
     }
 
     fn unclaimed(&self, role: Role) -> Vec<u32> {
-        let wishes: std::collections::BTreeSet<u32> =
-            self.with_role(role).filter_map(|applicant| applicant.wish).collect();
+        let wishes: BTreeSet<u32> = self.with_role(role).filter_map(|applicant| applicant.wish).collect();
         (0..self.places(role)).filter(|rank| !wishes.contains(rank)).collect()
     }
 
     /// Says who is missing.
     pub fn missing(&self) -> String {
         let missing = |role| {
-            let (present, places): (Vec<_>, _) = (self.with_role(role).collect(), self.places(role) as usize);
+            let present: Vec<_> = self.with_role(role).collect();
+            let places = self.places(role) as usize;
             let list = |items: Vec<String>| {
                 items[..items.len().min(8)].join(", ") + if items.len() > 8 { ", ..." } else { "" }
             };

@@ -242,11 +242,9 @@ impl<S: Stream> Links<S> {
     /// silence the others' links.
     pub fn check_stalls(&mut self) {
         for id in &self.paced {
-            self.links
-                .get_mut(id)
-                .and_then(|link| link.pace.as_mut())
-                .into_iter()
-                .for_each(Pace::check_stall);
+            if let Some(pace) = self.links.get_mut(id).and_then(|link| link.pace.as_mut()) {
+                pace.check_stall();
+            }
         }
     }
 

@@ -61,8 +61,8 @@ impl Pipe {
     /// A worker's end, on a connected Unix socket.
     pub fn offer(socket: Socket, arena: &Arena) -> io::Result<Self> {
         let segment = Rings::segment()?;
-        let (rings, files) =
-            (Rings::open(&segment, End::Worker)?, [segment.as_fd(), arena.segment().as_fd()]);
+        let rings = Rings::open(&segment, End::Worker)?;
+        let files = [segment.as_fd(), arena.segment().as_fd()];
         let mut space: Ancillary = [MaybeUninit::uninit(); _];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&files));
@@ -95,7 +95,8 @@ impl Pipe {
 
     /// Reads the offer or the answer to it. A peer that has closed is left for the next read to find.
     fn decide(&mut self) -> io::Result<Carrier> {
-        let (mut byte, mut space): (_, Ancillary) = ([0], [MaybeUninit::uninit(); _]);
+        let mut byte = [0];
+        let mut space: Ancillary = [MaybeUninit::uninit(); _];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         recvmsg(&self.socket, &mut [IoSliceMut::new(&mut byte)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
         if let Carrier::Offered(rings, arena) = &self.carrier {

@@ -30,7 +30,7 @@ struct Spares {
 }
 
 /// A node's pipes. Clones share them.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct PipePool(Arc<Mutex<Spares>>);
 
 impl PipePool {

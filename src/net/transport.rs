@@ -50,7 +50,8 @@ pub fn address_towards(peer: SocketAddr) -> Result<IpAddr> {
 pub(super) fn least_round_trip(socket: &Socket) -> Option<Duration> {
     /// Where `tcpi_min_rtt` lies in Linux's `tcp_info`, in 32-bit words. libc's struct stops short of it.
     const MIN_RTT: usize = 37;
-    let (mut info, mut len) = ([0u32; MIN_RTT + 1], size_of::<[u32; MIN_RTT + 1]>() as libc::socklen_t);
+    let mut info = [0u32; MIN_RTT + 1];
+    let mut len = size_of_val(&info) as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes to `info`, which has that many.
     unsafe {
         libc::getsockopt(

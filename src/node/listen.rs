@@ -25,7 +25,7 @@ pub fn listen(
         })?;
         return Ok(Address { host: settings.scheduler_host.clone(), port });
     }
-    reactor.follow(Address { host: settings.scheduler_host.clone(), port: settings.scheduler_port });
+    reactor.follow(Address::of_scheduler(settings));
     let (ip, setting): (IpAddr, _) = match (&settings.host, &settings.interface) {
         (Some(host), _) => (resolve(host, 0).context(|| "DMLC_NODE_HOST")?.ip(), "DMLC_NODE_HOST"),
         (_, Some(name)) => (address_of_interface(name).context(|| "DMLC_INTERFACE")?, "DMLC_INTERFACE"),

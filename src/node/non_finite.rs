@@ -2,8 +2,7 @@
 //!
 //! A round after one worker has pushed NaN, all of them do. Only the first is worth a warning.
 
-use std::time::SystemTime;
-
+use super::event_loop::unix_time;
 use crate::base::settings::OnNonFinite;
 use crate::base::{Error, error};
 use crate::profiler::Profiler;
@@ -21,7 +20,7 @@ impl NonFiniteLog {
 
     /// Returns why the job must fail, if it must.
     pub fn report(&mut self, mut found: NonFinite, profiler: &Profiler) -> Option<Error> {
-        found.unix_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
+        found.unix_us = unix_time().as_micros() as u64;
         profiler.note_non_finite(&found);
         let first = self.first.get_or_insert_with(|| found.clone());
         if found.pulled {

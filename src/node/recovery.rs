@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::base::clock::{Anchor, Ticks};
 use crate::base::settings::Role;
 use crate::profiler::Profiler;
-use crate::protocol::view::{EventKind, JobEvent, NodeState, View};
+use crate::protocol::view::{EventKind, JobEvent, View};
 use crate::protocol::{Machine, NodeId};
 use crate::trace::flight::OpenRound;
 use crate::trace::recovery::{
@@ -118,9 +118,7 @@ fn record_marker(event: &EventName) {
 fn record_gauge(own: NodeId, view: &View) {
     let (name, count) = match own.role() {
         Role::Server => (SHARDS_GAUGE, view.shards_owned_by(own)),
-        Role::Worker => {
-            (WORKERS_GAUGE, view.participants().filter(|node| node.state == NodeState::Active).count())
-        }
+        Role::Worker => (WORKERS_GAUGE, view.active_workers().count()),
         Role::Scheduler => return,
     };
     let name = Name::new(NODE_CATEGORY, name);

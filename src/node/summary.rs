@@ -46,8 +46,7 @@ pub fn encode(
     summary.round_trips =
         round_trips(id, router).map(|(rank, time)| (rank, time.as_nanos() as u64)).collect();
     if let Some(view) = view.filter(|_| id.role() == Role::Server) {
-        let owned = (0..view.shape.shards).filter(|&shard| view.owner(shard).server.rank() == id.rank());
-        summary.share = owned.count() as f64;
+        summary.share = view.shards_owned_by(id) as f64;
     }
     summary.encode_to_vec()
 }

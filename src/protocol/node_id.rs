@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::settings::Role;
+use crate::base::settings::{Role, Settings};
 
 /// A node of a job. Its role and rank follow from the number.
 ///
@@ -108,6 +108,12 @@ impl fmt::Display for NodeId {
 pub struct Address {
     pub host: String,
     pub port: u16,
+}
+
+impl Address {
+    pub fn of_scheduler(settings: &Settings) -> Self {
+        Self { host: settings.scheduler_host.clone(), port: settings.scheduler_port }
+    }
 }
 
 impl fmt::Display for Address {

@@ -169,9 +169,9 @@ impl Placement {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tensor::{Shape, StorageType};
 
     const PLAIN: KeyTraits = KeyTraits { is_compressed: false, is_host_summed: false };
-    use crate::tensor::{Shape, StorageType};
 
     fn layout(extents: &[usize]) -> Layout {
         Layout::dense(Shape::new(extents).unwrap(), DType::F32)

@@ -92,8 +92,8 @@ impl Topology {
     }
 
     fn find_greatest_shares(&self) -> Vec<f64> {
-        let (shares, servers) =
-            ([false, true].map(|is_summed| self.shares(is_summed)), self.server_hosts.len());
+        let shares = [false, true].map(|is_summed| self.shares(is_summed));
+        let servers = self.server_hosts.len();
         let of = |server: usize| {
             let each =
                 shares.iter().map(|shares| shares.as_ref().map_or(1.0 / servers as f64, |all| all[server]));

@@ -6,8 +6,9 @@ use crate::base::settings::Settings;
 use crate::base::{Error, error};
 use crate::protocol::{Address, Message};
 
-/// The pause between two dials grows with the time waited, from the first of these to the second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+/// The pause between two dials grows with the time waited.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How long a host has to answer a dial. The address of one that has gone may swallow packets, while the
 /// scheduler's name has moved to another.
 const CONNECT_TIME: Duration = Duration::from_secs(2);
@@ -24,7 +25,7 @@ pub struct DialPlan {
 impl DialPlan {
     pub fn new(settings: &Settings) -> Self {
         Self {
-            address: Address { host: settings.scheduler_host.clone(), port: settings.scheduler_port },
+            address: Address::of_scheduler(settings),
             timeout: settings.connect_timeout,
             warning_period: settings.stall_warning,
             patience: settings.resilience.map(|_| settings.patience()),
@@ -47,7 +48,7 @@ impl DialPlan {
     pub fn again(&self, now: Duration, is_member: bool) -> Option<SchedulerDialer> {
         let patience = self.patience?;
         Some(SchedulerDialer {
-            redial_at: Some(now + PAUSES[0]),
+            redial_at: Some(now + SHORTEST_PAUSE),
             deadline: if is_member { Some(now + patience) } else { self.timeout },
             is_member,
             last_warning: now,
@@ -110,7 +111,8 @@ impl SchedulerDialer {
             log::warn!("still waiting for the scheduler at {address}, after {}s: {cause}", now.as_secs());
         }
         // A restarted scheduler waits only briefly for a member that others have lost.
-        let pause = if self.is_member { PAUSES[0] } else { (now / 100).clamp(PAUSES[0], PAUSES[1]) };
+        let pause =
+            if self.is_member { SHORTEST_PAUSE } else { (now / 100).clamp(SHORTEST_PAUSE, LONGEST_PAUSE) };
         self.redial_at = Some(now + pause);
         self.deadline.filter(|&deadline| now >= deadline)?;
         Some(match patience.filter(|_| self.is_member) {

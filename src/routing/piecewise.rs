@@ -66,11 +66,9 @@ impl PiecewiseSender {
         self.0.retain_mut(|unsent| {
             std::iter::from_fn(|| unsent.next()).for_each(|request| write(Message::Request(request)));
             let is_sent = unsent.sent == unsent.total;
-            unsent
-                .follower
-                .take_if(|_| is_sent)
-                .into_iter()
-                .for_each(|request| write(Message::Request(request)));
+            if let Some(follower) = unsent.follower.take_if(|_| is_sent) {
+                write(Message::Request(follower));
+            }
             !is_sent
         });
     }

@@ -221,13 +221,11 @@ impl<N: Network> Router<N> {
                     }
                     Action::Locate(node, address) => drop(self.peers.table.addresses.insert(node, address)),
                     Action::Dial(node) => drop(self.link_to(node, machine)),
-                    Action::Weigh(node, weight) => self
-                        .peers
-                        .table
-                        .outgoing
-                        .get(&node)
-                        .into_iter()
-                        .for_each(|&link| self.links.weigh(link, weight)),
+                    Action::Weigh(node, weight) => {
+                        if let Some(&link) = self.peers.table.outgoing.get(&node) {
+                            self.links.weigh(link, weight);
+                        }
+                    }
                     Action::Become(id) => self.take_id(id),
                     Action::Connect { to, address, lane } => self.connect(to, &address, lane, machine),
                     Action::Disconnect(node) => self.disconnect(node),

@@ -293,13 +293,9 @@ impl<H: Host> Machine for Server<H> {
     fn lost(&mut self, peer: Peer, cause: &Error, out: &mut Outbox) {
         self.node.member.lost(peer, cause, out);
         // A worker that has gone will never open the stores that others have.
-        self.shard
-            .stores
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.review_store(id, out));
+        for id in Vec::from_iter(self.shard.stores.keys().copied()) {
+            self.review_store(id, out);
+        }
     }
 
     fn abort(&mut self, reason: &Error, out: &mut Outbox) {

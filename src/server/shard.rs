@@ -285,7 +285,7 @@ impl Shard {
         Ok(())
     }
 
-    pub fn execute(
+    fn execute(
         &mut self,
         node: &mut Node<impl Host>,
         from: NodeId,

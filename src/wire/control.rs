@@ -96,9 +96,9 @@ pub fn write(control: Control) -> Header {
                 Inquiry::StopCapture => (2, 0),
                 Inquiry::Attach => (3, 0),
                 Inquiry::Read(offset) => (4, offset),
+                Inquiry::StartCapture(CaptureFormat::Binary) => (5, 0),
                 Inquiry::Drain(rank) => (6, rank.into()),
                 Inquiry::Summary => (7, 0),
-                Inquiry::StartCapture(CaptureFormat::Binary) => (5, 0),
             };
             Header { head, request: true, ..Header::extended(Purpose::Inquiry, Extension { offset, ..none }) }
         }

@@ -289,11 +289,10 @@ impl Encoder {
         }
     }
 
-    fn pack<T>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    fn pack(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         let before = self.packing.len();
-        let outcome = write(&mut self.packing);
+        write(&mut self.packing);
         self.encoded += (self.packing.len() - before) as u64;
-        outcome
     }
 
     fn seal(&mut self) {

@@ -2,8 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::base::Pool;
-use crate::base::{Buffer, Result, ensure, error};
+use crate::base::{Buffer, Pool, Result, ensure, error};
 use crate::protocol::{
     Address, BarrierKind, Batch, CallTag, Command, Control, Envelope, Failure, Features, Group, Message,
     NodeId, OptimizerChange, ProfilerCommand, Request, StatsQuery,

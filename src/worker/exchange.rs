@@ -32,7 +32,7 @@ pub enum Failure {
     Step(Fault),
 }
 
-pub(super) enum Progress {
+pub(super) enum Stage {
     Held(Bytes, Option<BytesMut>),
     Sent { id: i32, at: Ticks },
 }
@@ -48,7 +48,7 @@ pub(super) struct OpenExchange {
     /// The bytes of the request and of the reply.
     pub lengths: [usize; 2],
     pub issued: Ticks,
-    pub progress: Progress,
+    pub stage: Stage,
     pub outcome: Outcome,
 }
 

@@ -3,7 +3,7 @@
 //! One goes out when that server has answered every earlier request for any of its tables. So a lookup sees the steps
 //! before it, and none after.
 
-use super::exchange::{Exchange, Failure, OpenExchange, Outcome, Progress};
+use super::exchange::{Exchange, Failure, OpenExchange, Outcome, Stage};
 use super::operations::Operations;
 use super::shard_request::Answer;
 use crate::base::clock::Ticks;
@@ -46,7 +46,7 @@ impl Operations {
             round,
             lengths: [request.len(), reply.as_ref().map_or(0, |reply| reply.len())],
             issued: self.probe.now(),
-            progress: Progress::Held(request, reply),
+            stage: Stage::Held(request, reply),
             outcome: outcome.clone(),
         };
         self.exchanges.insert((server, self.issued), open);
@@ -62,7 +62,7 @@ impl Operations {
     /// Those for a server that are held, although no earlier one has any of their tables.
     fn free_exchanges(&self, server: u32) -> Vec<(u32, u64)> {
         let is_free = |&(place, open): &(&(u32, u64), &OpenExchange)| {
-            matches!(open.progress, Progress::Held(..))
+            matches!(open.stage, Stage::Held(..))
                 && !self
                     .exchanges
                     .range((server, 0)..*place)
@@ -75,8 +75,8 @@ impl Operations {
         for place in self.free_exchanges(server) {
             let id = self.fresh_id();
             let Some(open) = self.exchanges.get_mut(&place) else { continue };
-            let sent = Progress::Sent { id, at: self.probe.now() };
-            let Progress::Held(request, reply) = std::mem::replace(&mut open.progress, sent) else {
+            let sent = Stage::Sent { id, at: self.probe.now() };
+            let Stage::Held(request, reply) = std::mem::replace(&mut open.stage, sent) else {
                 continue;
             };
             self.flight.record(flight::Entry {
@@ -109,8 +109,8 @@ impl Operations {
         answer: Result<(Answer, Ticks)>,
         out: &mut Outbox,
     ) -> Result<()> {
-        let found = self.exchanges_with(from.rank()).find_map(|(&place, open)| match open.progress {
-            Progress::Sent { id: sent, at } if sent == id => Some((place, at)),
+        let found = self.exchanges_with(from.rank()).find_map(|(&place, open)| match open.stage {
+            Stage::Sent { id: sent, at } if sent == id => Some((place, at)),
             _ => None,
         });
         let (place, sent) = found.ok_or_else(|| error!("it answered request {id}, which is not open"))?;

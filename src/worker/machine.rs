@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 
 use super::calls::{CallId, Calls};
 use super::deadlock::DeadlockWatch;
-use super::directory::Directory;
 use super::finite::FiniteCheck;
 use super::operations::Operations;
 use super::pauses::PauseWatch;
@@ -50,7 +49,7 @@ impl Worker {
         let mut operations = Operations::new(engine, probe);
         operations.finite = settings.check_finite.map(FiniteCheck::new);
         // Rank 0 may publish keys of the first store before this worker knows that the job has begun.
-        operations.add_store(0, Directory::default());
+        operations.add_store(0);
         Self {
             member: Member::new(settings, address, out),
             operations,
@@ -87,7 +86,7 @@ impl Worker {
                 self.operations.stores().len() < MAX_OPEN_STORES,
                 "a process can have at most {MAX_OPEN_STORES} distributed stores at once"
             );
-            self.operations.add_store(store, Directory::default());
+            self.operations.add_store(store);
         }
         self.member.open_store(store, is_async, out);
         self.next_store += 1;

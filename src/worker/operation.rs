@@ -220,12 +220,12 @@ impl Op {
         }
         .map(|len| pool.take(len).map(SplitBuffer::new))
         .transpose()?;
-        entry.pushes += u64::from(matches!(operation, Operation::Push | Operation::PushPull));
+        entry.pushes += u64::from(self.is_push());
         let may_batch = member.features().batches
             && operation != Operation::Init
             && indirect.is_none()
             && pieces.is_none();
-        let may_relay = route.is_host_summed && matches!(operation, Operation::Push | Operation::PushPull);
+        let may_relay = route.is_host_summed && self.is_push();
         for shard in &placement.0 {
             let envelope = self.envelope(&route, shard.server, layout.dtype);
             let (server, bytes) = (shard.server, shard.bytes(layout.dtype));

@@ -85,8 +85,8 @@ impl Operations {
         }
     }
 
-    pub fn add_store(&mut self, store: StoreId, directory: Directory) {
-        self.stores.insert(store, directory);
+    pub fn add_store(&mut self, store: StoreId) {
+        self.stores.insert(store, Directory::default());
     }
 
     /// Forgets a store, if all its operations have finished.
@@ -404,7 +404,8 @@ impl Operations {
         slots.sort_unstable();
         for slot in slots {
             let op = &mut self.slots[slot];
-            if op.relay_ids().filter_map(|id| self.in_flight.remove(&id)).count() > 0 || op.has_relayed() {
+            let dropped = op.relay_ids().filter_map(|id| self.in_flight.remove(&id)).count();
+            if dropped > 0 || op.has_relayed() {
                 op.bypass_relays(out);
                 if op.awaited_servers().next().is_none() {
                     self.in_flight.remove(&op.id);

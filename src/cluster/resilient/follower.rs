@@ -100,9 +100,9 @@ impl Follower {
             Recovery::Proceed { steps } => self.allowed_steps = self.allowed_steps.max(steps),
             Recovery::Release { store, admissions, count } => {
                 let own = self.status.stores.get_mut(&store).filter(|own| own.barriers == count);
-                own.filter(|_| admissions == self.status.admissions)
-                    .into_iter()
-                    .for_each(|own| own.is_in_barrier = false);
+                if let Some(own) = own.filter(|_| admissions == self.status.admissions) {
+                    own.is_in_barrier = false;
+                }
             }
             _ => bail!("it sent a message that no scheduler sends"),
         }

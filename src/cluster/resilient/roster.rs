@@ -51,9 +51,9 @@ pub fn first_view(shape: JobShape, job: u64, contacts: &Contacts) -> View {
     joins.sort_by_key(|join| (join.rank.is_none(), &join.address));
     for join in joins {
         let limit = if join.role == Role::Worker { shape.workers } else { shape.shards };
-        free_rank(&view, join, limit)
-            .into_iter()
-            .for_each(|rank| _ = insert(&mut view, join, rank, NodeState::Active));
+        if let Some(rank) = free_rank(&view, join, limit) {
+            insert(&mut view, join, rank, NodeState::Active);
+        }
     }
     view
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::super::deadlock::Deadlock;
 use super::contacts::Contacts;
 use super::costs::{self, Costs};
 use super::suspicion::Suspicion;
 use super::{boundary, placement, roster};
 use crate::base::settings::{MAX_GROUP_SIZE, Role, Settings};
 use crate::base::{Error, Result, bail, ensure, error};
+use crate::cluster::deadlock::Deadlock;
 use crate::protocol::recovery::{Join, Recovery};
 use crate::protocol::view::{EventKind, JobShape, NodeState, View};
 use crate::protocol::{
@@ -242,9 +242,7 @@ impl ResilientScheduler {
         while let Some((id, cause)) = suspicion.next_loss(now, view, contacts) {
             let removal = roster::remove(view, id, &cause, contacts, out);
             // Servers leave when they are told that the job is over, which an earlier scheduler may have done.
-            let is_over =
-                !view.is_short() && view.with_role(Role::Worker).all(|node| node.state == NodeState::Idle);
-            if is_over && removal.is_err() {
+            if removal.is_err() && is_idle(view) {
                 self.end(Ok(()), out);
                 return Ok(());
             }
@@ -272,10 +270,8 @@ impl ResilientScheduler {
     /// Ends a job that has finished, or has been below its minimum for too long.
     fn review_end(&mut self, now: Duration, out: &mut Outbox) -> Option<Duration> {
         let (view, _) = self.views.as_ref()?;
-        let is_idle =
-            !view.is_short() && view.with_role(Role::Worker).all(|node| node.state == NodeState::Idle);
         self.short_since = view.is_short().then(|| self.short_since.unwrap_or(now));
-        self.idle_since = is_idle.then(|| self.idle_since.unwrap_or(now));
+        self.idle_since = is_idle(view).then(|| self.idle_since.unwrap_or(now));
         let linger =
             if view.with_role(Role::Worker).next().is_some() { self.linger } else { Some(Duration::ZERO) };
         let end = self.idle_since.zip(linger).map(|(since, linger)| since + linger);
@@ -299,6 +295,11 @@ impl ResilientScheduler {
         }
         end.or(failure)
     }
+}
+
+/// Whether no worker has a store, and the job waits for no more workers.
+fn is_idle(view: &View) -> bool {
+    !view.is_short() && view.with_role(Role::Worker).all(|node| node.state == NodeState::Idle)
 }
 
 impl Machine for ResilientScheduler {

@@ -90,10 +90,8 @@ impl Suspicion {
             match self.absences.get_mut(&peer) {
                 Some(absence) => absence.deadline = absence.deadline.min(Some(now + REDIAL_TIME)),
                 None => {
-                    _ = cut_lanes.insert(
-                        (peer, lane),
-                        *self.cut_lanes.get(&(peer, lane)).unwrap_or(&(now + 2 * grace)),
-                    )
+                    let due = self.cut_lanes.get(&(peer, lane)).copied().unwrap_or(now + 2 * grace);
+                    cut_lanes.insert((peer, lane), due);
                 }
             }
         }

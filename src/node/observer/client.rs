@@ -100,7 +100,8 @@ impl NodeClient {
     }
 
     fn wait<T>(&mut self, ready: impl Fn(&mut Inbox) -> Option<T>) -> Result<T> {
-        let (deadline, mut readable) = (Instant::now() + self.patience, Vec::new());
+        let deadline = Instant::now() + self.patience;
+        let mut readable = Vec::new();
         loop {
             self.ending.clone().map_or(Ok(()), Err)?;
             ensure!(!self.is_gone.load(Ordering::Relaxed), "it has left the job");

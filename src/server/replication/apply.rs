@@ -61,7 +61,7 @@ impl Shard {
             | StoreChange::Table { .. }
             | StoreChange::Rows(_) => {
                 let tables = store.tables.get_or_insert_with(|| node.new_tables(number, id));
-                tables.at_home().map_or(Ok(()), |tables| tables.apply_logged(change, &arrays))?;
+                tables.available().map_or(Ok(()), |tables| tables.apply_logged(change, &arrays))?;
             }
             StoreChange::Free => self.free(id, &mut Outbox::default()),
         }

@@ -22,7 +22,7 @@ impl Snapshot {
         for (&id, (store, commands)) in &mut shard.stores {
             log_settings(store, commands, out);
             snapshot.keys.push((id, store.len()));
-            let tables = store.tables.as_mut().and_then(|tables| tables.at_home());
+            let tables = store.tables.as_mut().and_then(|tables| tables.available());
             let tables = tables.into_iter().flat_map(|tables| tables.log_all(out));
             snapshot.tables.extend(tables.map(|(name, rows)| (id, name, rows)));
         }
@@ -39,7 +39,7 @@ impl Snapshot {
             return true;
         }
         let Some((id, name, end)) = self.tables.pop() else { return false };
-        let tables = shard.stores.get_mut(&id).and_then(|(store, _)| store.tables.as_mut()?.at_home());
+        let tables = shard.stores.get_mut(&id).and_then(|(store, _)| store.tables.as_mut()?.available());
         let rest = tables.and_then(|tables| tables.log_part(&name, end, &shard.policy.pool, out));
         self.tables.extend(rest.map(|end| (id, name, end)));
         true

@@ -89,7 +89,7 @@ impl TableQueue {
     }
 
     /// The tables, unless a task has them.
-    pub fn at_home(&mut self) -> Option<&mut TableRounds> {
+    pub fn available(&mut self) -> Option<&mut TableRounds> {
         self.rounds.as_deref_mut()
     }
 
@@ -98,7 +98,7 @@ impl TableQueue {
         self.arriving.clear();
         self.ready.clear();
         self.open_rounds.clear();
-        match self.at_home() {
+        match self.available() {
             Some(tables) => tables.forget_requests(),
             None => self.ready.push_back((TableWork::Forget, None)),
         }

@@ -198,7 +198,8 @@ impl TableSet {
         let (command, start) = unframe(body)?;
         let arrays = &body[start..];
         let mut reply = TableReply::default();
-        let (mut listed, mut rows) = (Vec::new(), Vec::new());
+        let mut listed = Vec::new();
+        let mut rows = Vec::new();
         match command {
             TableCommand::Create { table, width, settings } => {
                 self.create(TableSettings::parse(&table, width, &settings)?)?

@@ -10,13 +10,13 @@ use crate::server::replication::snapshot::Snapshot;
 impl Replica {
     /// Keeps the tables from their thread, or gives them back. Returns whether no task has any.
     pub(super) fn pause_tables(&mut self, is_paused: bool) -> bool {
-        let mut are_at_home = true;
+        let mut are_available = true;
         for (store, _) in self.shard.stores.values_mut() {
             store.tables.iter_mut().for_each(|tables| tables.is_paused = is_paused);
             store.dispatch_tables(&mut self.shard.compute);
-            are_at_home &= store.tables.as_mut().is_none_or(|tables| tables.at_home().is_some());
+            are_available &= store.tables.as_mut().is_none_or(|tables| tables.available().is_some());
         }
-        are_at_home
+        are_available
     }
 
     /// Sends the successor as much of the shard as its link has room for.

@@ -24,12 +24,10 @@ impl Replica {
         let Some((store, commands)) = self.shard.stores.get_mut(&id) else { return };
         store.tables.iter_mut().for_each(|tables| tables.forget_arrivals(|from| view.node(from).is_none()));
         if view.shape.min_workers.is_none() {
-            return commands
-                .leavers
-                .first()
-                .copied()
-                .into_iter()
-                .for_each(|departed| self.shard.abandon(id, departed, &mut self.output));
+            if let Some(&departed) = commands.leavers.first() {
+                self.shard.abandon(id, departed, &mut self.output);
+            }
+            return;
         }
         let staying =
             view.participants().map(|node| node.id).filter(|worker| !commands.leavers.contains(worker));
