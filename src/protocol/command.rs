@@ -41,7 +41,7 @@ pub enum Command {
     Store(StoreCommand),
 }
 
-/// What workers that may come and go ask of a store. Only the first is known to other jobs.
+/// What workers that may come and go ask of a store. Other jobs know only `Average`.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StoreCommand {

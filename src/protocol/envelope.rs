@@ -1,4 +1,4 @@
-//! What says which request a message, or an entry of a batch, belongs to.
+//! Identifies the request that a message, or an entry of a batch, belongs to.
 
 use super::key::StoreId;
 use crate::tensor::DType;

@@ -80,7 +80,7 @@ pub struct TableRequest {
 pub struct Segment {
     pub table: String,
     pub width: u32,
-    /// How many distinct ids. A step without a gradient has not even none.
+    /// How many distinct ids. `None` is a step without a gradient, which is not the same as an empty gradient.
     pub ids: Option<u32>,
 }
 

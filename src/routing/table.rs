@@ -97,7 +97,7 @@ impl RoutingTable {
         let peer = self.peers.remove(&link)?;
         if let Some(node) = peer.node.filter(|node| self.outgoing.get(node) == Some(&link)) {
             self.outgoing.remove(&node);
-            // There the view says who may still be heard.
+            // In a job that survives losses a node may connect again, and the view says whether it is heard.
             if self.has_lanes {
                 self.claimed.remove(&node);
             }

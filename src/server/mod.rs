@@ -2,8 +2,9 @@
 //!
 //! A request goes from the [`Server`] to its `shard` of the `store`, and from there to its `key`. The key lets it into the
 //! open `round`, which adds up the pushes (`sum`), updates the [`Value`] and answers (`reply`). None of
-//! these knows how the bytes travelled. A store's growing
-//! `tables` have rounds of their own. What would hold up the event loop leaves as a task, for `node` to run.
+//! these knows how the bytes travelled. A store's growing `tables` have rounds of their own. What would hold up
+//! the event loop leaves as a task, for `crate::node` to run.
+//!
 //! In a job that survives losses, `replication` stands between the server and its shards.
 
 mod batch_totals;

@@ -142,7 +142,7 @@ pub struct Extension {
     /// In a ping: when it was sent. In the answer: that, and when it was answered.
     #[prost(fixed64, repeated, tag = "10")]
     pub times: Vec<u64>,
-    /// In an inquiry: where to read from. In talk of being stuck: the number of the question.
+    /// In an inquiry: where to read from. In a search for a deadlock: the number of the question.
     /// In an optimizer command: how many pushes its sender has made.
     #[prost(uint64, tag = "11")]
     pub offset: u64,
@@ -218,7 +218,7 @@ pub enum Purpose {
     Ping = 6,
     /// A question from an observer, or its answer.
     Inquiry = 7,
-    /// Talk of being stuck, between a worker and the scheduler.
+    /// A worker's report in a search for a deadlock, or the scheduler's question.
     Stuck = 8,
     /// A command that the server answers once it has dealt with all that came before.
     Probe = 9,

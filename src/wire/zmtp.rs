@@ -64,7 +64,7 @@ pub(super) fn parse_proof(command: &[u8]) -> Option<Proof> {
     command.strip_prefix(PROOF)?.try_into().ok()
 }
 
-/// Appends the word that `count` more spliced values have been read.
+/// Appends a receipt for `count` more spliced values.
 pub(super) fn write_receipt(count: u32, out: &mut Vec<u8>) {
     write_prefix(out, COMMAND, RECEIPT.len() + 4);
     out.extend(RECEIPT.iter().chain(&count.to_le_bytes()));

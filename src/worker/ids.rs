@@ -1,6 +1,6 @@
 //! The numbers of a worker's requests and commands.
 
-/// ps-lite reserves the highest.
+/// The next number. They wrap around before `i32::MAX`, which ps-lite reserves.
 #[derive(Default)]
 pub struct Ids(i32);
 

@@ -29,7 +29,7 @@ impl Observer {
                     view.with_role(Role::Server).any(can_take_shards),
                     "{server} cannot leave until another server has joined: the job has no other now"
                 );
-                // Nor may it have heard. If it is lost again, the next look says so.
+                // A restarted scheduler may not know of the drain. If asking fails, the next survey says why.
                 if node.state != NodeState::Draining {
                     _ = self.scheduler.ask(Inquiry::Drain(rank));
                 }

@@ -54,7 +54,7 @@ impl ReadRequest {
     }
 
     /// The gradient of a step's segment that has been checked, if it has one.
-    /// It is an error to have been revoked, if that `is_checked` here.
+    /// With `is_checked`, it is an error if the request [`is_revoked`](Self::is_revoked).
     pub fn contribution(&self, segment: usize, is_checked: bool) -> Option<Result<Contribution<'_>>> {
         self.head.segments[segment].ids?;
         if is_checked && let Err(revoked) = self.bytes.check_intact() {

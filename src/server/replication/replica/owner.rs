@@ -73,6 +73,7 @@ impl Replica {
                     self.free_unused_stores(view);
                 }
             }
+            // A job that survives losses has no batches.
             Message::Batch(_) => {}
             message => self.shard.serve(node, from, message, &mut self.output),
         }
