@@ -122,10 +122,17 @@ impl Replica {
         }
     }
 
-    pub fn finish_compute_task(&mut self, node: &mut Node<impl Host>, task: ComputeTask, out: &mut Outbox) {
-        if self.shard.stores.contains_key(&task.store) {
-            self.shard.finish_compute_task(node, task, &mut self.output);
-            self.publish(node, out);
+    pub fn finish_compute_task(
+        &mut self,
+        node: &mut Node<impl Host>,
+        mut task: ComputeTask,
+        out: &mut Outbox,
+    ) {
+        // Nothing more is sent or logged for a store that has been freed, but probes may be waiting for its task.
+        if !self.shard.stores.contains_key(&task.store) {
+            task.replies = Outbox::default();
         }
+        self.shard.finish_compute_task(node, task, &mut self.output);
+        self.publish(node, out);
     }
 }
