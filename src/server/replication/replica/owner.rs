@@ -24,12 +24,10 @@ impl Replica {
         let Some((store, commands)) = self.shard.stores.get_mut(&id) else { return };
         store.tables.iter_mut().for_each(|tables| tables.forget_arrivals(|from| view.node(from).is_none()));
         if view.shape.min_workers.is_none() {
-            return commands
-                .leavers
-                .first()
-                .copied()
-                .into_iter()
-                .for_each(|departed| self.shard.abandon(id, departed, &mut self.output));
+            if let Some(&departed) = commands.leavers.first() {
+                self.shard.abandon(id, departed, &mut self.output);
+            }
+            return;
         }
         let staying =
             view.participants().map(|node| node.id).filter(|worker| !commands.leavers.contains(worker));
@@ -75,6 +73,7 @@ impl Replica {
                     self.free_unused_stores(view);
                 }
             }
+            // A job that survives losses has no batches.
             Message::Batch(_) => {}
             message => self.shard.serve(node, from, message, &mut self.output),
         }
@@ -123,10 +122,17 @@ impl Replica {
         }
     }
 
-    pub fn finish_compute_task(&mut self, node: &mut Node<impl Host>, task: ComputeTask, out: &mut Outbox) {
-        if self.shard.stores.contains_key(&task.store) {
-            self.shard.finish_compute_task(node, task, &mut self.output);
-            self.publish(node, out);
+    pub fn finish_compute_task(
+        &mut self,
+        node: &mut Node<impl Host>,
+        mut task: ComputeTask,
+        out: &mut Outbox,
+    ) {
+        // Nothing more is sent or logged for a store that has been freed, but probes may be waiting for its task.
+        if !self.shard.stores.contains_key(&task.store) {
+            task.replies = Outbox::default();
         }
+        self.shard.finish_compute_task(node, task, &mut self.output);
+        self.publish(node, out);
     }
 }
