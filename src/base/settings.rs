@@ -111,6 +111,11 @@ impl Environment {
         Ok(Some(TlsKeys::Files { certificate: certificate?, key: key?, authority: authority? }))
     }
 
+    /// How long a node waits for its scheduler, and the scheduler for the job to fill. None means for ever.
+    pub fn connect_timeout(&self) -> Result<Option<Duration>> {
+        self.limit("KVSCOPE_CONNECT_TIMEOUT", 300)
+    }
+
     /// Whether workers and servers on one host may share memory.
     pub fn shares_memory(&self) -> Result<bool> {
         self.switch("KVSCOPE_SHM", true)
@@ -336,7 +341,7 @@ impl Settings {
             heartbeat_interval: env.seconds("PS_HEARTBEAT_INTERVAL")?.filter(|time| !time.is_zero()),
             acknowledge: env.flag("PS_RESEND")?,
             big_array_bound: env.number("MXNET_KVSTORE_BIGARRAY_BOUND", 0, u64::MAX)?.unwrap_or(1_000_000),
-            connect_timeout: env.limit("KVSCOPE_CONNECT_TIMEOUT", 300)?,
+            connect_timeout: env.connect_timeout()?,
             linger: match env.text("KVSCOPE_LINGER").as_deref() {
                 Some("inf") => None,
                 _ => env.seconds("KVSCOPE_LINGER")?.or(Some(Duration::from_secs(30))),

@@ -78,7 +78,6 @@ pub struct JobSpec {
     pub variables: Variables,
     pub server_variables: Variables,
     pub worker_variables: Variables,
-    #[serde(default)]
     pub sets_torch_variables: bool,
     /// The scheduler's port, if the user chose one.
     pub port: Option<u16>,
@@ -106,6 +105,11 @@ impl JobSpec {
 
     pub fn workers(&self) -> impl Iterator<Item = NodeName> + use<> {
         (0..self.workers).map(NodeName::Worker)
+    }
+
+    /// Every node, the scheduler first.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeName> + use<> {
+        [NodeName::Scheduler].into_iter().chain(self.servers()).chain(self.workers())
     }
 
     /// The nodes that a cluster runs, numbered as *tasks*. Workers come first, so that a worker's number is

@@ -104,8 +104,7 @@ fn run_job(
 }
 
 fn run_locally(job: &JobSpec, traces: Option<&Path>, signals: &Signals) -> Result<JobOutcome> {
-    let nodes: Vec<NodeName> =
-        [NodeName::Scheduler].into_iter().chain(job.servers()).chain(job.workers()).collect();
+    let nodes: Vec<NodeName> = job.nodes().collect();
     let ports = ports::reserve(Ipv4Addr::LOCALHOST.into(), nodes.len())?;
     let scheduler = job.scheduler_at(&ports[0]);
     let master = ports::reserve(Ipv4Addr::LOCALHOST.into(), 1)?.remove(0);

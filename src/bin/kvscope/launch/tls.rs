@@ -44,7 +44,7 @@ impl TlsOptions {
                     "made a token for this job; `kvscope status` without --scheduler finds it on the scheduler's \
                      host, and --token-file would save it",
                 );
-                Some(random_secret().map_err(|cause| Error::new(format!("cannot make a token: {cause}")))?)
+                Some(random_secret()?)
             }
             None => None,
         };
@@ -56,9 +56,10 @@ impl TlsOptions {
 }
 
 /// 256 random bits, as text.
-pub fn random_secret() -> io::Result<String> {
+pub fn random_secret() -> Result<String> {
     let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
     Ok(hexadecimal(&bytes))
 }
 
@@ -72,7 +73,7 @@ fn read_or_make(path: &Path) -> io::Result<String> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {}
         text => return text.map(|text| text.trim_end_matches('\n').to_owned()),
     }
-    let token = random_secret()?;
+    let token = random_secret().map_err(io::Error::other)?;
     // Only its owner can read a temporary file.
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     writeln!(file, "{token}")?;

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvscope::{Error, Result};
+use kvscope::Result;
 use parking_lot::{Condvar, Mutex};
 use sha2::{Digest, Sha256};
 
@@ -30,7 +30,7 @@ pub fn line(secret: &str) -> String {
 
 /// The agent's part. Returns the secret.
 pub fn announce() -> Result<String> {
-    let secret = random_secret().map_err(|cause| Error::new(format!("cannot make a key: {cause}")))?;
+    let secret = random_secret()?;
     print(&line(&secret))?;
     Ok(secret)
 }

@@ -15,7 +15,7 @@ use crate::launch::job::{JobSpec, NodeName, REPLACEMENT_VARIABLE};
 use crate::launch::tls::TOKEN_VARIABLE;
 
 pub const CONTAINER: &str = "node";
-pub const JOB_LABEL: &str = "kvscope/job";
+const JOB_LABEL: &str = "kvscope/job";
 pub const ROLE_LABEL: &str = "kvscope/role";
 /// Marks what one launcher has made, so that it never follows or deletes anything else of the same name.
 pub const RUN_LABEL: &str = "kvscope/run";

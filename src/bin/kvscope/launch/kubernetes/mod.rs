@@ -24,14 +24,11 @@ pub use self::options::KubernetesOptions;
 use super::job::{JobSpec, NodeName};
 use super::supervisor::{GRACE, JobOutcome};
 use super::tls::random_secret;
-use super::variables::value_of;
+use super::variables;
 use crate::console::{print, warn};
-use crate::preemption::parse_grace_period;
 use crate::signals::{STOPS, Signals};
 use crate::text::shell_line;
 
-const CONNECT_TIMEOUT_VARIABLE: &str = "KVSCOPE_CONNECT_TIMEOUT";
-const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(300);
 const ALL_KINDS: &str = "jobs,pods,services,secrets";
 /// A pod on a lost machine would be waited for for ever.
 const DELETE_TIMEOUT: &str = "--timeout=30s";
@@ -46,9 +43,7 @@ pub struct KubernetesLauncher<'a> {
 
 /// Up to 64 random hexadecimal digits.
 fn random_text(length: usize) -> Result<String> {
-    let secret =
-        random_secret().map_err(|cause| Error::new(format!("cannot draw a random number: {cause}")))?;
-    Ok(secret[..length].to_owned())
+    Ok(random_secret()?[..length].to_owned())
 }
 
 impl<'a> KubernetesLauncher<'a> {
@@ -59,7 +54,7 @@ impl<'a> KubernetesLauncher<'a> {
         Ok(Self {
             options,
             name: options.name.clone().unwrap_or(format!("kvscope-{}", random_text(8)?)),
-            spare_token: random_text(64)?,
+            spare_token: random_secret()?,
             kubectl: OnceCell::new(),
         })
     }
@@ -121,9 +116,6 @@ fn delete(kubectl: &Kubectl, selector: &str, signals: &Signals) -> Result<()> {
 
 /// The scheduler's pod gets as long to start as the scheduler would give the others.
 fn start_timeout(job: &JobSpec) -> Result<Duration> {
-    let given = value_of(&job.given_variables(NodeName::Scheduler), CONNECT_TIMEOUT_VARIABLE);
-    let Some(text) = given else { return Ok(DEFAULT_CONNECT_TIMEOUT) };
-    let timeout = parse_grace_period(&text.to_string_lossy())
-        .map_err(|cause| Error::new(format!("{CONNECT_TIMEOUT_VARIABLE} is {text:?}; {cause}")))?;
-    Ok(if timeout.is_zero() { Duration::MAX } else { timeout })
+    let env = variables::environment(&job.given_variables(NodeName::Scheduler));
+    Ok(env.connect_timeout()?.unwrap_or(Duration::MAX))
 }

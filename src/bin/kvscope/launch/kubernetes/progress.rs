@@ -61,10 +61,6 @@ impl<'a> Progress<'a> {
         self.pods.values()
     }
 
-    fn nodes(&self) -> impl Iterator<Item = NodeName> + use<> {
-        [NodeName::Scheduler].into_iter().chain(self.job.servers()).chain(self.job.workers())
-    }
-
     fn pod_of(&self, node: NodeName) -> Option<&Pod> {
         self.pods.get(self.latest.get(&node)?)
     }
@@ -149,7 +145,7 @@ impl<'a> Progress<'a> {
             let job = jobs.find(|job| job["name"] == *name && job["deletionTimestamp"].is_null());
             if let Some(uid) = job.and_then(|job| job["uid"].as_str()) {
                 self.jobs.insert(node.role(), uid.to_owned());
-            } else if self.nodes().any(|other| other.role() == node.role() && self.is_awaited(other)) {
+            } else if self.job.nodes().any(|other| other.role() == node.role() && self.is_awaited(other)) {
                 self.fail(format!("the Job {name} has been deleted"));
             }
         }
@@ -172,7 +168,7 @@ impl<'a> Progress<'a> {
     }
 
     pub fn awaits_pods(&self) -> bool {
-        self.nodes().any(|node| self.is_awaited(node))
+        self.job.nodes().any(|node| self.is_awaited(node))
     }
 
     /// What keeps a node from starting, as far as Kubernetes has said.
@@ -187,7 +183,7 @@ impl<'a> Progress<'a> {
 
     /// Says what holds pods up, once for each role and reason.
     pub fn explain_obstacles(&mut self) {
-        for node in self.nodes() {
+        for node in self.job.nodes() {
             let Some(obstacle) = self.obstacle(node).cloned() else { continue };
             let reason = obstacle.split(':').next().unwrap_or_default();
             if self.explained.insert(format!("{} {reason}", node.role())) {
@@ -246,7 +242,7 @@ impl<'a> Progress<'a> {
         let may_be_timeout = self.failures.iter().all(|pod| pod.code() == Some(1));
         let unknown = may_be_timeout.then_some("Kubernetes has given no reason");
         let mut nodes = BTreeMap::<&str, Vec<NodeName>>::new();
-        for node in self.nodes().filter(|&node| self.pod_of(node).is_none_or(|pod| pod.is_waiting())) {
+        for node in self.job.nodes().filter(|&node| self.pod_of(node).is_none_or(|pod| pod.is_waiting())) {
             if let Some(obstacle) = self.obstacle(node).map(String::as_str).or(unknown) {
                 nodes.entry(obstacle).or_default().push(node);
             }

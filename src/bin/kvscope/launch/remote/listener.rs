@@ -31,7 +31,7 @@ pub struct AgentListener {
 impl AgentListener {
     pub fn open(ip: IpAddr, has_tls: bool) -> Result<Self> {
         let callers = Arc::new(CallerCheck {
-            key: random_secret().map_err(|cause| Error::new(format!("cannot make a key: {cause}")))?,
+            key: random_secret()?,
             tls: has_tls.then(TlsAcceptor::new).transpose()?,
             announcements: Announcements::default(),
             announcement_timeout: ANNOUNCEMENT_TIMEOUT,
