@@ -229,7 +229,7 @@ def stuck(kubelet, tmp_path_factory):
     patch = tmp_path_factory.mktemp("patch") / "patch.yaml"
     patch.write_text("spec:\n  serviceAccountName: nobody\n")
     jobs = (
-        Launch(kubelet, "quantity", "-n1", "--worker-resources=cpu=many", "./train"),
+        Launch(kubelet, "resource", "-n1", "--worker-resources=cores=2", "./train"),
         Launch(kubelet, "invalid", "-n1", "./train", image="Not An Image"),
         Launch(kubelet, "late", "-n1", "--env=KVSCOPE_CONNECT_TIMEOUT=0.5", "./train", image="absent"),
         Launch(kubelet, "program", "-n1", "--min-workers=1", "--replace=5", "./absent"),
@@ -256,7 +256,7 @@ def test_what_holds_pods_up_is_said_at_once_and_again_at_the_end(kubelet, stuck)
 @pytest.mark.parametrize(
     ("name", "status", "said"),
     [
-        ("quantity", 1, "kvscope: cannot create the job: "),
+        ("resource", 1, "kvscope: cannot create the job: "),
         ("invalid", 1, "failed on machine1 (InvalidImageName: no image Not An Image)"),
         ("late", 1, "did not start within 500ms (KVSCOPE_CONNECT_TIMEOUT)"),
         ("program", 128, "worker0 failed on machine1 (exit status: 128, StartError: ./absent: executable"),
@@ -322,6 +322,7 @@ def test_an_elastic_worker_whose_pod_is_deleted_comes_back(recoveries):
         (["--image=i", "--p3"], "--p3 is for stock MXNet"),
         (["--image=i", "--name=Train"], "expected up to 48 of a-z"),
         (["--image=i", "--worker-resources=cpu"], "expected a list such as"),
+        (["--image=i", "--worker-resources=memory=16GB", "--dry-run"], "expected a Kubernetes quantity"),
         (["--image=i", "--gpus=1", "--worker-resources=nvidia.com/gpu=2"], "both set nvidia.com/gpu"),
         (["--image=i", "--env-worker=KVSCOPE_TOKEN=t"], "KVSCOPE_TOKEN must be the same on every node"),
         (["--image=i", "--env=A/B=c"], 'the variable "A/B" cannot go to a pod'),

@@ -9,7 +9,11 @@ use clap::builder::NonEmptyStringValueParser;
 /// A host name has 63 characters, and ours add a role and a rank.
 const MAX_NAME: usize = 48;
 
-/// Quantities by the resource's name. The API server checks both.
+/// What may follow the number in a quantity, besides an exponent.
+const SUFFIXES: [&str; 16] =
+    ["", "n", "u", "m", "k", "M", "G", "T", "P", "E", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+
+/// Quantities by the resource's name. Only the API server checks the names.
 pub type Resources = BTreeMap<String, String>;
 
 #[derive(Args)]
@@ -81,11 +85,46 @@ fn parse_name(text: &str) -> Result<String, String> {
     })
 }
 
-fn parse_resources(text: &str) -> Result<Resources, &'static str> {
-    let parse = |entry: &str| {
-        let (name, quantity) =
-            entry.split_once('=').map(|(name, quantity)| (name.trim(), quantity.trim()))?;
-        (!name.is_empty() && !quantity.is_empty()).then(|| (name.to_owned(), quantity.to_owned()))
-    };
-    text.split(',').map(parse).collect::<Option<_>>().ok_or("expected a list such as cpu=4,memory=16Gi")
+fn parse_resources(text: &str) -> Result<Resources, String> {
+    text.split(',').map(parse_resource).collect()
+}
+
+fn parse_resource(entry: &str) -> Result<(String, String), String> {
+    let (name, quantity) = entry
+        .split_once('=')
+        .map(|(name, quantity)| (name.trim(), quantity.trim()))
+        .filter(|(name, quantity)| !name.is_empty() && !quantity.is_empty())
+        .ok_or("expected a list such as cpu=4,memory=16Gi")?;
+    if !is_quantity(quantity) {
+        return Err(format!(
+            "{name} is {quantity:?}; expected a Kubernetes quantity, such as 4, 500m, 16G or 16Gi"
+        ));
+    }
+    Ok((name.to_owned(), quantity.to_owned()))
+}
+
+/// Whether it is a decimal number with a suffix or an exponent. No resource may be negative.
+fn is_quantity(text: &str) -> bool {
+    let text = text.strip_prefix('+').unwrap_or(text);
+    let suffix = text.trim_start_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
+    let number = &text[..text.len() - suffix.len()];
+    let is_exponent = suffix.strip_prefix(['e', 'E']).is_some_and(|power| power.parse::<i32>().is_ok());
+    number.parse::<f64>().is_ok() && (is_exponent || SUFFIXES.contains(&suffix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_follow_the_grammar_of_kubernetes() {
+        for text in ["0", "+4", "0.5", ".5", "5.", "500m", "16G", "1.5Gi", "1k", "1E", "1Ei", "129e6", "1E-3"]
+        {
+            assert!(is_quantity(text), "{text}");
+        }
+        for text in ["16GB", "16gi", "16 Gi", "1K", "Gi", "many", "-1", ".", "1.2.3", "1e", "1e1.5", "1e3Gi"]
+        {
+            assert!(!is_quantity(text), "{text}");
+        }
+    }
 }
