@@ -7,6 +7,10 @@ use crate::timeline::activity::Span;
 /// The phase of own time that lies in no other.
 pub const OTHER_PHASE: &str = "other";
 
+/// The note for a recording of several jobs.
+pub const SEVERAL_JOBS_NOTE: &str =
+    "the files hold more than one job; this is the latest that made some steps";
+
 /// One worker's part in an exchange: a collective, or one round of one key.
 #[derive(Clone, Copy)]
 pub struct Transfer {

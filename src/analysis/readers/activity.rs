@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::phases::choose_phases;
-use crate::analysis::run::{OTHER_PHASE, Run, Transfer, Worker};
+use crate::analysis::run::{OTHER_PHASE, Run, SEVERAL_JOBS_NOTE, Transfer, Worker};
 use crate::analysis::statistics::mean;
 use crate::analysis::store::RecordedStore;
 use crate::timeline::activity::{Activity, Span, difference, union};
@@ -63,7 +63,7 @@ pub fn read<'a>(
     }
     run.collective_bytes =
         mean(run.workers.iter().zip(&activities).map(|(worker, activity)| bytes_per_step(worker, activity)));
-    note_limits(&mut run, processes, recording);
+    note_limits(&mut run, processes, recording, store);
     run
 }
 
@@ -215,7 +215,12 @@ fn bytes_per_step(worker: &Worker, activity: &Activity) -> f64 {
     inside.map(|collective| f64::from(collective.bytes)).sum::<f64>() / worker.steps.len().max(1) as f64
 }
 
-fn note_limits(run: &mut Run, processes: &[&ProcessTrace], recording: &Recording) {
+fn note_limits(
+    run: &mut Run,
+    processes: &[&ProcessTrace],
+    recording: &Recording,
+    store: Option<&RecordedStore>,
+) {
     let present = processes.len();
     let expected = processes.iter().filter_map(|process| process.origin.workers).max().unwrap_or(0) as usize;
     run.lacks_workers = present < expected;
@@ -234,9 +239,9 @@ fn note_limits(run: &mut Run, processes: &[&ProcessTrace], recording: &Recording
         );
     }
     let recorded = recording.processes.iter().filter(|process| !process.activity.phases.is_empty()).count();
-    if recorded > present {
-        run.notes
-            .push("the files hold more than one job; this is the latest that made some steps".to_owned());
+    let is_noted = store.is_some_and(|store| store.job.notes.iter().any(|note| note == SEVERAL_JOBS_NOTE));
+    if recorded > present && !is_noted {
+        run.notes.push(SEVERAL_JOBS_NOTE.to_owned());
     }
     if run.steps() == 0 {
         run.notes.push(

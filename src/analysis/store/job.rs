@@ -3,10 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::timeline::NodePair;
-use crate::timeline::ProcessTrace;
-use crate::timeline::Recording;
-use crate::timeline::RequestRecord;
+use crate::analysis::run::SEVERAL_JOBS_NOTE;
+use crate::timeline::{NodePair, ProcessTrace, Recording, RequestRecord};
 
 /// A request, with its two ends as places in the job's lists of workers and servers.
 #[derive(Clone, Copy)]
@@ -78,8 +76,7 @@ impl<'a> RecordedJob<'a> {
         if processes.len()
             < recording.processes.iter().filter(|process| process.is_worker_or_server()).count()
         {
-            job.notes
-                .push("the files hold more than one job; this is the latest that made some steps".to_owned());
+            job.notes.push(SEVERAL_JOBS_NOTE.to_owned());
         }
         match (recorded("server").count(), busiest.origin.servers) {
             _ if !job.has_server_traces => job
