@@ -47,6 +47,11 @@ impl Performance {
     pub const MAX_HISTORY: usize = crate::trace::summary::MAX_RANGES;
     /// The most times in a worker's series.
     pub const MAX_SERIES: usize = 32;
+
+    /// Whether a finding names this node.
+    pub fn blames(&self, node: &str) -> bool {
+        self.findings.iter().any(|finding| finding.node.as_deref() == Some(node))
+    }
 }
 
 /// One worker's recent steps.
@@ -126,12 +131,5 @@ fn describe_worker(row: &WorkerRow) -> WorkerPerformance {
         blocked_ms: row.split.blocked_ms(),
         late_ms: row.late_ms,
         recent_own_ms: ranges.map(|range| mean(range.iter().map(|split| split.compute_ms))).collect(),
-    }
-}
-
-impl Performance {
-    /// Whether a finding names this node.
-    pub fn blames(&self, node: &str) -> bool {
-        self.findings.iter().any(|finding| finding.node.as_deref() == Some(node))
     }
 }

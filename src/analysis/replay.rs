@@ -46,7 +46,7 @@ struct Timed {
 
 /// What happens to a worker at some moment. Those of one moment happen in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Change {
+enum Transition {
     Launch(u32),
     End(u32),
     Unblock,
@@ -138,13 +138,19 @@ impl Replay {
         let mut add = |start: i64, begin, end: i64, finish| {
             changes.extend([(start, begin), (end.max(start + 1), finish)])
         };
-        worker.steps.iter().for_each(|step| add(step.start, Change::BeginStep, step.end, Change::EndStep));
-        worker.blocked.iter().for_each(|span| add(span.start, Change::Block, span.end, Change::Unblock));
+        worker
+            .steps
+            .iter()
+            .for_each(|step| add(step.start, Transition::BeginStep, step.end, Transition::EndStep));
+        worker
+            .blocked
+            .iter()
+            .for_each(|span| add(span.start, Transition::Block, span.end, Transition::Unblock));
         for (place, span) in (0..).zip(&worker.phases) {
-            add(span.start, Change::BeginPhase(place), span.end, Change::EndPhase(place));
+            add(span.start, Transition::BeginPhase(place), span.end, Transition::EndPhase(place));
         }
         for (place, transfer) in (self.transfers.len() as u32..).zip(&worker.transfers) {
-            add(transfer.launch, Change::Launch(place), transfer.end, Change::End(place));
+            add(transfer.launch, Transition::Launch(place), transfer.end, Transition::End(place));
             self.transfers.push((transfer.exchange, transfer.contributes));
         }
         changes.sort_unstable();
@@ -157,7 +163,7 @@ impl Replay {
         let mut since = origin;
         for (time, change) in changes {
             let mut push = |action| timed.push(Timed { time, worker: at as u32, action });
-            if !is_blocked && time > since && !matches!(change, Change::End(_)) {
+            if !is_blocked && time > since && !matches!(change, Transition::End(_)) {
                 let ms = milliseconds(time - std::mem::replace(&mut since, time)) as f32;
                 let phase =
                     open_phases.last().map_or(other, |&place| worker.phases[place as usize].number as usize);
@@ -167,21 +173,23 @@ impl Replay {
                     ms,
                 });
             }
-            if is_blocked && matches!(change, Change::Unblock | Change::BeginStep | Change::EndStep) {
+            if is_blocked
+                && matches!(change, Transition::Unblock | Transition::BeginStep | Transition::EndStep)
+            {
                 since = time;
                 push(Action::Resume { ms: 0.0 });
             }
             match change {
-                Change::Launch(transfer) => push(Action::Launch { transfer }),
-                Change::End(transfer) => push(Action::End { transfer, ms: 0.0 }),
-                Change::Block | Change::Unblock => is_blocked = change == Change::Block,
-                Change::BeginPhase(place) => drop(open_phases.insert(place)),
-                Change::EndPhase(place) => drop(open_phases.remove(&place)),
-                Change::BeginStep => {
+                Transition::Launch(transfer) => push(Action::Launch { transfer }),
+                Transition::End(transfer) => push(Action::End { transfer, ms: 0.0 }),
+                Transition::Block | Transition::Unblock => is_blocked = change == Transition::Block,
+                Transition::BeginPhase(place) => drop(open_phases.insert(place)),
+                Transition::EndPhase(place) => drop(open_phases.remove(&place)),
+                Transition::BeginStep => {
                     step = steps.next();
                     push(Action::BeginStep);
                 }
-                Change::EndStep => {
+                Transition::EndStep => {
                     step = None;
                     push(Action::EndStep);
                 }

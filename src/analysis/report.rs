@@ -153,7 +153,7 @@ pub struct WorkerRow {
     pub split: Split,
     /// How much less than the other workers it waits. Without rounds: how much longer it takes.
     pub late_ms: f64,
-    /// Its longest shortest round trip to a server.
+    /// Its shortest round trip to the farthest server.
     pub round_trip_ms: Option<f64>,
     /// The report's phases, in its order.
     pub phases: Vec<PhaseTime>,
@@ -314,6 +314,9 @@ impl Evidence {
 }
 
 impl Split {
+    /// What the diff's JSON and the metrics call the [`parts`](Self::parts).
+    pub const NAMES: [&str; 4] = ["compute", "transfer", "wait", "server"];
+
     /// The time that is not the worker's own.
     pub fn blocked_ms(&self) -> f64 {
         self.transfer_ms + self.wait_ms + self.server_ms

@@ -50,8 +50,8 @@ pub fn steady_mean(values: impl IntoIterator<Item = f64>) -> f64 {
     values.iter().map(|value| value.max(least).min(most)).sum::<f64>() / values.len() as f64
 }
 
-/// If `excess` is over `threshold` too often and too one-sidedly for chance: in how many steps.
-pub fn persistent(excess: &[f64], threshold: f64) -> Option<usize> {
+/// Whether `excess` is over `threshold` too often and too one-sidedly for chance.
+pub fn is_persistent(excess: &[f64], threshold: f64) -> bool {
     let beyond = |sign: f64, level: f64| excess.iter().filter(|&value| sign * value > level).count();
     let is_one_sided = |level: f64| {
         let over = beyond(1.0, level);
@@ -59,7 +59,7 @@ pub fn persistent(excess: &[f64], threshold: f64) -> Option<usize> {
     };
     // Jitter may cross the threshold both ways, and still be small beside a rare long delay.
     let mean = steady_mean(excess.iter().copied()).max(threshold);
-    (is_one_sided(threshold) || is_one_sided(mean)).then(|| beyond(1.0, threshold.max(mean / 2.0)))
+    is_one_sided(threshold) || is_one_sided(mean)
 }
 
 #[cfg(test)]
@@ -72,12 +72,12 @@ mod tests {
         let hiccup: Vec<f64> = (0..40).map(|step| if step == 3 { 900.0 } else { 0.0 }).collect();
         let noise: Vec<f64> = (0..40).map(|step| if step % 3 == 0 { -9.0 } else { 9.0 }).collect();
         assert_eq!([&habit, &hiccup].map(|series| steady_mean(series.clone())), [16.0, 0.0]);
-        assert_eq!([&habit, &hiccup, &noise].map(|series| persistent(series, 1.0)), [Some(8), None, None]);
+        assert_eq!([&habit, &hiccup, &noise].map(|series| is_persistent(series, 1.0)), [true, false, false]);
     }
 
     #[test]
     fn jitter_does_not_hide_a_habit() {
         let excess: Vec<f64> = (0..40).map(|step| [80.0, 4.0, -4.0, 3.0, -3.0][step % 5]).collect();
-        assert_eq!(persistent(&excess, 1.0), Some(8));
+        assert!(is_persistent(&excess, 1.0));
     }
 }

@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use super::snapshot::Snapshot;
-use crate::analysis::Performance;
+use crate::analysis::{Performance, Split};
 use crate::base::{Error, Result};
 use crate::node::observer::{JobStatus, ResilienceStatus};
 
@@ -52,7 +52,7 @@ impl Metrics {
         self.gauge("step_seconds", "Mean length of the recent steps", job.step_ms / 1e3);
         self.gauge("step_median_seconds", "Median length of the recent steps", job.median_step_ms / 1e3);
         self.gauge("step_p99_seconds", "99th percentile of the recent steps", job.p99_step_ms / 1e3);
-        let parts = ["compute", "transfer", "wait", "server"].into_iter().zip(job.split.parts());
+        let parts = Split::NAMES.into_iter().zip(job.split.parts());
         let parts = parts.map(|(part, (_, ms))| ([part], ms / 1e3));
         self.family("step_part_seconds", "Parts of the mean step", ["part"], parts);
         let phases = job.phases.iter().map(|time| ([&*time.phase], time.ms / 1e3));

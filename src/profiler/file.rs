@@ -83,9 +83,9 @@ impl TraceFile {
     }
 
     fn replace(&self, parts: [&[u8]; 3]) -> io::Result<File> {
-        let mut draft = temporary_beside(&self.path)?;
-        parts.iter().try_for_each(|part| draft.write_all(part))?;
-        Ok(draft.persist(&self.path)?)
+        let mut replacement = temporary_beside(&self.path)?;
+        parts.iter().try_for_each(|part| replacement.write_all(part))?;
+        Ok(replacement.persist(&self.path)?)
     }
 
     fn overwrite_ending(&self, file: &File, more: &[u8], ending: &[u8]) -> io::Result<()> {

@@ -16,7 +16,7 @@ use super::output::replace_file;
 use super::overlaps::{SpanMover, SpanSurvey};
 use super::perfetto::{PerfettoWriter, is_pftrace};
 use super::process::ProcessTrace;
-use super::recording::{Recording, TraceFile};
+use super::recording::{Recording, ScannedFile};
 use super::request::RequestRecord;
 use super::writer::{TimelineEvent, TimelineWriter, TrackId};
 use super::{derived, json};
@@ -29,7 +29,7 @@ impl Recording {
     pub fn write(&mut self, path: &Path, progress: OnProgress) -> Result<()> {
         let failure = || format!("cannot write {}", path.display());
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        let is_input = |file: &TraceFile| file.input.path.canonicalize().is_ok_and(|input| input == target);
+        let is_input = |file: &ScannedFile| file.input.path.canonicalize().is_ok_and(|input| input == target);
         ensure!(!self.files.iter().any(is_input), "{}: it is one of the files being merged", failure());
         ensure!(
             target.metadata().ok().is_none_or(|target| target.is_file()),
@@ -168,7 +168,7 @@ impl PendingBegin {
 
 /// Copies the events of one file.
 struct EventCopier<'a> {
-    file: &'a TraceFile,
+    file: &'a ScannedFile,
     number: usize,
     processes: &'a [ProcessTrace],
     out: &'a mut dyn TimelineWriter,

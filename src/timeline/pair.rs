@@ -1,5 +1,5 @@
 //! Matches a worker's records of its requests with a server's. `causal` takes delays from the matches,
-//! `derived` draws arrows, and `report` finds round trips.
+//! `derived` draws arrows, and `analysis` finds round trips.
 
 use super::process::ProcessTrace;
 use super::request::RequestRecord;

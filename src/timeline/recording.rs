@@ -21,7 +21,7 @@ use crate::trace::{Description, Origin};
 const FIRST_TRACK: u32 = 100_001;
 
 /// A file that has been scanned.
-pub struct TraceFile {
+pub struct ScannedFile {
     pub input: Input,
     pub timebase: Timebase,
     pub tracks: scan::Tracks,
@@ -33,7 +33,7 @@ pub struct TraceFile {
 
 /// Some trace files, with their clocks aligned.
 pub struct Recording {
-    pub(super) files: Vec<TraceFile>,
+    pub(super) files: Vec<ScannedFile>,
     /// The scheduler, the servers, the workers and then anything else.
     pub(crate) processes: Vec<ProcessTrace>,
     pub(crate) current: CurrentJob,
@@ -193,7 +193,7 @@ impl Recording {
             profiled[at].absorb(source.profiled);
             processes.push(at);
         }
-        self.files.push(TraceFile {
+        self.files.push(ScannedFile {
             input,
             timebase,
             is_ours: scanned.is_ours(),

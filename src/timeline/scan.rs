@@ -123,7 +123,7 @@ pub fn scan(input: &Input, names: &mut Names, progress: OnProgress) -> Result<Fi
     read.context(|| input.path.display())
 }
 
-pub fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<FileScan> {
+fn scan_text(source: impl std::io::Read, names: &mut Names) -> Result<FileScan> {
     let mut scanned = FileScan::default();
     let mut objects = 0u64;
     let metadata = json::read(source, |event| {

@@ -10,7 +10,7 @@ mod event;
 pub mod flight;
 mod fused;
 mod hang;
-pub mod lanes;
+mod lanes;
 pub mod marks;
 mod names;
 mod non_finite;

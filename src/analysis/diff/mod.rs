@@ -13,8 +13,8 @@ use serde::Serialize;
 
 pub use self::change::{Change, ChangeVerdict, LoadChange};
 use self::noise::LEAST_BATCHED_STEPS;
-use self::threshold::{CONFIDENCE, Figure, PARTS, Sample, Threshold};
-use super::report::{Finding, Report, Verdict, WorkerRow};
+use self::threshold::{CONFIDENCE, Figure, Sample, Threshold};
+use super::report::{Finding, Report, Split, Verdict, WorkerRow};
 use super::text::short_list;
 
 /// The version of the diff's JSON.
@@ -138,7 +138,7 @@ impl<'a> Diff<'a> {
     /// Compares two runs, which may differ in their nodes, phases and keys.
     pub fn new(before: &'a Report, after: &'a Report) -> Self {
         let added = Unmatched::new(after, before);
-        let parts: Vec<Figure> = (0..PARTS.len()).map(Figure::Part).collect();
+        let parts: Vec<Figure> = (0..Split::NAMES.len()).map(Figure::Part).collect();
         let phases = before.phases.iter().map(|time| time.phase.as_str()).chain(added.phases.iter().copied());
         let phases: Vec<Figure> = phases.map(Figure::Phase).collect();
         let old_job = Sample::of_job(before);
@@ -156,7 +156,7 @@ impl<'a> Diff<'a> {
         // Servers and keys have no times for each step. They add up to the server work, and get its noise.
         let servers = matched(&before.servers, &after.servers, |row| &row.node);
         let keys = matched(&before.keys, &after.keys, |row| &row.key);
-        let server_work = Figure::Part(PARTS.len() - 1);
+        let server_work = Figure::Part(Split::NAMES.len() - 1);
         let load_noise_ms = |rows: usize| threshold(rows).compare(server_work, old_job, new_job).noise_ms;
         let server_noise_ms = load_noise_ms(servers.len());
         let key_noise_ms = load_noise_ms(keys.len());
@@ -210,7 +210,7 @@ mod tests {
     use super::ChangeVerdict::{Faster, Slower, TooFewSteps, WithinNoise};
     use super::noise::mean;
     use super::*;
-    use crate::analysis::report::{Series, Split};
+    use crate::analysis::report::Series;
 
     /// A job whose workers only compute, for as long as `ms` says for a worker and a step.
     fn job(workers: usize, steps: usize, mut ms: impl FnMut(usize, usize) -> f64) -> Report {

@@ -9,8 +9,6 @@ use crate::analysis::report::{PhaseTime, Report, Split, WorkerRow};
 pub const CONFIDENCE: f64 = 0.95;
 /// A change of less than this share of the earlier step counts as noise, however steady the runs are.
 const NOISE_FLOOR: f64 = 0.01;
-/// The names of `Split::parts` in JSON.
-pub const PARTS: [&str; 4] = ["compute", "transfer", "wait", "server"];
 
 /// A time that a worker spends in each step.
 #[derive(Clone, Copy)]
@@ -95,7 +93,7 @@ impl Threshold {
     pub fn compare<'a>(self, figure: Figure<'a>, before: Sample, after: Sample) -> Change<'a> {
         let name = match figure {
             Figure::Step => "step",
-            Figure::Part(at) => PARTS[at],
+            Figure::Part(at) => Split::NAMES[at],
             Figure::Phase(name) => name,
         };
         let batches = before.batches(figure).zip(after.batches(figure));

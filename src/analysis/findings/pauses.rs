@@ -53,8 +53,7 @@ fn rare_and_long(series: &[f64], step_ms: f64) -> Vec<usize> {
         let habit = median(isolated.iter().map(|&step| series[step])).unwrap_or(0.0);
         isolated.retain(|&step| series[step] >= 3.0 * habit);
     }
-    isolated.truncate(if RARE * isolated.len() > series.len() { 0 } else { usize::MAX });
-    isolated
+    if RARE * isolated.len() > series.len() { Vec::new() } else { isolated }
 }
 
 fn remove(pauses: &[Pause], own: &mut OwnTime) {

@@ -5,7 +5,7 @@ use crate::analysis::diagnosis::Diagnosis;
 use crate::analysis::own_time::OwnTime;
 use crate::analysis::report::{Evidence, Finding};
 use crate::analysis::run::{Run, Worker, milliseconds};
-use crate::analysis::statistics::{largest, mean, persistent, variance};
+use crate::analysis::statistics::{is_persistent, largest, mean, variance};
 use crate::analysis::text::human_ms;
 use crate::timeline::unquote;
 
@@ -106,7 +106,9 @@ impl SlowWorker {
             return None;
         }
         let least = diagnosis.threshold.max(diagnosis.run.workers[worker].doubt_ms);
-        persistent(&excess, least)?;
+        if !is_persistent(&excess, least) {
+            return None;
+        }
 
         // The typical excess of a slow step lies between the mean and the worst, as slow steps are many or few.
         let level = mean(excess.iter().copied().filter(|&ms| ms >= average));

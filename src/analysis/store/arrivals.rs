@@ -54,7 +54,7 @@ impl ReplyArrivals {
     }
 }
 
-/// The bytes a nanosecond that one server takes in: from all workers at once, or from the fastest.
+/// The bytes per nanosecond that one server takes in: from all workers at once, or from the fastest.
 fn inward_rate(served: &[JobRequest]) -> Option<f64> {
     let mut pushes = BTreeMap::<Option<usize>, Vec<&RequestRecord>>::new();
     for record in

@@ -7,7 +7,7 @@ use super::links::{LEAST_DELAY_MS, SLOW_RATE, WorkerLink, is_throttled};
 use super::steps::{ServerStep, Steps};
 use crate::analysis::diagnosis::Diagnosis;
 use crate::analysis::report::{Evidence, Finding, KeySizes, Report};
-use crate::analysis::statistics::{median, persistent, steady_mean};
+use crate::analysis::statistics::{is_persistent, median, steady_mean};
 use crate::analysis::text::{human_bytes, human_ms};
 
 /// Fewer rounds than this say nothing of links and servers.
@@ -68,7 +68,7 @@ impl Examination<'_> {
     fn examine_links(&mut self, links: &[WorkerLink], earlier: &[Finding]) {
         for (worker, (link, lateness)) in links.iter().zip(self.steps.lateness()).enumerate() {
             if (link.delay_ms == 0.0 && !link.is_throttled)
-                || persistent(&lateness, self.diagnosis.threshold).is_none()
+                || !is_persistent(&lateness, self.diagnosis.threshold)
             {
                 continue;
             }

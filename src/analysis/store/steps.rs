@@ -16,7 +16,7 @@ const BLOCK: u32 = 50;
 
 /// When one worker's requests of one step happened, in milliseconds.
 #[derive(Clone, Copy)]
-pub struct StepTimes {
+pub struct RequestTimes {
     pub pushes: u32,
     pub bytes: f64,
     pub has_pull: bool,
@@ -30,8 +30,8 @@ pub struct StepTimes {
     pub done: f64,
 }
 
-impl StepTimes {
-    const EMPTY: StepTimes = StepTimes {
+impl RequestTimes {
+    const EMPTY: RequestTimes = RequestTimes {
         pushes: 0,
         bytes: 0.0,
         has_pull: false,
@@ -75,8 +75,8 @@ impl StepTimes {
 #[derive(Clone, Copy)]
 pub struct WorkerCell {
     /// As the servers saw it, and as the worker did.
-    pub served: StepTimes,
-    pub own: StepTimes,
+    pub served: RequestTimes,
+    pub own: RequestTimes,
     pub receiving: f64,
     /// When its last reply is thought to have arrived, if it has no trace to say.
     pub delivered: f64,
@@ -84,7 +84,7 @@ pub struct WorkerCell {
 
 impl WorkerCell {
     pub const EMPTY: Self =
-        Self { served: StepTimes::EMPTY, own: StepTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
+        Self { served: RequestTimes::EMPTY, own: RequestTimes::EMPTY, receiving: 0.0, delivered: f64::MIN };
 }
 
 /// One server's part in one step, in milliseconds.

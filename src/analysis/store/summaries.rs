@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::arrivals::{SOCKET_BYTES, TIMED_BYTES};
 use super::job::RecordedJob;
-use super::steps::{Cells, ServerStep, StepTimes, Steps, WorkerCell};
+use super::steps::{Cells, RequestTimes, ServerStep, Steps, WorkerCell};
 use super::{RecordedStore, links};
 use crate::analysis::live::window::{RecentServer, nanoseconds};
 use crate::analysis::report::{KeyRow, KeySizes, Report};
@@ -18,7 +18,7 @@ use crate::trace::summary::RoundSummary;
 const MAX_CELLS: usize = 100_000;
 
 /// One worker's round on one server. Its times are in milliseconds since the origin.
-struct Part<'a> {
+struct WorkerRound<'a> {
     worker: usize,
     start: f64,
     round: &'a RoundSummary,
@@ -28,7 +28,7 @@ fn ms(length: u64) -> f64 {
     milliseconds(nanoseconds(length))
 }
 
-impl Part<'_> {
+impl WorkerRound<'_> {
     fn at(&self, moment: u64) -> f64 {
         self.start + ms(moment)
     }
@@ -61,14 +61,14 @@ fn fill_cells(job: &RecordedJob, servers: &[RecentServer], origin: i64) -> Cells
     let Some(busiest) = servers.iter().max_by_key(bytes) else { return Cells::new() };
     let mut cells = Cells::new();
     for (at, server) in servers.iter().enumerate() {
-        let mut by_round = BTreeMap::<u32, Vec<Part>>::new();
+        let mut by_round = BTreeMap::<u32, Vec<WorkerRound>>::new();
         for (worker, rank) in job.workers.iter().enumerate() {
             let Some((own, reference)) = server.rounds.get(rank).zip(busiest.rounds.get(rank)) else {
                 continue;
             };
             for &(span, round) in own.iter().filter(|(span, _)| is_among(*span, reference)) {
                 let start = milliseconds(span.start - origin);
-                by_round.entry(span.number).or_default().push(Part { worker, start, round });
+                by_round.entry(span.number).or_default().push(WorkerRound { worker, start, round });
             }
         }
         let largest = server.summary.keys.iter().map(|key| key.bytes).max().unwrap_or(0);
@@ -97,22 +97,22 @@ fn is_among(round: Span, reference: &[(Span, &RoundSummary)]) -> bool {
 
 /// Adds the pushes that one server has summed together. `largest` is the size of its largest key.
 fn add_round(
-    parts: &[Part],
+    parts: &[WorkerRound],
     largest: f64,
     is_async: bool,
     workers: &mut [WorkerCell],
     server: &mut ServerStep,
 ) {
-    let most = |figure: &dyn Fn(&Part) -> f64| parts.iter().map(figure).fold(f64::MIN, f64::max);
+    let most = |figure: &dyn Fn(&WorkerRound) -> f64| parts.iter().map(figure).fold(f64::MIN, f64::max);
     let pushed = most(&|part| part.at(part.round.pushed));
     let delivered = estimate_delivery(parts, largest, pushed);
     server.update += most(&|part| ms(part.round.update));
     server.table_update += most(&|part| ms(part.round.table_update));
-    for part @ Part { worker, start, round } in parts {
+    for part @ WorkerRound { worker, start, round } in parts {
         // A batch is timed only until it has been read, but no push is answered before its round is full.
         let done = part.at(round.done).max(pushed);
         let cell = &mut workers[*worker];
-        cell.served.absorb(StepTimes {
+        cell.served.absorb(RequestTimes {
             pushes: round.pushes,
             bytes: round.bytes as f64,
             has_pull: round.first_reply.is_some(),
@@ -135,7 +135,7 @@ fn add_round(
 
 /// When the last reply has crossed the server's link, which is taken to be as fast outward as the pushes show it to be
 /// inward. They had all arrived at `pushed`.
-fn estimate_delivery(parts: &[Part], largest: f64, pushed: f64) -> f64 {
+fn estimate_delivery(parts: &[WorkerRound], largest: f64, pushed: f64) -> f64 {
     let replies = parts.iter().filter_map(|part| Some(part.at(part.round.first_reply?)));
     let Some(first_reply) = replies.reduce(f64::min).filter(|_| largest >= TIMED_BYTES.into()) else {
         return f64::MIN;
