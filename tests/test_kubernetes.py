@@ -162,11 +162,41 @@ def delete_an_elastic_workers_pod(kubelet):
     return finish_counting(job)
 
 
+def finish_while_a_replacement_is_pending(kubelet):
+    job = counting_job(kubelet, "pending", "-s1", "--min-workers=1", "--replace=1")
+    kubelet.kept_pending.add("pending-worker-1")
+    kubelet.running("pending-worker-1").signal(signal.SIGKILL)
+    wait_until(lambda: len(kubelet.pods_of("pending-worker-1")) == 2)
+    return finish_counting(job)
+
+
+def finish_while_a_deleted_pod_still_runs(kubelet):
+    wrapper = ["sh", "-c", 'trap "" TERM; "$@" && test "$DMLC_WORKER_ID" = 0 || sleep 600', "sh"]
+    job = counting_job(kubelet, "evicted", "-s1", "--min-workers=1", "--grace-period=600", *wrapper)
+    kubelet.plane.kubectl("delete", "pod", kubelet.running("evicted-worker-1").name, "--wait=false")
+    return finish_counting(job)
+
+
+def lose_a_scheduler_whose_replacement_stays_pending(kubelet):
+    flags = ["-n1", "-s1", "--min-workers=1", "--env=KVSCOPE_CONNECT_TIMEOUT=20"]
+    job = Launch(kubelet, "unreplaced", *flags, "sleep", "600")
+    scheduler = kubelet.running("unreplaced-scheduler-0")
+    kubelet.kept_pending.add("unreplaced-scheduler-0")
+    scheduler.signal(signal.SIGKILL)
+    return job.finish(1)
+
+
 @pytest.fixture(scope="module")
 def recoveries(kubelet):
     """Kubernetes pauses for 10 s before it replaces a pod, so these jobs run beside the other tests."""
     with ThreadPoolExecutor() as pool:
-        stories = (lose_a_server_and_the_scheduler, delete_an_elastic_workers_pod)
+        stories = (
+            lose_a_server_and_the_scheduler,
+            delete_an_elastic_workers_pod,
+            finish_while_a_replacement_is_pending,
+            finish_while_a_deleted_pod_still_runs,
+            lose_a_scheduler_whose_replacement_stays_pending,
+        )
         yield {story: pool.submit(story, kubelet) for story in stories}
 
 
@@ -309,6 +339,22 @@ def test_an_elastic_worker_whose_pod_is_deleted_comes_back(recoveries):
     output = recoveries[delete_an_elastic_workers_pod].result()
     assert "kvscope: lost worker1 on machine1 (exit status: 143); Kubernetes replaces it" in output
     assert "kvscope: the job finished, but lost 1 node:" in output
+
+
+def test_a_finished_job_does_not_wait_for_a_pending_worker(recoveries):
+    output = recoveries[finish_while_a_replacement_is_pending].result()
+    assert "kvscope: lost worker1 on machine1 (exit status: 137); Kubernetes replaces it" in output
+    assert "kvscope: the job finished, but lost 1 node:" in output
+
+
+def test_a_finished_job_does_not_wait_for_a_deleted_worker(recoveries):
+    assert "kvscope: lost" not in recoveries[finish_while_a_deleted_pod_still_runs].result()
+
+
+def test_the_wait_for_a_schedulers_replacement_has_a_limit(recoveries):
+    output = recoveries[lose_a_scheduler_whose_replacement_stays_pending].result()
+    assert "kvscope: lost scheduler on machine1 (exit status: 137); Kubernetes replaces it" in output
+    assert "within 20s (KVSCOPE_CONNECT_TIMEOUT)\nkvscope: scheduler never started" in output
 
 
 @pytest.mark.quick

@@ -78,6 +78,8 @@ class Kubelet(Hosts):
         self.pods: dict[str, Pod] = {}
         # The Services whose names are held back.
         self.unpublished: set[str] = set()
+        # The host names whose new pods stay pending.
+        self.kept_pending: set[str] = set()
         self._names = plane.directory / "hosts"
         self._with_names = with_names(self._names)
         self._lock = threading.Lock()
@@ -90,12 +92,15 @@ class Kubelet(Hosts):
         self._in_background(self._follow_pods)
         self._in_background(self._publish_names)
 
+    def pods_of(self, hostname: str) -> list[Pod]:
+        """Every pod that has had this host name, oldest first."""
+        return [pod for pod in list(self.pods.values()) if pod.stored["spec"]["hostname"] == hostname]
+
     def running(self, hostname: str, predecessors: int = 0) -> Pod:
         """Waits for a pod such as `train-server-0` to run, after so many others in its place."""
 
         def find() -> list[Pod]:
-            pods = [pod for pod in list(self.pods.values()) if pod.stored["spec"]["hostname"] == hostname]
-            return [pod for pod in pods[predecessors:] if pod.process]
+            return [pod for pod in self.pods_of(hostname)[predecessors:] if pod.process]
 
         wait_until(find)
         return find()[0]
@@ -145,7 +150,9 @@ class Kubelet(Hosts):
 
     def _run(self, pod: Pod) -> None:
         image = pod.stored["spec"]["containers"][0]["image"]
-        if image == IMAGE:
+        if pod.stored["spec"]["hostname"] in self.kept_pending:
+            self._report(pod, "Pending", {"waiting": {"reason": "ContainerCreating"}})
+        elif image == IMAGE:
             self._report(pod, "Pending", {"waiting": {"reason": "ContainerCreating"}})
             ending = {**self._run_container(pod), "finishedAt": timestamp()}
             pod.has_ended = True
