@@ -1,15 +1,13 @@
 """`kvscope launch` on a cluster whose hosts cannot all be reached, or whose output nobody takes."""
 
-import contextlib
 import os
 import select
-import signal
 import sys
 
 import pytest
 
 from support.cluster import DEADLINE_SECONDS, wait_until
-from support.datacenter import NODES, OTHER_PORT, Datacenter, child_of
+from support.datacenter import NODES, OTHER_PORT, Datacenter
 
 # It draws a bar, and trains until its job fails.
 TRAINER = """
@@ -35,14 +33,8 @@ def center(tmp_path):
         yield center
 
 
-@contextlib.contextmanager
 def launched(center, *arguments, env=None):
-    with center.start("kvscope", "launch", "-Hhosts", "--env=PYTHONPATH", *arguments, env=env) as launcher:
-        try:
-            yield launcher
-        finally:
-            if launcher.poll() is None:
-                os.kill(child_of(launcher.pid), signal.SIGKILL)
+    return center.running("kvscope", "launch", "-Hhosts", "--env=PYTHONPATH", *arguments, env=env)
 
 
 @pytest.mark.parametrize("kind", ["ssh", "mpi", "slurm"])

@@ -14,7 +14,7 @@ import pytest
 from support import build
 from support.cluster import DEADLINE_SECONDS, LOOPBACK, environment, reserved_ports, wait_until
 from support.command import kvscope
-from support.datacenter import NODES, Datacenter, child_of
+from support.datacenter import NODES, Datacenter
 
 # It notes each step in a file of its own, until told to finish. The weight counts every worker's steps.
 TRAINER = """
@@ -323,13 +323,9 @@ def launched_on(center, launcher, options):
     hosts = [int(center.path(node, "/").parts[2]) for node in NODES]
     with (
         (directory / "errors").open("w") as errors,
-        center.start(*command, *TRAIN, cwd=directory, stderr=errors) as process,
+        center.running(*command, *TRAIN, cwd=directory, stderr=errors) as process,
     ):
-        try:
-            yield Launch(process, directory, [process.pid, *hosts])
-        finally:
-            if process.poll() is None:
-                os.kill(child_of(process.pid), signal.SIGKILL)
+        yield Launch(process, directory, [process.pid, *hosts])
 
 
 @pytest.mark.parametrize("launcher", ["ssh", "mpi", "slurm"])

@@ -178,12 +178,8 @@ def launched_on(center, name, *arguments):
     directory = center.shared / name
     directory.mkdir()
     command = ["kvscope", "launch", "-n2", "--env=PYTHONPATH", *arguments]
-    with center.start(*command, cwd=directory, env=SETTINGS) as launcher:
-        try:
-            yield launcher, directory
-        finally:
-            if launcher.poll() is None:
-                os.kill(child_of(launcher.pid), signal.SIGKILL)
+    with center.running(*command, cwd=directory, env=SETTINGS) as launcher:
+        yield launcher, directory
 
 
 def test_workers_on_other_hosts_save_when_the_launcher_and_its_ssh_are_signalled(center):

@@ -1,6 +1,5 @@
 """Headless Chromium."""
 
-import base64
 import contextlib
 import json
 import os
@@ -129,11 +128,3 @@ class Browser(contextlib.ExitStack):
 
     def reported(self, method: str) -> list[Any]:
         return [event["params"] for event in self.events if event["method"] == method]
-
-    def screenshot(self) -> bytes:
-        """The whole page, as PNG."""
-        size = self.evaluate("({width: innerWidth, height: document.documentElement.scrollHeight})")
-        clip = {"x": 0, "y": 0, "scale": 1, **size}
-        return base64.b64decode(
-            self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"]
-        )

@@ -8,8 +8,9 @@ daemon can be reached from outside.
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ PartitionName=all Nodes=ALL Default=YES
 def daemon(name: str) -> str:
     """The absolute path of a program that may be in an sbin directory."""
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    assert path, f"{name} is not installed; .ci/run shows how to install it"
+    assert path, f"{name} is not installed; scripts/test installs it"
     return path
 
 
@@ -164,6 +165,16 @@ class Datacenter(Hosts):
             **options,
         }
         return subprocess.Popen(words, env={**self.env, **(env or {})}, text=True, **options)
+
+    @contextlib.contextmanager
+    def running(self, *command: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
+        """Starts a command as `start` does, and kills it if it outlasts the block."""
+        with self.start(*command, **options) as process:
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    os.kill(child_of(process.pid), signal.SIGKILL)
 
     def run(self, *command: object, status: int = 0, **options: Any) -> subprocess.CompletedProcess[str]:
         """Runs a command to its end, which must have this status. The options are those of `start`."""

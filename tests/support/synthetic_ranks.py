@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-BOOT_UNIX_US = 1_700_000_000_000_000
-FIRST_MS = 50_000.0
+from .synthetic import BOOT_UNIX_US, FIRST_MS
+
 BUCKETS, BUCKET_BYTES = 4, 1_000_000
 PHASES = {"data": 1.0, "forward": 12.0, "backward": 24.0, "optimizer": 3.0}
 
