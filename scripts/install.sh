@@ -175,23 +175,15 @@ install_torch() {
   fi
 }
 
-# They have a folder of their own, since PyTorch's interpreter may be the user's. Few of their modules are ever
-# imported, so none is compiled.
-install_frameworks() {
-  local folder=$torch/frameworks
-  ! cmp -s tests/frameworks.txt "$folder/frameworks.txt" || return 0
+# Installs the packages of NAME.txt into the folder NAME in PyTorch's directory. So they do not change
+# PyTorch's interpreter, which may be the user's.
+# Usage: install_beside_torch REQUIREMENTS [PIP_OPTION...]
+install_beside_torch() {
+  local folder
+  folder=$torch/$(basename "$1" .txt)
+  ! cmp -s "$1" "$folder/$(basename "$1")" || return 0
   rm -rf -- "$folder"
-  pip_install "$torch" --no-deps --no-compile --target "$folder" -r tests/frameworks.txt
-  cp tests/frameworks.txt "$folder/"
-}
-
-# TorchRec is a peer in the benchmarks and in one test. In a folder of its own, it does not change the tests' PyTorch.
-install_torchrec() {
-  local folder=$torch/torchrec
-  ! cmp -s benches/torchrec.txt "$folder/torchrec.txt" || return 0
-  rm -rf -- "$folder"
-  pip_install "$torch" --no-deps --no-compile --target "$folder" -r benches/torchrec.txt &&
-    cp benches/torchrec.txt "$folder/"
+  pip_install "$torch" --no-deps "${@:2}" --target "$folder" -r "$1" && cp "$1" "$folder/"
 }
 
 # The tests start a control plane of their own. Debian has no package of it.

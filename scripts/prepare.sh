@@ -21,9 +21,10 @@ find_python
 python=$("$python" -c 'import sys; print(sys.executable)')
 {
   install_torch
-  install_frameworks
-  # Without it one test fails, and the other tests and benchmarks still run.
-  install_torchrec || true
+  # Few of these packages' modules are ever imported, so none is compiled.
+  install_beside_torch tests/frameworks.txt --no-compile
+  # Without TorchRec one test fails, and the other tests and benchmarks still run.
+  install_beside_torch benches/torchrec.txt --no-compile || true
 } &
 installing_torch=$!
 PATH=$venv/bin:$PATH
