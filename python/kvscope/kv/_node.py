@@ -31,7 +31,7 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _exit_after_stop(stops: list[int], grace_seconds: float) -> None:
-    """Obeys a request to stop once the workers have had time to save."""
+    """Acts on a signal to stop, once the workers have had time to save."""
     stop = signal.sigwait(stops)
     time.sleep(grace_seconds)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [stop])

@@ -9,6 +9,11 @@ from ..optimizer import Optimizer
 from ._arguments import Keys, key_names
 
 
+def check_optimizer_type(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+
+
 class StoreOptimizers:
     """`store_call` gives the store's method that calls the library. It must not keep the store alive."""
 

@@ -17,7 +17,7 @@ from ._backend import is_python_backend
 from ._base import KVStoreBase
 from ._callbacks import call_with_callbacks
 from ._job import abort, join, leave
-from ._optimizers import StoreOptimizers
+from ._optimizers import StoreOptimizers, check_optimizer_type
 from ._step import CStep, Step
 from ._updater import UpdateFunction, Updater
 
@@ -255,8 +255,7 @@ class KVStore(KVStoreBase):
 
     def set_optimizer(self, optimizer: Optimizer | None, keys: Keys | None = None) -> None:
         """Sets the store's optimizer, or gives each key or table in `keys` its own. `None` means sums."""
-        if not isinstance(optimizer, Optimizer | None):
-            raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+        check_optimizer_type(optimizer)
         self._optimizers.set(optimizer, keys)
 
     def reset_optimizer(self, keys: Keys) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._dry_run import check_table_settings
 from .._library import c_settings, c_string, c_strings, checked_int
 from ..kv import KVStore
+from ..kv._optimizers import check_optimizer_type
 from ..optimizer import Optimizer
 from ._arrays import address, as_floats, as_int64, matrix, pointer
 from ._calls import BagsFormat, RawLookup
@@ -109,8 +110,7 @@ class GrowingTable:
 
 def check_optimizer(table: str, optimizer: Optimizer | None) -> None:
     """Comes before a table is created, since nothing removes one."""
-    if not isinstance(optimizer, Optimizer | None):
-        raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+    check_optimizer_type(optimizer)
     if optimizer:
         check_table_settings(table, optimizer.name, optimizer.settings)
 

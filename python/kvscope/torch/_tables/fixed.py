@@ -12,6 +12,7 @@ import torch
 
 from ..._library import Error
 from ...kv import KVStore
+from ...kv._optimizers import check_optimizer_type
 from ...nd import sparse
 from ...nd._memory import as_numpy, numpy_dtype
 from ...optimizer import Optimizer
@@ -38,8 +39,7 @@ class FixedRows:
             raise ValueError(f"weight has the shape {tuple(weight.shape)}; expected {shape}")
         if padding_idx is not None and not -shape[0] <= padding_idx < shape[0]:
             raise ValueError(f"padding_idx is {padding_idx}, but the table has {shape[0]} rows")
-        if not isinstance(optimizer, Optimizer | None):
-            raise TypeError(f"expected an optimizer from kvscope.optimizer, not {optimizer!r}")
+        check_optimizer_type(optimizer)
         self.store = store
         self.names = [name]
         self.dtype = torch.float32 if weight is None else weight.dtype
