@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from support.faults import (
     ones,
     start_training,
 )
+from support.relay import carry, train_through_relay
 
 pytestmark = pytest.mark.both_transports
 
@@ -34,6 +37,15 @@ def test_one_node_of_ours_is_enough_to_end_every_stock_node(cluster):
     job = start_training(cluster, scheduler=STOCK, workers=[OURS, STOCK], servers=[STOCK])
     job["server0"].kill()
     expect_failure(job, ["scheduler", "worker0", "worker1"], "lost server0")
+
+
+def test_a_scheduler_that_one_worker_has_lost_does_not_blame_the_server(cluster):
+    """Its own end of the link stays open, so only the server can tell it."""
+    with train_through_relay(cluster, {}) as (job, near, far):
+        threading.Thread(target=carry, args=(near, far), daemon=True).start()
+        await_files(job, "training0")
+        near.shutdown(socket.SHUT_RDWR)
+        expect_failure(job, job.nodes, "the job lost scheduler")
 
 
 def test_a_forked_child_does_not_hide_its_parents_death(cluster):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import socket
 import ssl
@@ -29,8 +28,8 @@ from support.faults import (
     observe,
     one_round,
     start_training,
-    train_until_told,
 )
+from support.relay import carry, train_through_relay
 from support.timeline import Timeline
 
 TOKEN = "32-characters-are-just-enough-ok"
@@ -150,31 +149,10 @@ def test_stock_nodes_are_refused_by_name(cluster):
     expect_failure(with_scheduler, ["server0"], "a stock MXNet node cannot use TLS")
 
 
-def carry(near, far, alter):
-    """Passes bytes both ways. Once `alter` is set, it flips a bit in what comes from `far`."""
-    with contextlib.suppress(OSError):
-        while True:
-            for end in select.select([near, far], [], [])[0]:
-                if not (piece := bytearray(end.recv(1 << 16))):
-                    return
-                piece[-1] ^= end is far and alter.is_set()
-                (near if end is far else far).sendall(piece)
-
-
-def relay(listener, port, alter):
-    with listener.accept()[0] as near, wire.Link(port) as far:
-        carry(near, far, alter)
-
-
 def test_an_altered_byte_ends_the_job(cluster):
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        detour = {"DMLC_PS_ROOT_PORT": str(listener.getsockname()[1]), "HELD_BY": "listening"}
-        env = TLS | {"KVSCOPE_LOG": "info"}
-        job = cluster.start(train_until_told, env=env, node_env={"worker": detour}, wrapper=HOLD, **SMALL)
-        alter = threading.Event()
-        threading.Thread(target=relay, args=(listener, job["scheduler"].port, alter), daemon=True).start()
-        await_output(job["scheduler"], "listens at")
-        (job.directory / "listening").touch()
+    alter = threading.Event()
+    with train_through_relay(cluster, TLS) as (job, near, far):
+        threading.Thread(target=carry, args=(near, far, alter), daemon=True).start()
         await_files(job, "training0")
         alter.set()
         expect_failure(job, ["worker0", "server0", "scheduler"], "a TLS record", "was altered on the way")
@@ -261,7 +239,7 @@ def test_someone_on_the_path_who_has_a_certificate_cannot_relay_the_proof(cluste
             openssl(ssl.PROTOCOL_TLS_SERVER, files).wrap_socket(listener.accept()[0], True) as near,
             openssl(ssl.PROTOCOL_TLS_CLIENT, files).wrap_socket(wire.Link(job["scheduler"].port)) as far,
         ):
-            carry(near, far, threading.Event())
+            carry(near, far)
 
     with socket.create_server((LOOPBACK, 0)) as listener:
         threading.Thread(target=intercept, args=(listener,), daemon=True).start()

@@ -309,8 +309,7 @@ impl Member {
             let features = Features::of_resilient_job();
             self.membership =
                 follower.id().map(|id| Membership { id, native: true, features, job: view.job });
-            let scheduler =
-                Address { host: self.settings.scheduler_host.clone(), port: self.settings.scheduler_port };
+            let scheduler = Address::of_scheduler(&self.settings);
             let nodes = view.nodes.iter().map(|node| (node.id, node.address.clone()));
             self.table = nodes.chain([(NodeId::SCHEDULER, scheduler)]).collect();
             if self.phase == Phase::Joining {

@@ -196,6 +196,7 @@ pub unsafe extern "C" fn MXNDArrayCallDLPackDeleter(dlpack: DLManagedTensorHandl
     api!(MXNDArrayCallDLPackDeleter, || {
         if let Some(original) = NonNull::new(dlpack.cast::<Tensor>()) {
             drop(Borrowed {
+                is_taken: Arc::new(true.into()),
                 original: Some(original),
                 copy: unsafe { slice(original.as_ptr(), 1, "dlpack") }?[0],
             });

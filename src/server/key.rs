@@ -252,10 +252,8 @@ impl Key {
                     sent as f64 / layout.dtype.size() as f64
                 );
                 // A worker may be lost at any moment, and then its push must count whole or not at all.
-                if policy.participants.is_some() && values.is_lent() {
-                    values = Reassembler::starting_with(Chunk::whole(Source::Owned(
-                        values.take(0..sent, &policy.pool)?,
-                    )));
+                if policy.participants.is_some() {
+                    values.copy_if_lent(&policy.pool)?;
                 }
                 let summands = if let Encoding::HostSum(workers) = encoding { workers } else { 1 };
                 Ok(Push::Dense { values, summands })

@@ -45,9 +45,12 @@ impl Reassembler {
         self.received
     }
 
-    /// Whether it lies in a worker's arena.
-    pub fn is_lent(&self) -> bool {
-        self.shared_at.is_some()
+    /// Moves a complete value out of a worker's arena, if it lies there.
+    pub fn copy_if_lent(&mut self, pool: &Pool) -> Result<()> {
+        if self.shared_at.is_some() {
+            *self = Self::starting_with(Chunk::whole(Source::Owned(self.take(0..self.total, pool)?)));
+        }
+        Ok(())
     }
 
     pub fn is_complete(&self) -> bool {

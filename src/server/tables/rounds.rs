@@ -18,7 +18,7 @@ use crate::server::reply::{PendingReply, answer};
 use crate::server::request::KeyRequest;
 use crate::table::TableStats;
 use crate::trace::flight::{Entry, OpenRound};
-use crate::transfer::{Chunk, Reassembler, Source};
+use crate::transfer::Reassembler;
 
 pub enum TableWork {
     /// One that has arrived whole.
@@ -160,11 +160,10 @@ impl TableRounds {
         out: &mut Outbox,
     ) {
         // A worker may be lost at any moment, and take its memory with it.
-        if policy.participants.is_some() && values.is_lent() {
-            match values.take(0..values.total(), &policy.pool) {
-                Ok(copy) => values = Reassembler::starting_with(Chunk::whole(Source::Owned(copy))),
-                Err(error) => return reply.refuse(error, out),
-            }
+        if policy.participants.is_some()
+            && let Err(error) = values.copy_if_lent(&policy.pool)
+        {
+            return reply.refuse(error, out);
         }
         let rank = reply.to.rank();
         let started = policy.probe.now();
