@@ -463,8 +463,9 @@ int MXNDArrayReshape64(NDArrayHandle handle, int ndim, int64_t *dims, bool rever
 int KVScopeRegisterBackend(const char *name, const struct KVScopeBackend *backend);
 
 /**
- * Stores 1 in `*out` if the store has an optional ability, and otherwise 0. The only one so far is
- * `optimizer`: whether `KVScopeSetOptimizer` works. Without it, update the weights locally.
+ * Stores 1 in `*out` if the store has an optional ability, and otherwise 0. One is `optimizer`:
+ * whether `KVScopeSetOptimizer` works. Without it, update the weights locally. The other is `elastic`:
+ * whether workers may join and leave its job.
  */
 int KVScopeIsCapable(KVStoreHandle handle, const char *capability, int *out);
 
@@ -739,6 +740,12 @@ int KVScopeMarkBackgroundThread(void);
  * overlap, and any thread may end one. It adds nothing to a capture.
  */
 int KVScopeMarkBlocked(int is_blocked);
+
+/**
+ * Says that the program's own optimizer has updated its weights. If the program marks no steps, its summary then ends a
+ * step only at such an update, however often a key has been pushed in between. It adds nothing to a capture.
+ */
+int KVScopeMarkUpdate(void);
 
 /**
  * Gives the time on the profiler's clock, or 0 while nothing records. It has no unit, and is only

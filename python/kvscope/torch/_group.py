@@ -25,6 +25,7 @@ from ._keys import Keys
 from ._recording import watch_if_capturing
 from ._sums import Summer
 from ._transfer import Collective, Cut
+from ._waits import count_updates
 from ._work import Work, as_native_work
 
 Tensors = Sequence[torch.Tensor]
@@ -74,6 +75,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._gloo = self._inner._get_backend(torch.device("cpu"))
         self._store = _GroupStore(meeting)
         self._summer = Summer(self._store)
+        count_updates()
         # By the depth of callbacks.
         self._keys: defaultdict[int, Keys] = defaultdict(Keys)
         # A child of `multiprocessing` may leave without running `atexit`'s functions.

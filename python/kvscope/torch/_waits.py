@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._library import PATH
-from .._watch.patching import Function, is_compiling, patch_backward, patch_waits, uncompiled
+from .._watch.patching import Function, is_compiling, patch, patch_backward, patch_waits, uncompiled
 
 # These calls never wait, so they keep the interpreter's lock.
 _library = ctypes.PyDLL(PATH, ctypes.RTLD_LOCAL)
@@ -27,11 +27,31 @@ _training_thread = threading.main_thread().ident
 @functools.cache
 def count_waits() -> None:
     """Wraps the functions of PyTorch in which a rank waits, unless the worker keeps no summary."""
-    if os.environ.get("KVSCOPE_SUMMARY", "").lower() in ("0", "false"):
-        return
-    patch_waits(counted)
-    patch_backward(_count_final_callbacks)
-    register_optimizer_step_post_hook(_mark_update)
+    if _keeps_summary():
+        patch_waits(counted)
+        patch_backward(_count_final_callbacks)
+
+
+@functools.cache
+def count_updates() -> None:
+    """Has updates end the steps. The backend's sums share keys, so its pushes alone would show too many."""
+    if _keeps_summary():
+        register_optimizer_step_post_hook(_mark_update)
+        patch(torch.amp.GradScaler, "update", _mark_skipped_update)
+
+
+def _keeps_summary() -> bool:
+    return os.environ.get("KVSCOPE_SUMMARY", "").lower() not in ("0", "false")
+
+
+def _mark_skipped_update(update: Function) -> Function:
+    """After an overflow no optimizer runs. Otherwise this mark is a second one, which ends no step."""
+
+    def marked_update(*arguments: object, **options: object) -> Any:
+        _mark_update()
+        return update(*arguments, **options)
+
+    return marked_update
 
 
 @uncompiled

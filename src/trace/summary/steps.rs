@@ -47,7 +47,7 @@ struct OpenStep {
     ended: Option<Totals>,
 }
 
-/// One kind of a program's marks. One mark shows no step, so they count from the second on. A program may also mark only
+/// A program's marks of its steps. One mark shows no step, so they count from the second on. A program may also mark only
 /// the steps that it profiles, so they cease to count once it has plainly stopped.
 struct Marks {
     count: u64,
@@ -79,6 +79,14 @@ impl Marks {
     }
 }
 
+/// An optimizer's updates. They never cease to count, so an evaluation is part of the step after it.
+struct Updates {
+    count: u64,
+    /// How many were the first after the pushes had shown a step. Only those end one, as there may be several optimizers.
+    after_steps: u64,
+    is_due: bool,
+}
+
 struct StepLog {
     account: Account,
     capacity: usize,
@@ -86,10 +94,8 @@ struct StepLog {
     /// When a push last left, and when one was last answered.
     last_sent: Totals,
     last_answered: Totals,
-    step_marks: Marks,
-    update_marks: Marks,
-    /// How many updates there have been, until they first end a step.
-    early_updates: Option<u64>,
+    marks: Marks,
+    updates: Updates,
     /// The number of the last step.
     number: u64,
     /// How many pushes had been asked for when the last step ended.
@@ -110,9 +116,8 @@ impl StepLog {
             progress: Progress { sent: 0, answered: 0, has_rounds: false },
             last_sent: Totals::ZERO,
             last_answered: Totals::ZERO,
-            step_marks: Marks::NONE,
-            update_marks: Marks::NONE,
-            early_updates: Some(0),
+            marks: Marks::NONE,
+            updates: Updates { count: 0, after_steps: 0, is_due: false },
             number: 0,
             issued: 0,
             open: VecDeque::new(),
@@ -134,35 +139,34 @@ impl StepLog {
     }
 
     fn mark(&mut self, now: Totals, number: u64, issued: u64) {
-        if self.step_marks.add() {
+        if self.marks.add() {
             self.forget_steps();
         }
-        if self.step_marks.are_followed() {
+        if self.marks.are_followed() {
             self.end_step(now, number, issued);
         }
     }
 
-    /// Only an update after a step of the pushes counts, because a program may have several optimizers.
     fn update(&mut self, now: Totals, issued: u64) {
-        self.early_updates.iter_mut().for_each(|count| *count += 1);
-        if self.update_marks.unmarked == 0 {
+        self.updates.count += 1;
+        if !std::mem::take(&mut self.updates.is_due) {
             return;
         }
-        self.update_marks.add();
-        if self.update_marks.are_followed() && !self.step_marks.are_followed() {
-            let mut number = self.number + 1;
-            if let Some(updates) = self.early_updates.take() {
-                number = number.min(updates);
-                self.forget_steps();
-            }
-            self.end_step(now, number, issued);
+        self.updates.after_steps += 1;
+        if self.updates.after_steps < 2 || self.marks.are_followed() {
+            return;
         }
+        if self.updates.after_steps == 2 && self.number >= self.updates.count {
+            self.number = self.updates.count - 1;
+            self.forget_steps();
+        }
+        self.end_step(now, self.number + 1, issued);
     }
 
     fn infer(&mut self, now: Totals, issued: u64) {
-        self.step_marks.add_unmarked_step();
-        self.update_marks.add_unmarked_step();
-        if !self.step_marks.are_followed() && !self.update_marks.are_followed() {
+        self.marks.add_unmarked_step();
+        self.updates.is_due = true;
+        if !self.marks.are_followed() && self.updates.after_steps < 2 {
             self.end_step(now, self.number + 1, issued);
         }
     }
@@ -384,6 +388,8 @@ mod tests {
             assert_eq!(last_step_of(body), (100, body.len() as u64), "{body}");
         }
         assert_eq!(last_step_of("pupum"), (99, 5));
+        // An evaluation makes no steps of its own.
+        assert_eq!(last_step_of(&["ppu", "ppu", &"p".repeat(200), "ppu"].concat()), (300, 203));
     }
 
     #[test]
