@@ -158,7 +158,7 @@ def test_a_worker_of_an_async_job_is_slow_and_nobody_waits(cluster):
 
 
 def test_keys_in_batches_are_counted(cluster):
-    count = 8000
+    count = 32_000
 
     def prepare(kv):
         arrays = [api.Array([8]) for _ in range(count)]
@@ -240,7 +240,7 @@ def test_a_worker_is_named_while_it_is_slow_and_not_before_or_after(cluster):
     assert healthy["steps"] <= found["findings"][0]["from_step"] < found["steps"]
     (job.directory / "slow").unlink()
     found = await_performance(job, lambda found: not slow_workers(found))
-    assert max(part["step_ms"] for part in found["history"]) > 1000 * DELAY
+    assert max(part["max_step_ms"] for part in found["history"]) > 1000 * DELAY
 
 
 @pytest.mark.parametrize(

@@ -341,8 +341,8 @@ def test_the_dashboard_finds_each_jobs_token_and_never_has_its_clients_send_it(t
             finally:
                 (folder / "enough").touch()
 
-    def await_text(text):
-        wait_until(lambda: text in dashboard.ask("/").body)
+    def await_state(is_running):
+        wait_until(lambda: dashboard.metrics()["kvscope_job_running"] == is_running)
 
     with reserved_ports(1) as (port,), contextlib.ExitStack() as stack:
         env = {"DMLC_PS_ROOT_PORT": str(port)}
@@ -352,10 +352,10 @@ def test_the_dashboard_finds_each_jobs_token_and_never_has_its_clients_send_it(t
             refusal = subprocess.run(public, env=environment() | env, capture_output=True).stderr
             assert b"in the clear" in refusal
             dashboard = stack.enter_context(Dashboard("--interval=50ms", env=env))
-            await_text(b"The job is running")
-        await_text(b"The job has ended")
+            await_state(True)
+        await_state(False)
         with running("second"):
-            await_text(b"The job is running")
+            await_state(True)
 
 
 @pytest.mark.parametrize(
