@@ -53,9 +53,8 @@ def test_a_module_imports_only_from_the_layers_below_it():
 
 @pytest.mark.parametrize("module", STATE_MACHINES)
 def test_the_state_machines_and_their_routing_make_no_system_calls(module):
-    forbidden = (
-        r"std::(?:fs|net|thread|process|env)|\b(?:Instant|SystemTime|monotonic_ns|recorder|rustix|libc|mio)\b"
-    )
+    forbidden = r"std::(?:fs|net|thread|process|env)"
+    forbidden += r"|\b(?:Instant|SystemTime|monotonic_ns|unix_time|recorder|rustix|libc|mio)\b"
     if module in ("cluster", "server", "worker"):
         forbidden += r"|crate::(?:shm|wire|net|routing)"
     assert {str(path): found for path in files(module) if (found := re.findall(forbidden, code(path)))} == {}

@@ -3,10 +3,15 @@
 //! Ticks are the processor's cycle counter where that is steady, and monotonic nanoseconds
 //! elsewhere. Their rate comes from two [`Anchor`]s, so nothing ever waits for a calibration.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 /// A reading of a [`Clock`]. Zero stands for "not measured".
 pub type Ticks = u64;
+
+/// The time since 1970.
+pub fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
 
 /// A source of ticks.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +67,7 @@ impl Clock {
         let read = || {
             let before = self.now();
             let monotonic_ns = monotonic_ns();
-            let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            let unix = unix_time();
             let spread = self.now().saturating_sub(before);
             (spread, Anchor { ticks: before, monotonic_ns, unix_ns: unix.as_nanos() as u64 })
         };

@@ -1,7 +1,7 @@
 //! A node's router on real sockets, with what the node does besides its machine's work.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use mio::Waker;
 
@@ -12,6 +12,7 @@ use super::profiler_thread::ProfilerThread;
 use super::recovery::{RecoveryRecorder, name_owners};
 use super::stalls::Stalls;
 use super::summary;
+use crate::base::clock::unix_time;
 use crate::base::settings::{Role, Settings};
 use crate::base::{Context, Error, ErrorKind, Result};
 use crate::net::{LinkOptions, Network, Poller, Reactor, Transport};
@@ -25,11 +26,6 @@ use crate::trace::{Probe, Recorded};
 /// How long a node may be unable to accept connections, while it still needs some, before it gives up.
 const ACCEPT_TIME: Duration = Duration::from_secs(3);
 const CLOSING_PAUSE: Duration = Duration::from_micros(500);
-
-/// The time since 1970.
-pub fn unix_time() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
 
 fn unix_ms() -> u64 {
     unix_time().as_millis() as u64

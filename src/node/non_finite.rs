@@ -2,7 +2,7 @@
 //!
 //! A round after one worker has pushed NaN, all of them do. Only the first is worth a warning.
 
-use super::event_loop::unix_time;
+use crate::base::clock::unix_time;
 use crate::base::settings::OnNonFinite;
 use crate::base::{Error, error};
 use crate::profiler::Profiler;

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::compute::ComputeThreads;
-use super::event_loop::{EventLoop, probe, unix_time};
+use super::event_loop::{EventLoop, probe};
 use super::host::{Controller, ProcessHost, ServerHooks, identify};
+use crate::base::clock::unix_time;
 use crate::base::settings::{Role, Settings};
 use crate::base::{HelperThreads, Result, bail};
 use crate::cluster::{ResilientScheduler, Scheduler};

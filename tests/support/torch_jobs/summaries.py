@@ -75,4 +75,4 @@ def scripted_backward() -> float:
     torch.jit.script(_double)(weight)
     dist.destroy_process_group()
     assert weight.grad is not None
-    return weight.grad.item()
+    return float(weight.grad)
