@@ -23,7 +23,7 @@ def arguments(models: list[str] | None, runs: int) -> list[str]:
     return [str(Path(__file__).resolve()), "--runs", str(runs), *(models or MODELS)]
 
 
-def measure(models: list[str] | None = None, runs: int = 7, workers: int = 2) -> dict[str, float]:
+def measure(models: list[str] | None, runs: int, workers: int) -> dict[str, float]:
     """Runs a job under torchrun, and gives each `MODEL_megabytes` and each median `MODEL_WAY_ms`."""
     from suite.runs import read_figures
     from support.package import torchrun

@@ -1,1 +1,1 @@
-"""Measures kvscope beside stock MXNet, Open MPI, gloo and bare TCP. Run it with scripts/bench."""
+"""Measures kvscope beside stock MXNet, Open MPI, gloo, TorchRec and bare TCP. Run it with scripts/bench."""

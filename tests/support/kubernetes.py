@@ -157,10 +157,10 @@ class ControlPlane(contextlib.ExitStack):
                 assert event["type"] != "ERROR", event
                 yield event["object"]
 
-    def kubectl(self, *arguments: str, input: str = "") -> str:
+    def kubectl(self, *arguments: str) -> str:
         """Runs it, and returns its output. It must succeed without a warning."""
         options: dict[str, Any] = {"capture_output": True, "text": True, "timeout": DEADLINE_SECONDS}
-        done = subprocess.run(["kubectl", *arguments], env=self.env, input=input, **options)
+        done = subprocess.run(["kubectl", *arguments], env=self.env, input="", **options)
         assert (done.returncode, done.stderr) == (0, "")
         return str(done.stdout)
 

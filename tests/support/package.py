@@ -54,13 +54,12 @@ def torchrun(
     arguments: Sequence[object],
     cwd: Path,
     *,
-    port: int | None = None,
     seconds: float = DEADLINE_SECONDS,
     env: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs torchrun on loopback."""
-    with reserved_ports(1) as (spare,):
-        meeting = ["--master-addr", LOOPBACK, "--master-port", port or spare]
+    with reserved_ports(1) as (port,):
+        meeting = ["--master-addr", LOOPBACK, "--master-port", port]
         return run(
             [torch_python(), "-m", "torch.distributed.run", *meeting, *arguments],
             cwd,

@@ -177,5 +177,5 @@ def load(
     return differences
 
 
-def export(kv: api.Store, path: Path, names: Sequence[str] | None = None) -> None:
-    kv.call("KVScopeExportTables", str(path), *_names(names))
+def export(kv: api.Store, path: Path) -> None:
+    kv.call("KVScopeExportTables", str(path), 0, None)

@@ -65,8 +65,8 @@ def pull(kind: int, keys: Sequence[int]) -> bytes:
     return request_start(kind, keys, push=False) + frame(b"")
 
 
-def registration(role: int, port: int, workers: int, servers: int, host: str = LOOPBACK) -> bytes:
-    control = protobuf({1: ADD_NODE, 2: protobuf({1: role, 3: host.encode(), 4: port})})
+def registration(role: int, port: int, workers: int, servers: int) -> bytes:
+    control = protobuf({1: ADD_NODE, 2: protobuf({1: role, 3: LOOPBACK.encode(), 4: port})})
     return frame(protobuf({3: control, 100: protobuf({6: workers, 7: servers})}))
 
 
