@@ -196,12 +196,11 @@ def test_a_late_worker_that_leaves_does_not_count_towards_the_minimum(cluster):
     def work(kv):
         while not os.path.exists("too late") or began:
             began.append(kv.next_step())
-            Path("begun").touch()
-        Path("left").touch()
+            Path(f"begun{kv.rank}").touch()
 
     began = []
     job = cluster.start(work, workers=2, env=resilient(min_workers=2, timeout=3))
-    await_files(job, "begun")
+    await_files(job, "begun0", "begun1")
     await_view(job, lambda view: len(view.states) == 4)
     job.remove("worker1")
     (job.directory / "too late").touch()

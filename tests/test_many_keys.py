@@ -42,7 +42,6 @@ def test_400_000_small_keys_take_under_600_bytes_each(cluster):
         (job.directory / moment).touch()
     assert job.wait().results == [([3] * 4, 1)] * 2
     each = {name: (sizes[1][name] - sizes[0][name]) / KEYS for name in job.nodes}
-    print(each)
     assert max(each.values()) < 600, each
 
 

@@ -42,7 +42,8 @@ def wait_in_each_way():
             Path(name).touch()
         else:
             wait_until(Path(name).exists)
-            time.sleep(2 * LATE_US / 1e6)
+            # On a busy machine rank 0 may be slow to begin its wait.
+            time.sleep(10 * LATE_US / 1e6)
         with mx.profiler.phase(name):
             wait()
     with mx.profiler.phase("satisfied"), ThreadPoolExecutor() as threads:

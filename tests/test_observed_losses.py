@@ -1,6 +1,5 @@
 """What `status`, `drain`, `profile`, the timeline and the report say of a job that survives losses."""
 
-import ctypes
 import json
 import signal
 import subprocess
@@ -21,24 +20,18 @@ from support.training import SPLIT_EARLY
 STEP_SECONDS = 0.02
 
 
-class Step(ctypes.Structure):
-    _fields_ = [("size", ctypes.c_size_t), ("number", ctypes.c_uint64), ("rest", ctypes.c_uint32 * 4)]
-
-
 def train(kv):
     """A worker that joins late is slow."""
-    late = ctypes.c_int()
-    kv.call("KVScopeIsLate", ctypes.byref(late))
+    is_late = kv.is_late()
     kv.init("weight", np.zeros(3000, "f"))
     kv.init("stop", np.zeros(1, "f"))
-    step = Step(ctypes.sizeof(Step))
     # So rounds are ahead of steps, which a late worker cannot know.
-    for _ in range(0 if late.value else 5):
+    for _ in range(0 if is_late else 5):
         kv.pushpull("weight", np.ones(3000, "f"))
         kv.pushpull("stop", np.zeros(1, "f"))
     while True:
-        kv.call("KVScopeNextStep", ctypes.byref(step))
-        time.sleep(STEP_SECONDS * (3 if late.value else 1))
+        kv.next_step()
+        time.sleep(STEP_SECONDS * (3 if is_late else 1))
         kv.pushpull("weight", np.ones(3000, "f"))
         if kv.pushpull("stop", np.array([Path("enough").exists()], "f"))[0]:
             return

@@ -133,11 +133,11 @@ def test_a_child_with_no_room_for_its_copies_gets_errors_and_cannot_write_the_pa
         with spare_memory(32 << 20):
             if (child := os.fork()) == 0:
                 view[0] = 1
-                os._exit("no room for its own copies" in api.refusal(api.Array, [1]))
+                os._exit(7 if "no room for its own copies" in api.refusal(api.Array, [1]) else 1)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), view[0]
 
     job = cluster.run(work, workers=1, env=ON)
-    assert job.results == [(1, 0)]
+    assert job.results == [(7, 0)]
     assert "cannot copy a shared array" in job["worker0"].output
 
 

@@ -237,7 +237,8 @@ def test_a_worker_is_named_while_it_is_slow_and_not_before_or_after(cluster):
     (job.directory / "slow").touch()
     found = await_performance(job, slow_workers)
     assert slow_workers(found) == ["worker1"]
-    assert healthy["steps"] <= found["findings"][0]["from_step"] < found["steps"]
+    [finding] = [each for each in found["findings"] if each["kind"] == "slow_worker"]
+    assert healthy["steps"] <= finding["from_step"] < found["steps"]
     (job.directory / "slow").unlink()
     found = await_performance(job, lambda found: not slow_workers(found))
     assert max(part["max_step_ms"] for part in found["history"]) > 1000 * DELAY
