@@ -88,6 +88,8 @@ def report_on_a_large_job(steps: int) -> Cost:
         simulation = multiprocessing.get_context("fork").Process(target=lambda: Ranks(job).write(traces))
         simulation.start()
         simulation.join()
+        if simulation.exitcode:
+            raise SystemExit(f"the simulation failed with status {simulation.exitcode}")
         return run(build.COMMAND, "report", traces)
 
 

@@ -73,7 +73,7 @@ def measure_checkpoints(table: tables.GrowingTable, rows: int, path: Path) -> No
     before = server_bytes()
     whole = milliseconds(lambda: table.store.save(path))
     print(f"whole save: {whole:,.0f} ms, and {(server_bytes() - before) >> 20} MiB more memory")
-    for changed in (rows // 50_000, rows // 5000, rows // 500, rows // 50):
+    for changed in filter(None, (rows // 50_000, rows // 5000, rows // 500, rows // 50)):
         train(table, range(0, rows, rows // changed))
         print(
             f"delta of {changed:,} rows: {milliseconds(lambda: table.store.save(path, delta=True)):,.1f} ms"

@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     add("-s", "--servers", type=int, default=2)
     add("-r", "--repeats", type=int, help="default: 3, or 1 with --quick")
     add("--only", metavar="A,B", default=",".join(CONTENDERS), help=f"any of {', '.join(CONTENDERS)}")
-    add("--set", metavar="NAME=VALUE", action="append", default=[], help="a setting for every node of a job")
+    add("--set", metavar="NAME=VALUE", action="append", default=[], help="for every node, except in torch")
     add("--quick", action="store_true", help="a smoke test, with too few steps to mean anything")
     add("--json", metavar="FILE", type=Path, help="where to save the figures (default: target/bench.json)")
     add("--load", metavar="FILE", type=Path, help="measure nothing, and use the figures saved there")
