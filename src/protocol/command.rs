@@ -168,7 +168,10 @@ impl ProfilerCommand {
         match self {
             Self::Config(settings) => {
                 let pairs: Vec<_> = settings.iter().map(|(name, value)| format!("{name}:{value}")).collect();
-                pairs.join(",") + "0"
+                let text = pairs.join(",");
+                // A reader drops one comma at the end, where a stock worker always writes one.
+                let end = if text.ends_with(',') { ",0" } else { "0" };
+                text + end
             }
             Self::State(run) => format!("{}1", u8::from(*run)),
             Self::Pause(paused) => format!("{}2", u8::from(*paused)),
@@ -216,6 +219,12 @@ mod tests {
 
     fn pairs(pairs: &[(&str, &str)]) -> NameValues {
         pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
+    }
+
+    #[test]
+    fn a_comma_at_the_end_of_the_last_value_is_sent_on() {
+        let command = ProfilerCommand::Config(pairs(&[("filename", "a,")]));
+        assert_eq!(ProfilerCommand::from_body(&command.body()), Ok(command));
     }
 
     #[test]
