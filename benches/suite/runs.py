@@ -53,9 +53,9 @@ HOST_STEPS = {"resnet50": (10, 5), "small": (60, 30)}
 # a capture is first written, but not by much, because each step of `small` adds 5 MB to the timeline.
 LAUNCH_STEPS = {"resnet50": (20, 100), "small": (200, 200)}
 LAUNCH, PROFILED_LAUNCH = "launch", "launch --profile"
-# A job as it is by default, and one with KVSCOPE_SUMMARY=0. They differ little, so they take many steps.
+# A job as it is by default, and one with KVSCOPE_SUMMARY=0. They differ little, so take many short turns.
 SUMMARY_ON, SUMMARY_OFF = "summaries", "no summaries"
-SUMMARY_STEPS = {"resnet50": (15, 50), "small": (600, 1500)}
+SUMMARY_STEPS = {"resnet50": (5, 15), "small": (100, 150)}
 # A job without KVSCOPE_REPLICAS, one with two copies of each shard, and such a job that loses a server.
 UNREPLICATED, REPLICATED, FAILOVER = "no replicas", "replicas", "failover"
 # They outlast the rebuilding of the lost copies.
