@@ -12,6 +12,14 @@ import kvscope
 import kvscope.torch
 
 
+def _end_with_stats(store: kvscope.kv.KVStore) -> Any:
+    found = store.stats()
+    dist.barrier()
+    store.close()
+    dist.destroy_process_group()
+    return found
+
+
 def slow_rank(way: str, steps: int, work: float, delay: float) -> Any:
     """Rank 0 waits for rank 1 in each of PyTorch's ways: for gradients, for a scalar, and in a barrier."""
     dist.init_process_group("kvscope" if way == "backend" else "gloo")
@@ -35,11 +43,7 @@ def slow_rank(way: str, steps: int, work: float, delay: float) -> Any:
         loss.backward()
         if table:
             table.step()
-    found = store.stats()
-    dist.barrier()
-    store.close()
-    dist.destroy_process_group()
-    return found
+    return _end_with_stats(store)
 
 
 def sharded(steps: int, work: float, delay: float) -> Any:
@@ -56,11 +60,7 @@ def sharded(steps: int, work: float, delay: float) -> Any:
         dist.all_reduce(torch.ones(1 << 16))
         dist.all_reduce(torch.ones(1 << 16))
         optimizer.step()
-    found = store.stats()
-    dist.barrier()
-    store.close()
-    dist.destroy_process_group()
-    return found
+    return _end_with_stats(store)
 
 
 def _double(weight: torch.Tensor) -> None:
