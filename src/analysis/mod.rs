@@ -88,7 +88,9 @@ impl Recording {
         report.remarks = growing::remark_on(&report.tables);
         findings::judge(&mut report, &run, &replay, store.as_ref());
         let of_store = store.iter().flat_map(|store| store.job.notes.iter().chain(&store.steps.notes));
-        report.notes = of_store.chain(&run.notes).cloned().chain(note_on_few_steps(&report)).collect();
+        // The store's requests and the workers' activity may show the same limit.
+        let of_run = run.notes.iter().filter(|&note| !of_store.clone().any(|other| other == note));
+        report.notes = of_store.clone().chain(of_run).cloned().chain(note_on_few_steps(&report)).collect();
         report.notes.extend(run.lacks_waits.then(|| note_on_data(&report)).flatten());
         Ok(report)
     }

@@ -63,7 +63,7 @@ pub fn read<'a>(
     }
     run.collective_bytes =
         mean(run.workers.iter().zip(&activities).map(|(worker, activity)| bytes_per_step(worker, activity)));
-    note_limits(&mut run, processes, recording, store);
+    note_limits(&mut run, processes, recording);
     run
 }
 
@@ -215,12 +215,7 @@ fn bytes_per_step(worker: &Worker, activity: &Activity) -> f64 {
     inside.map(|collective| f64::from(collective.bytes)).sum::<f64>() / worker.steps.len().max(1) as f64
 }
 
-fn note_limits(
-    run: &mut Run,
-    processes: &[&ProcessTrace],
-    recording: &Recording,
-    store: Option<&RecordedStore>,
-) {
+fn note_limits(run: &mut Run, processes: &[&ProcessTrace], recording: &Recording) {
     let present = processes.len();
     let expected = processes.iter().filter_map(|process| process.origin.workers).max().unwrap_or(0) as usize;
     run.lacks_workers = present < expected;
@@ -239,8 +234,7 @@ fn note_limits(
         );
     }
     let recorded = recording.processes.iter().filter(|process| !process.activity.phases.is_empty()).count();
-    let is_noted = store.is_some_and(|store| store.job.notes.iter().any(|note| note == SEVERAL_JOBS_NOTE));
-    if recorded > present && !is_noted {
+    if recorded > present {
         run.notes.push(SEVERAL_JOBS_NOTE.to_owned());
     }
     if run.steps() == 0 {

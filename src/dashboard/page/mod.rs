@@ -16,6 +16,7 @@ use crate::analysis::{Performance, Verdict, counted, human_ms, human_seconds};
 use crate::base::{Error, Result};
 
 pub const SCRIPT: &str = include_str!("../templates/dashboard.js");
+
 #[derive(Template)]
 #[template(path = "dashboard.html", config = "src/dashboard/templates/askama.toml")]
 struct WholePage<'a> {
